@@ -1,0 +1,1 @@
+"""The tile IR: types, operations and their NumPy meaning. Internal."""

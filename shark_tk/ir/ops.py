@@ -1,0 +1,475 @@
+"""Operations that compute: each with its type rule and NumPy meaning.
+
+Operands arrive already promoted. Only pointwise operations broadcast.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Self, TypeAlias
+
+import numpy as np
+import sympy
+
+from shark_tk.errors import BadTypeError, BadValueError
+from shark_tk.ir import dtypes, symbolic
+from shark_tk.ir.core import Environment, Kind, Op, ShapedKind, TileType, Value
+from shark_tk.ir.dtypes import Array, DType, Number
+from shark_tk.ir.elementwise import FUNCTIONS
+from shark_tk.ir.symbolic import Dim, Shape, Symbol, show, show_shape
+
+INDEX = TileType((), dtypes.index)
+BOOL = TileType((), dtypes.bool)
+
+
+def broadcast_shapes(shapes: Sequence[Shape], what: str) -> Shape:
+    rank = max(map(len, shapes), default=0)
+    result: list[Dim] = [1] * rank
+    for shape in shapes:
+        for axis, dim in enumerate(shape, rank - len(shape)):
+            if result[axis] == 1:
+                result[axis] = dim
+            elif dim != 1 and dim != result[axis]:
+                raise BadValueError(
+                    f"{what} cannot broadcast shapes {' and '.join(map(show_shape, shapes))}: "
+                    f"{show(result[axis])} and {show(dim)} differ. Extents match if they are the "
+                    "same expression or equal constants, or one is 1."
+                )
+    return tuple(result)
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(dim in (1, wanted) for dim, wanted in pairs)
+
+
+def require_dtype(what: str, dtype: DType, *operands: TileType) -> None:
+    for operand in operands:
+        if operand.dtype is not dtype:
+            raise BadTypeError(f"{what} needs {dtype}, but got {operand}")
+
+
+@dataclass(frozen=True)
+class Constant(Kind):
+    mnemonic = "constant"
+    dtype: DType
+    value: Number = field(compare=False)
+    _text: str = field(init=False, repr=False)  # tells 0.0 from -0.0, and equates NaNs
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_text", repr(self.value))
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        return [TileType((), self.dtype)]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        return np.array(self.value, self.dtype.numpy)
+
+    def details(self) -> str:
+        return self._text
+
+
+@dataclass(frozen=True)
+class Symbolic(Kind):
+    """The value of an expression."""
+
+    mnemonic = "symbolic"
+    expr: Dim
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        return [INDEX]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        return np.array(dtypes.wrap_integer(env.size(self.expr), dtypes.index), np.int64)
+
+    def details(self) -> str:
+        return show(self.expr)
+
+    def dims(self) -> Shape:
+        return (self.expr,)
+
+    def map_dims(self, change: Callable[[Dim], Dim]) -> Self:
+        return dataclasses.replace(self, expr=change(self.expr))
+
+
+@dataclass(frozen=True)
+class Define(Kind):
+    """Gives a symbol the value of an index scalar, so that later shapes can depend on data."""
+
+    mnemonic = "define"
+    symbol: Symbol
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        require_dtype("an extent", dtypes.index, *operands)
+        return []
+
+    def details(self) -> str:
+        return show(self.symbol)
+
+
+@dataclass(frozen=True)
+class Argument(Kind):
+    mnemonic = "argument"
+    name: str
+    dtype: DType
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        return [TileType((), self.dtype)]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        return env.argument(self.name)
+
+    def details(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class ProgramId(Kind):
+    mnemonic = "program_id"
+    axis: int
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        return [INDEX]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        return np.array(env.program_id(self.axis), np.int64)
+
+    def details(self) -> str:
+        return str(self.axis)
+
+
+@dataclass(frozen=True)
+class Arange(ShapedKind):
+    mnemonic = "arange"
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        return [TileType(self.shape, dtypes.index)]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        return np.arange(env.size(self.shape[0]), dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class Pointwise(Kind):
+    """Each result element depends on the operands' elements at the same place."""
+
+
+@dataclass(frozen=True)
+class Elementwise(Pointwise):
+    """A row of the table in elementwise.py."""
+
+    mnemonic = ""
+    name: str
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        function, dtype = FUNCTIONS[self.name], operands[0].dtype
+        require_dtype(function.spelling, dtypes.arithmetic_dtype(dtype), *operands)
+        if len(operands) != function.arity or dtype.kind not in function.domain.value:
+            raise BadTypeError(
+                f"`{function.spelling}` does not take {' and '.join(map(str, operands))}. "
+                "Convert with tkl.to_dtype."
+            )
+        shape = broadcast_shapes([x.shape for x in operands], f"`{function.spelling}`")
+        return [TileType(shape, dtypes.bool if function.is_predicate else dtype)]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(FUNCTIONS[self.name].numpy(*operands))
+
+    def details(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Where(Pointwise):
+    mnemonic = "where"
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        condition, chosen, other = operands
+        require_dtype("the condition of tkl.where", dtypes.bool, condition)
+        require_dtype("tkl.where", chosen.dtype, other)
+        return [TileType(broadcast_shapes([x.shape for x in operands], "tkl.where"), chosen.dtype)]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        return np.where(operands[0], operands[1], operands[2])
+
+
+@dataclass(frozen=True)
+class Cast(Pointwise):
+    mnemonic = "cast"
+    dtype: DType
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        return [TileType(operands[0].shape, self.dtype)]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        return dtypes.convert(operands[0], self.dtype)
+
+
+@dataclass(frozen=True)
+class Bitcast(Pointwise):
+    mnemonic = "bitcast"
+    dtype: DType
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        if operands[0].dtype.bits != self.dtype.bits:
+            raise BadTypeError(f"cannot bitcast {operands[0]} to {self.dtype}: the widths differ")
+        return [TileType(operands[0].shape, self.dtype)]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        return operands[0].view(self.dtype.numpy)
+
+
+@dataclass(frozen=True)
+class Rearrange(ShapedKind):
+    """Transposes and broadcasts: operand axis `i` runs along result axis `axes[i]`."""
+
+    mnemonic = "rearrange"
+    axes: tuple[int, ...]
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        (source,) = operands
+        placed = tuple(self.shape[axis] for axis in self.axes)
+        if len(placed) != len(source.shape) or not broadcasts_to(source.shape, placed):
+            raise BadValueError(
+                f"cannot broadcast {source} to shape {show_shape(self.shape)} along axes "
+                f"{self.axes}: each extent must be 1 or equal the one that it lands on"
+            )
+        return [TileType(self.shape, source.dtype)]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        ordered = operands[0].transpose(np.argsort(self.axes).tolist())
+        added = tuple(axis for axis in range(len(self.shape)) if axis not in self.axes)
+        return np.broadcast_to(np.expand_dims(ordered, added), [env.size(d) for d in self.shape])
+
+    def details(self) -> str:
+        return f"axes={list(self.axes)}"
+
+
+@dataclass(frozen=True)
+class Reshape(ShapedKind):
+    mnemonic = "reshape"
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        (source,) = operands
+        if sympy.expand(math.prod(source.shape) - math.prod(self.shape)) != 0:
+            raise BadValueError(
+                f"cannot reshape {source} to {show_shape(self.shape)}: the sizes differ"
+            )
+        return [TileType(self.shape, source.dtype)]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        return operands[0].reshape([env.size(dim) for dim in self.shape])
+
+
+@dataclass(frozen=True)
+class Concatenate(ShapedKind):
+    mnemonic = "concatenate"
+    axis: int
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        require_dtype("tkl.concatenate", operands[0].dtype, *operands)
+        before, after = self.shape[: self.axis], self.shape[self.axis + 1 :]
+        for piece in operands:
+            if piece.shape != (*before, *piece.shape[self.axis : self.axis + 1], *after):
+                raise BadValueError(
+                    f"cannot concatenate {', '.join(map(str, operands))} along axis {self.axis}: "
+                    "their other extents must match"
+                )
+        return [TileType(self.shape, operands[0].dtype)]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        return np.concatenate(operands, self.axis)
+
+    def details(self) -> str:
+        return f"axis={self.axis}"
+
+
+Reduction: TypeAlias = Literal["sum", "prod", "max", "min"]
+COMBINERS: dict[Reduction, str] = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+
+
+def identity(reduction: Reduction, dtype: DType) -> Number:
+    """What an empty reduction gives."""
+    if reduction in ("sum", "prod"):
+        return dtypes.round_number(int(reduction == "prod"), dtype)
+    top = 448.0 if dtype is dtypes.f8e4m3fn else math.inf  # that type has no infinity
+    least, greatest = (-top, top) if dtype.is_float else dtypes.integer_range(dtype)
+    return dtypes.round_number(least if reduction == "max" else greatest, dtype)
+
+
+@dataclass(frozen=True)
+class Reducing(Kind):
+    reduction: Reduction
+    axes: tuple[int, ...]
+
+    def kept(self, shape: Shape) -> Shape:
+        return tuple(dim for axis, dim in enumerate(shape) if axis not in self.axes)
+
+    def details(self) -> str:
+        return f"{self.reduction} axes={list(self.axes)}"
+
+
+@dataclass(frozen=True)
+class Reduce(Reducing):
+    mnemonic = "reduce"
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        (source,) = operands
+        require_dtype("a reduction", dtypes.arithmetic_dtype(source.dtype), source)
+        return [TileType(self.kept(source.shape), source.dtype)]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        (source,) = operands
+        combine = FUNCTIONS[COMBINERS[self.reduction]].numpy
+        assert isinstance(combine, np.ufunc)
+        start = identity(self.reduction, dtypes.OF_NUMPY[source.dtype])
+        with np.errstate(all="ignore"):
+            return np.asarray(combine.reduce(source, self.axes, source.dtype, initial=start))
+
+
+@dataclass(frozen=True)
+class ArgReduce(Reducing):
+    """The row-major position of the first extreme or NaN where the mask holds, else -1."""
+
+    mnemonic = "arg_reduce"
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        source, mask = operands
+        require_dtype("a reduction", dtypes.arithmetic_dtype(source.dtype), source)
+        require_dtype("`where=`", dtypes.bool, mask)
+        return [TileType(self.kept(source.shape), dtypes.index)]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        kept = self.kept(operands[0].shape)
+        length = math.prod(operands[0].shape[axis] for axis in self.axes)
+        if length == 0:
+            return np.full(kept, -1, np.int64)
+        last = range(-len(self.axes), 0)
+        source, mask = (
+            np.moveaxis(x, self.axes, last).reshape(*kept, length)
+            for x in np.broadcast_arrays(*operands)
+        )
+        start = identity(self.reduction, dtypes.OF_NUMPY[source.dtype])
+        extreme = np.max if self.reduction == "max" else np.min
+        best = extreme(source, -1, where=mask, initial=start, keepdims=True)
+        hits = mask & ((source == best) | (source != source))
+        return np.where(hits.any(-1), hits.argmax(-1), -1).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Dot(Kind):
+    """`acc + a @ b`."""
+
+    mnemonic = "dot"
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        a, b, acc = operands
+        shape = self.result_shape(a, b)
+        require_dtype("tkl.dot", dtypes.arithmetic_dtype(acc.dtype), *operands)
+        if not broadcasts_to(acc.shape, shape):
+            raise BadValueError(
+                f"tkl.dot of {a} and {b} has shape {show_shape(shape)}, but `acc` is {acc}"
+            )
+        return [TileType(shape, acc.dtype)]
+
+    @staticmethod
+    def result_shape(a: TileType, b: TileType) -> Shape:
+        if len(a.shape) != 2 or len(b.shape) != 2:
+            raise BadValueError(
+                f"tkl.dot takes two 2-D tiles, but got {a} and {b}. For a vector, add an axis "
+                "with `v[None, :]` or `v[:, None]`, or write `tkl.sum(a * b)`."
+            )
+        if a.shape[1] != b.shape[0]:
+            raise BadValueError(
+                f"tkl.dot cannot multiply {a} by {b}: the inner extents {show(a.shape[1])} and "
+                f"{show(b.shape[0])} differ. Does one operand need `.T`?"
+            )
+        return a.shape[0], b.shape[1]
+
+    def evaluate(self, env: Environment, *operands: Array) -> Array:
+        a, b, acc = operands
+        with np.errstate(all="ignore"):
+            return np.asarray(acc + a @ b)
+
+
+@dataclass(frozen=True)
+class Scan(Kind):
+    """An inclusive scan. Its region combines scalars: the earlier ones, then the later ones."""
+
+    mnemonic = "scan"
+    axis: int
+    reverse: bool
+    is_sum: bool = False  # the region adds, so it has an identity and commutes
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        return operands[: len(operands) // 2]
+
+    def details(self) -> str:
+        return f"axis={self.axis}" + " reverse" * self.reverse + " sum" * self.is_sum
+
+
+@dataclass(frozen=True)
+class Control(Kind):
+    is_pure = False
+
+
+@dataclass(frozen=True)
+class Loop(Control):
+    """The last operands, region arguments and yields are the carried values."""
+
+    def leading(self) -> tuple[int, int, int]:
+        """How many operands, region arguments and yields come before the carried values."""
+        raise NotImplementedError
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        first, _, yielded = self.leading()
+        return operands[first : first + (len(operands) - first - yielded) // 2]
+
+    def carried(self, op: Op) -> list[tuple[Value, Value, Value, Value]]:
+        """Each carried value before the loop, as a trip starts, as it ends, and after the loop."""
+        (body,), (operands, arguments, yields) = op.regions, self.leading()
+        columns = op.operands[operands:], body.arguments[arguments:], body.yields[yields:]
+        return list(zip(*columns, op.results, strict=True))
+
+
+@dataclass(frozen=True)
+class For(Loop):
+    """Takes start, stop and step as `range` does. The region's first argument is the counter."""
+
+    mnemonic = "for"
+
+    def leading(self) -> tuple[int, int, int]:
+        return 3, 1, 0
+
+
+@dataclass(frozen=True)
+class While(Loop):
+    """The first operand says whether to enter, and the first yield whether to go round again."""
+
+    mnemonic = "while"
+
+    def leading(self) -> tuple[int, int, int]:
+        return 1, 0, 1
+
+
+@dataclass(frozen=True)
+class If(Control):
+    mnemonic = "if"
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        if operands[0] != BOOL:
+            raise BadTypeError(f"a condition must be a bool scalar, but got {operands[0]}")
+        return operands[1:]
+
+
+def constant_of(kind: Kind | None) -> Number | None:
+    """The value of a scalar operation that is known while tracing."""
+    if isinstance(kind, Constant):
+        return kind.value
+    if isinstance(kind, Symbolic) and symbolic.is_static([kind.expr]):
+        return dtypes.wrap_integer(int(kind.expr), dtypes.index)
+    return None

@@ -1,0 +1,65 @@
+"""The text form of the tile IR. It is also the cache key, so it shows all that affects code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from shark_tk.ir.core import Buffer, Op, Program, Region, Scalar, TileType, Value
+from shark_tk.ir.symbolic import show, show_shape
+
+
+def print_program(program: Program, *, locations: bool = False) -> str:
+    return _Printer(locations).program(program)
+
+
+def _parameter(parameter: Buffer | Scalar) -> str:
+    if isinstance(parameter, Buffer):
+        type = TileType(parameter.shape, parameter.dtype)
+        return f"{parameter.name}: {parameter.role.value} {type}"
+    bound = parameter.dtype if parameter.binds is None else f"index = {show(parameter.binds)}"
+    return f"{parameter.name}: {bound}"
+
+
+class _Printer:
+    def __init__(self, locations: bool) -> None:
+        self._locations = locations
+        self._names: dict[Value, str] = {}
+        self._lines: list[str] = []
+
+    def program(self, program: Program) -> str:
+        parameters = ", ".join(
+            [*map(_parameter, program.buffers), *map(_parameter, program.scalars)]
+        )
+        self._lines.append(
+            f"kernel {program.name}({parameters}) grid={show_shape(program.grid)} "
+            f"workload={show_shape(program.workload)} {{"
+        )
+        self._region(program.body, "  ")
+        return "\n".join([*self._lines, "}", ""])
+
+    def _list(self, values: Iterable[Value]) -> str:
+        return ", ".join(self._names.setdefault(v, f"%{len(self._names)}") for v in values)
+
+    def _region(self, region: Region, indent: str) -> None:
+        if region.arguments:
+            typed = ", ".join(f"{self._list([v])}: {v.type}" for v in region.arguments)
+            self._lines.append(f"{indent}^({typed})")
+        for op in region.ops:
+            self._op(op, indent)
+        if region.yields:
+            self._lines.append(f"{indent}yield {self._list(region.yields)}")
+
+    def _op(self, op: Op, indent: str) -> None:
+        words = [op.kind.mnemonic, op.kind.details(), self._list(op.operands)]
+        text = " ".join(filter(None, words))
+        if op.results:
+            types = ", ".join(str(result.type) for result in op.results)
+            text = f"{self._list(op.results)} = {text} : {types}"
+        if op.regions:
+            text += " {"
+        if self._locations and op.location:
+            text += f"  # {op.location.filename!r}:{op.location.line}"
+        self._lines.append(indent + text)
+        for region in op.regions:
+            self._region(region, indent + "  ")
+            self._lines.append(indent + ("}" if region is op.regions[-1] else "} else {"))

@@ -1,0 +1,216 @@
+"""Integer expressions over symbols, on sympy.
+
+Division, remainder, minimum and maximum are our own nodes: sympy's `Mod` simplifies some
+expressions to wrong values, and its `Min` and `Max` are slow.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+import sympy
+from sympy.printing.str import StrPrinter
+
+Symbol: TypeAlias = sympy.Symbol
+Dim: TypeAlias = int | sympy.Expr
+Shape: TypeAlias = tuple[Dim, ...]
+
+_VALUE_PREFIX = "$"
+
+
+def symbol(name: str) -> Symbol:
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+def value_symbol(name: str) -> Symbol:
+    """Stands for an integer that a program computes, such as a loaded row length."""
+    return sympy.Symbol(f"{_VALUE_PREFIX}{name}", integer=True)
+
+
+def is_symbol(dim: Dim) -> bool:
+    return isinstance(dim, sympy.Symbol)
+
+
+def is_value_symbol(sym: Symbol) -> bool:
+    return bool(sym.name.startswith(_VALUE_PREFIX))
+
+
+class IntegerFunction(sympy.Function):  # type: ignore[misc]
+    """A function of two integers."""
+
+    is_integer = True
+    operation: str  # the elementwise operation of the same meaning
+
+    @staticmethod
+    def compute(a: int, b: int) -> int:
+        raise NotImplementedError
+
+    @classmethod
+    def eval(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
+        if b == 0 and issubclass(cls, _Division):
+            return None  # an error in a dim and 0 in a kernel, so whoever evaluates it decides
+        if a.is_Integer and b.is_Integer:
+            return sympy.Integer(cls.compute(int(a), int(b)))
+        return cls.reduce(a, b)
+
+    @classmethod
+    def reduce(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
+        """A simpler equal expression, if there is one."""
+        raise NotImplementedError
+
+    def _eval_is_nonnegative(self) -> bool | None:
+        return all(arg.is_nonnegative for arg in self.args) or None
+
+
+class _Division(IntegerFunction):
+    @classmethod
+    def reduce(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
+        if not b.is_Integer:
+            return None
+        terms = a.as_coefficients_dict().items()
+        if all(term.is_integer and (count / b).is_Integer for term, count in terms):
+            return sympy.Integer(0) if cls is FloorMod else a / b
+        return None
+
+
+class FloorDiv(_Division):
+    operation = "floordiv"
+    compute = staticmethod(lambda a, b: a // b)
+
+
+class CeilDiv(_Division):
+    operation = "cdiv"
+    compute = staticmethod(lambda a, b: -(-a // b))
+
+
+class FloorMod(_Division):
+    operation = "mod"
+    compute = staticmethod(lambda a, b: a % b)
+
+
+class Least(IntegerFunction):
+    operation = "minimum"
+    compute = staticmethod(lambda a, b: min(a, b))
+
+    @classmethod
+    def reduce(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
+        if (a - b).is_nonnegative:
+            return b
+        return a if (b - a).is_nonnegative else None
+
+
+class Greatest(IntegerFunction):
+    operation = "maximum"
+    compute = staticmethod(lambda a, b: max(a, b))
+
+    @classmethod
+    def reduce(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
+        if (a - b).is_nonnegative:
+            return a
+        if (b - a).is_nonnegative:
+            return b
+        # max(0, max(0, x) - c) is max(0, x - c), so a slice of a slice matches a single one.
+        offset, inner = b.as_coeff_Add()
+        if a == 0 and offset < 0 and isinstance(inner, Greatest) and inner.args[0] == 0:
+            return Greatest(0, inner.args[1] + offset)
+        return None
+
+    def _eval_is_nonnegative(self) -> bool | None:
+        return any(arg.is_nonnegative for arg in self.args) or None
+
+
+def as_dim(value: Dim) -> Dim:
+    """The canonical form: a Python int where the value is known."""
+    return int(value) if isinstance(value, int) or value.is_Integer else value
+
+
+def as_extent(value: Dim) -> Dim:
+    """`max(0, value)`. Every tile extent has this form, so equal ones compare equal."""
+    return max(0, value) if isinstance(value, int) else as_dim(Greatest(0, value))
+
+
+def is_static(shape: Iterable[Dim]) -> bool:
+    return all(isinstance(dim, int) for dim in shape)
+
+
+def symbols_in(dims: Iterable[Dim]) -> set[Symbol]:
+    return {sym for dim in dims if not isinstance(dim, int) for sym in _free_symbols(dim)}
+
+
+@functools.lru_cache(maxsize=4096)
+def _free_symbols(expr: sympy.Expr) -> frozenset[Symbol]:
+    return frozenset(expr.free_symbols)
+
+
+def by_name(symbols: Iterable[Symbol]) -> tuple[Symbol, ...]:
+    return tuple(sorted(symbols, key=lambda sym: str(sym.name)))
+
+
+def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    if isinstance(dim, int):
+        return dim
+    known = {sym: sympy.S(values[sym]) for sym in _free_symbols(dim) if sym in values}
+    return as_dim(dim.xreplace(known) if known else dim)
+
+
+def evaluate(dim: Dim, values: Mapping[Symbol, int], *, in_kernel: bool = False) -> int | Fraction:
+    """The value of an expression, without sympy's algebra, which is too slow for a launch.
+
+    Division by zero gives 0 in a kernel, and raises ArithmeticError elsewhere.
+    """
+    if isinstance(dim, int):
+        return dim
+    if dim.is_Symbol:
+        return values[dim]
+    if dim.is_Rational:
+        return int(dim.p) if dim.q == 1 else Fraction(int(dim.p), int(dim.q))
+    args = [evaluate(arg, values, in_kernel=in_kernel) for arg in dim.args]
+    if dim.is_Add:
+        return sum(args)
+    if dim.is_Mul:
+        return math.prod(args)
+    if dim.is_Pow:
+        return Fraction(args[0]) ** int(args[1])
+    if any(arg.denominator != 1 for arg in args):
+        raise ArithmeticError("an operand is not an integer")
+    if in_kernel and isinstance(dim, _Division) and args[1] == 0:
+        return 0
+    return int(dim.compute(*map(int, args)))
+
+
+@functools.lru_cache(maxsize=1024)
+def linear_parts(expr: sympy.Expr, unknown: Symbol) -> tuple[Dim, Dim] | None:
+    """`(slope, offset)` if `expr` is `slope * unknown + offset`."""
+    if expr == unknown:
+        return 1, 0
+    offset, rest = sympy.expand(expr).as_independent(unknown, as_Add=True)
+    slope = sympy.expand(rest / unknown)
+    return None if slope.has(unknown) else (as_dim(slope), as_dim(offset))
+
+
+class _Printer(StrPrinter):  # type: ignore[misc]
+    def _print_Function(self, expr: Any) -> str:  # noqa: N802 (sympy's naming)
+        infix = {FloorDiv: "//", FloorMod: "%"}.get(type(expr))
+        if infix:
+            a, b = (self.parenthesize(arg, 60) for arg in expr.args)
+            return f"({a} {infix} {b})"
+        name = {CeilDiv: "cdiv", Least: "min", Greatest: "max"}[type(expr)]
+        return f"{name}({self.stringify(expr.args, ', ')})"
+
+
+@functools.lru_cache(maxsize=1024)
+def show(dim: Dim) -> str:
+    """An expression as a kernel author would write it."""
+    if isinstance(dim, int):
+        return str(dim)
+    text = str(_Printer().doprint(dim))
+    return text[1:-1] if isinstance(dim, FloorDiv | FloorMod) else text
+
+
+def show_shape(shape: Iterable[Dim]) -> str:
+    dims = [show(dim) for dim in shape]
+    return f"({dims[0]},)" if len(dims) == 1 else f"({', '.join(dims)})"
