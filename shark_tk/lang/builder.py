@@ -1,0 +1,192 @@
+"""The builder that a running kernel function adds its operations to."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import numpy as np
+
+from shark_tk import limits
+from shark_tk.errors import BadTypeError, BadValueError, LimitError, Location
+from shark_tk.ir import dtypes, ops, symbolic
+from shark_tk.ir.core import Environment, Kind, Op, Region, Value
+from shark_tk.ir.dtypes import Array, DType
+from shark_tk.ir.polynomials import Polynomials
+from shark_tk.ir.symbolic import Dim, Shape, Symbol
+
+_active: ContextVar[Builder | None] = ContextVar("shark_tk builder", default=None)
+
+
+def active_builder() -> Builder | None:
+    return _active.get()
+
+
+def current_builder() -> Builder:
+    builder = _active.get()
+    if builder is None:
+        raise BadTypeError(
+            "this works only inside a running kernel. Call it from a function that is decorated "
+            "with @tk.gen.thread or @tk.gen.kernel.",
+            Location.of_caller(),
+        )
+    return builder
+
+
+@dataclass(eq=False)
+class Scope:
+    """A region being built. A tile may be used only while its scope is open."""
+
+    region: Region = field(default_factory=Region)
+    path: Hashable = ()  # which loop or branch of the kernel this is
+    children: int = 0
+    is_open: bool = False
+    scalars: dict[tuple[Any, ...], Op] = field(default_factory=dict)
+    symbols: set[Symbol] = field(default_factory=set)
+
+
+class Builder:
+    """Records operations. The debugger's subclass runs them instead."""
+
+    is_running = False
+    is_rehearsing = False
+
+    def __init__(
+        self, grid: Shape, constants: dict[Symbol, int], workload: Collection[Symbol]
+    ) -> None:
+        self.grid = grid
+        self.constants = constants
+        self.dtypes: dict[Any, DType] = {}  # what each DTypeVar stands for
+        self.scopes: list[Scope] = []
+        self.polynomials = Polynomials()
+        self.lost: dict[str, tuple[object, str]] = {}  # why a variable (this cell) has no value
+        self.after_iteration: list[Callable[[], None]] = []
+        self.functions: dict[Any, None] = {}  # the Python functions that the kernel ran
+        self._workload = workload
+        self._operations = 0
+        self._iterations = 0
+
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[Scope]:
+        token = _active.set(self)
+        try:
+            with self.inside(Scope()) as scope:
+                yield scope
+        finally:
+            _active.reset(token)
+
+    @contextlib.contextmanager
+    def inside(self, scope: Scope) -> Iterator[Scope]:
+        self.scopes.append(scope)
+        scope.is_open = True
+        try:
+            yield scope
+        finally:
+            scope.is_open = False
+            self.scopes.pop()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Record operations for a while, in the debugger too."""
+        was_running, self.is_running = self.is_running, False
+        try:
+            yield
+        finally:
+            self.is_running = was_running
+
+    def emit(self, kind: Kind, operands: Sequence[Value], regions: Sequence[Region] = ()) -> Op:
+        self._count_operation()
+        # Equal scalars are one value, so that `x[lo:hi]` and `y[lo:hi]` get one extent.
+        key = (kind, *operands)
+        is_shared = kind.is_pure and not any(x.shape for x in operands)
+        if is_shared:
+            for scope in self.scopes:
+                if known := scope.scalars.get(key):
+                    return known
+        op = Op(kind, operands, Location.of_caller(), regions)
+        if folded := _fold(op):
+            return self.emit(folded, [])
+        self._record(op)
+        if is_shared and not any(result.shape for result in op.results):
+            self.scopes[-1].scalars[key] = op
+        return op
+
+    def resolve(self, dim: Dim) -> Dim:
+        """Fold the constants into an expression, and check that the rest will have values."""
+        resolved = symbolic.substitute(dim, self.constants)
+        if not isinstance(resolved, int) and resolved.is_Number:
+            raise BadValueError(f"`{symbolic.show(dim)}` is {resolved}, which is not an integer")
+        for sym in symbolic.symbols_in([resolved]):
+            if not symbolic.is_value_symbol(sym) and sym not in self._workload:
+                raise BadValueError(no_value_message(sym))
+        if not self.sees([resolved]):
+            raise BadValueError("this extent comes from a loop or branch that has ended")
+        return resolved
+
+    def sees(self, dims: Sequence[Dim]) -> bool:
+        """Whether the data that these extents depend on is in scope."""
+        computed = filter(symbolic.is_value_symbol, symbolic.symbols_in(dims))
+        return all(any(sym in scope.symbols for scope in self.scopes) for sym in computed)
+
+    def define(self, dim: Dim) -> None:
+        """Make the scalars in a polynomial available as symbols."""
+        for sym in symbolic.by_name(symbolic.symbols_in([dim])):
+            if not self.sees([sym]):
+                value = self.polynomials.opaque[sym]
+                if value.dtype is not dtypes.index:
+                    value = self.emit(ops.Cast(dtypes.index), [value]).result
+                self.emit(ops.Define(sym), [value])
+                self.scopes[-1].symbols.add(sym)
+
+    def array_of(self, value: Value) -> Array | None:
+        """The elements of a value, in the debugger."""
+        return None
+
+    def note_mean(self, total: Value, terms: Value, axes: tuple[int, ...]) -> None:
+        """Lets the debugger see that padding changes a mean, though it leaves the sum alone."""
+
+    def count_iteration(self) -> None:
+        self._iterations += 1
+        if self._iterations > limits.UNROLLED_ITERATIONS and not self.is_running:
+            raise _runaway(f"{limits.UNROLLED_ITERATIONS:,} unrolled iterations")
+
+    def _count_operation(self) -> None:
+        self._operations += not self.is_running
+        if self._operations > limits.TRACED_OPERATIONS:
+            raise _runaway(f"{limits.TRACED_OPERATIONS:,} traced operations")
+
+    def _record(self, op: Op) -> None:
+        self.scopes[-1].region.ops.append(op)
+
+
+def no_value_message(sym: Symbol) -> str:
+    return (
+        f"the symbol {sym} has no value: no argument's shape gives it. Make it a constant with "
+        f"`constants={{{sym}: ...}}` or `kernel.bind({{{sym}: ...}})`, or add a parameter "
+        f"annotated with {sym}."
+    )
+
+
+def _runaway(limit: str) -> LimitError:
+    return LimitError(
+        f"the kernel exceeds the limit of {limit}. A loop over Python values is unrolled while "
+        "tracing: use tkl.range for a real loop."
+    )
+
+
+def _fold(op: Op) -> ops.Constant | None:
+    """Arithmetic on constants is constant, so `if BM % 2 == 0` picks its branch while tracing."""
+    if not isinstance(op.kind, ops.Pointwise):
+        return None
+    arrays = []
+    for operand in op.operands:
+        number = ops.constant_of(operand.kind)
+        if number is None:
+            return None
+        arrays.append(np.array(number, operand.dtype.numpy))
+    result = op.kind.evaluate(cast(Environment, None), *arrays).item()
+    return None if math.isnan(result) else ops.Constant(op.result.dtype, result)  # keep NaN's bits

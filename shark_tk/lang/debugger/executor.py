@@ -1,0 +1,221 @@
+"""A builder that runs each operation on NumPy as soon as the kernel makes it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from shark_tk import limits
+from shark_tk.errors import KernelWarning, LimitError, Location
+from shark_tk.ir import ops, symbolic
+from shark_tk.ir.core import Op, Region, Value
+from shark_tk.ir.dtypes import Array
+from shark_tk.ir.memory_ops import Atomic, BufferAccess, Load
+from shark_tk.ir.symbolic import Dim, Shape, Symbol
+from shark_tk.lang.builder import Builder, Scope
+from shark_tk.lang.debugger import padding
+from shark_tk.lang.debugger.memory import Memory
+from shark_tk.lang.debugger.padding import Taint
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Launch:
+    """What all the programs of one launch share."""
+
+    grid: Shape
+    constants: dict[Symbol, int]
+    workload: Mapping[Symbol, int]
+    memories: Mapping[str, Memory]
+    scalars: Mapping[str, Array]
+    rehearsals: dict[Hashable, Any] = field(default_factory=dict)
+    warnings: dict[tuple[str, Location | None], None] = field(default_factory=dict)
+
+    def warn(self, message: str, location: Location | None) -> None:
+        """Once for each place, however many programs get there."""
+        if (message, location) not in self.warnings:
+            self.warnings[message, location] = None
+            filename, line = (location.filename, location.line) if location else ("<kernel>", 0)
+            warnings.warn_explicit(message, KernelWarning, filename, line)
+
+
+class _Datum(NamedTuple):
+    array: Array
+    taint: Taint | None = None
+
+
+class Executor(Builder):
+    """Runs one program."""
+
+    is_running = True
+
+    def __init__(self, launch: Launch, number: int, position: Sequence[int]) -> None:
+        super().__init__(launch.grid, launch.constants, launch.workload)
+        self._launch, self._number, self._position = launch, number, position
+        self._symbols = dict(launch.workload)
+        self._data: WeakKeyDictionary[Value, _Datum] = WeakKeyDictionary()
+
+    def size(self, dim: Dim) -> int:
+        return int(symbolic.evaluate(dim, self._symbols, in_kernel=True))
+
+    def program_id(self, axis: int) -> int:
+        return self._position[axis]
+
+    def argument(self, name: str) -> Array:
+        return self._launch.scalars[name]
+
+    def array_of(self, value: Value) -> Array | None:
+        datum = self._data.get(value)
+        return datum.array if datum and self.is_running else None
+
+    def copy_of(self, value: Value) -> Value:
+        """The same elements with no history, as a region's argument or result has."""
+        copy = Value(value.type)
+        self._data[copy] = self._data[value]
+        return copy
+
+    def index_value(self, number: int) -> Value:
+        value = Value(ops.INDEX)
+        self._data[value] = _Datum(np.array(number, np.int64))
+        return value
+
+    def rehearse(self, site: Hashable, trace: Callable[[], Result]) -> Result | None:
+        """Trace some code aside, once per launch. None if it can only run in the debugger."""
+        rehearsals = self._launch.rehearsals
+        if site not in rehearsals:
+            self.is_rehearsing = True
+            pending, self.after_iteration = self.after_iteration, []
+            try:
+                with self.recording(), self.inside(Scope()):
+                    rehearsals[site] = trace()
+            except Exception:  # a real mistake is raised again when the code runs
+                rehearsals[site] = None
+            finally:
+                self.is_rehearsing, self.after_iteration = False, pending
+        result: Result | None = rehearsals[site]
+        return result
+
+    def note_mean(self, total: Value, terms: Value, axes: tuple[int, ...]) -> None:
+        if self.is_running and (taint := self._data[terms].taint):
+            levels = padding.of_lines(taint.levels, axes, True)
+            spoiled = padding.combine([taint], levels, Location.of_caller())
+            self._data[total] = self._data[total]._replace(taint=spoiled)
+
+    def _record(self, op: Op) -> None:
+        if not self.is_running:
+            return super()._record(op)
+        data = [self._data[operand] for operand in op.operands]
+        arrays, taints = [x.array for x in data], [x.taint for x in data]
+        kind = op.kind
+        self._check_size(op)
+        if isinstance(kind, ops.Define):
+            self._symbols[kind.symbol] = int(arrays[0])
+        elif isinstance(kind, BufferAccess):
+            self._access(op, kind, arrays, taints)
+        elif isinstance(kind, ops.Scan):
+            taint = padding.of_scan(kind, taints, arrays, op.location)
+            for value, array in zip(
+                op.results, self._scan(kind, op.regions[0], arrays), strict=True
+            ):
+                self._data[value] = _Datum(array, taint)
+        else:
+            array = kind.evaluate(self, *arrays)
+            self._data[op.result] = _Datum(
+                array, padding.propagate(op, self, arrays, taints, array)
+            )
+        if any(value.shape for value in (*op.operands, *op.results)):
+            for value in op.results:
+                value.op = None  # so that an array is freed as soon as no tile refers to it
+        return None
+
+    def _check_size(self, op: Op) -> None:
+        shapes = [value.shape for value in op.results]
+        for shape in [op.kind.shape] if isinstance(op.kind, BufferAccess) else shapes:
+            sizes = tuple(map(self.size, shape))
+            if math.prod(sizes) > limits.DEBUG_TILE_ELEMENTS:
+                raise LimitError(
+                    f"the debugger holds every tile in memory, and one of shape {sizes} exceeds "
+                    f"its limit of {limits.DEBUG_TILE_ELEMENTS:,} elements. Use smaller tiles."
+                )
+
+    def _access(
+        self, op: Op, kind: BufferAccess, arrays: list[Array], taints: list[Taint | None]
+    ) -> None:
+        memory = self._launch.memories[kind.buffer.name]
+        positions, inside = kind.locate(self, arrays, memory.array.shape)
+        active = np.asarray(inside & arrays[-2])
+        values = np.array(np.broadcast_to(arrays[-1], active.shape))
+        who = self._number, op.location
+        levels = [
+            np.broadcast_to(padding.levels_of(taint, array), active.shape)
+            for taint, array in zip(taints, arrays, strict=True)
+        ]
+        addressing = functools.reduce(np.maximum, levels[:-2], np.zeros(active.shape, np.uint8))
+        if isinstance(kind, Load):
+            values[active] = memory.load(positions[active], *who)
+            found = np.where(
+                active, addressing, padding.PADDING if kind.has_default_pad else levels[-1]
+            )
+            self._data[op.result] = _Datum(values, padding.combine(taints, found, op.location))
+            return
+        self._warn_of_padding(op, kind, addressing[active], levels[-1][active], taints)
+        if isinstance(kind, Atomic):
+            old = np.zeros_like(values)
+            old[active] = memory.update(kind.combine, positions[active], values[active], *who)
+            self._data[op.result] = _Datum(old)
+        else:
+            memory.store(positions[active], values[active], *who)
+
+    def _warn_of_padding(
+        self, op: Op, kind: BufferAccess, indices: Array, values: Array, taints: list[Taint | None]
+    ) -> None:
+        if (indices == padding.PADDING).any():
+            self._launch.warn(
+                f"the default padding of a load, 0, is used as an index to write to "
+                f"`{kind.buffer.name}`. Load indices with `pad=-1`, or mask with `where=`.",
+                op.location,
+            )
+        if (indices == padding.SPOILED).any() or (values == padding.SPOILED).any():
+            self._launch.warn(
+                f"the default padding of a load, 0, changes this reduction, whose result is "
+                f"written to `{kind.buffer.name}`. Mask it with `where=`, or load with `pad=`.",
+                next((taint.culprit for taint in taints if taint and taint.culprit), op.location),
+            )
+
+    def _scan(self, kind: ops.Scan, combine: Region, arrays: list[Array]) -> list[Array]:
+        """Doubles the distance that each element has combined over, until it spans the axis."""
+        order = slice(None, None, -1 if kind.reverse else 1)
+        results = [array.copy() for array in arrays]
+        lines = [np.moveaxis(result, kind.axis, 0)[order] for result in results]
+        distance = 1
+        while distance < len(lines[0]):
+            pairs = [x[:-distance].copy() for x in lines] + [x[distance:].copy() for x in lines]
+            combined = self._interpret(combine, dict(zip(combine.arguments, pairs, strict=True)))
+            for line, values in zip(lines, combined, strict=True):
+                line[distance:] = values
+            distance *= 2
+        return results
+
+    def _interpret(self, region: Region, known: dict[Value, Array]) -> list[Array]:
+        """Run a region of scalar arithmetic on whole arrays."""
+
+        def fetch(values: Sequence[Value]) -> list[Array]:
+            return [known[x] if x in known else self._data[x].array for x in values]
+
+        for op in region.ops:
+            operands = fetch(op.operands)
+            if op.regions:
+                chosen, other = (self._interpret(arm, known) for arm in op.regions)
+                results = [np.where(operands[0], a, b) for a, b in zip(chosen, other, strict=True)]
+            else:
+                results = [op.kind.evaluate(self, *operands)]
+            known.update(zip(op.results, results, strict=True))
+        return fetch(region.yields)

@@ -1,0 +1,112 @@
+"""The debugger's buffers, which remember who touched each element."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from shark_tk.errors import Location, RaceError
+from shark_tk.ir import dtypes
+from shark_tk.ir.core import Buffer
+from shark_tk.ir.dtypes import Array
+from shark_tk.ir.elementwise import FUNCTIONS
+
+Touch: TypeAlias = Literal["reads", "writes", "atomically updates"]
+
+_CONFLICTS: dict[Touch, tuple[Touch, ...]] = {
+    "reads": ("writes", "atomically updates"),
+    "writes": ("writes", "reads", "atomically updates"),
+    "atomically updates": ("writes", "reads"),
+}
+
+
+class Memory:
+    """One buffer. A written one is a copy, so that a failed launch leaves the original alone."""
+
+    def __init__(self, buffer: Buffer, array: Array, grid: Sequence[int]) -> None:
+        self.buffer = buffer
+        self.array = array.copy() if buffer.is_written else array
+        self.written = 0
+        self._elements = self.array.reshape(-1)
+        self._grid = grid
+        self._sites: dict[Location | None, int] = {}
+        # For each kind of touch, the first program to make it (from 1) and its source line.
+        # Programs run in turn, so if any other than the present one did, the first one did.
+        self._first: dict[Touch, tuple[Array, Array]] = {}
+
+    def load(self, positions: Array, program: int, location: Location | None) -> Array:
+        if self.buffer.is_written:
+            self._touch("reads", positions, program, location)
+        return self._elements[positions]
+
+    def store(
+        self, positions: Array, values: Array, program: int, location: Location | None
+    ) -> None:
+        self._touch("writes", positions, program, location)
+        self._elements[positions] = values
+
+    def update(
+        self, combine: str, positions: Array, values: Array, program: int, location: Location | None
+    ) -> Array:
+        """Apply each value in turn, and give what each one found."""
+        self._touch("atomically updates", positions, program, location)
+        dtype = self.buffer.dtype
+        wide = dtypes.arithmetic_dtype(dtype)
+        old, pending = np.empty_like(values), np.arange(positions.size)
+        while pending.size:  # each round applies the first pending value at each position
+            targets, firsts = np.unique(positions[pending], return_index=True)
+            chosen = pending[firsts]
+            old[chosen] = self._elements[targets]
+            with np.errstate(all="ignore"):
+                operands = (dtypes.convert(x[chosen], wide) for x in (old, values))
+                self._elements[targets] = dtypes.convert(FUNCTIONS[combine].numpy(*operands), dtype)
+            pending = np.delete(pending, firsts)
+        return old
+
+    def first_unwritten(self) -> tuple[int, ...] | None:
+        """None if all were written. Atomics accumulate into what is there, so they excuse all."""
+        if self.written == self._elements.size or "atomically updates" in self._first:
+            return None
+        position = int(np.argmin(self._first["writes"][0])) if self.written else 0
+        return _unravel(position, self.array.shape)
+
+    def _touch(
+        self, touch: Touch, positions: Array, program: int, location: Location | None
+    ) -> None:
+        for earlier in _CONFLICTS[touch]:
+            if earlier in self._first:
+                owners = self._first[earlier][0][positions]
+                clashes = np.flatnonzero((owners != 0) & (owners != program + 1))
+                if clashes.size:
+                    raise self._race(earlier, touch, int(positions[clashes[0]]), program, location)
+        if touch not in self._first:
+            size = self._elements.size
+            self._first[touch] = np.zeros(size, np.uint32), np.zeros(size, np.uint16)
+        owners, sites = self._first[touch]
+        fresh = positions[owners[positions] == 0]
+        owners[fresh] = program + 1
+        sites[fresh] = self._sites.setdefault(location, len(self._sites))
+        if touch == "writes":
+            is_distinct = fresh.size < 2 or bool(np.all(fresh[1:] > fresh[:-1]))
+            self.written += fresh.size if is_distinct else np.unique(fresh).size
+
+    def _race(
+        self, earlier: Touch, touch: Touch, position: int, program: int, location: Location | None
+    ) -> RaceError:
+        owners, sites = self._first[earlier]
+        other, there = int(owners[position]) - 1, list(self._sites)[sites[position]]
+        element = ", ".join(map(str, _unravel(position, self.array.shape))) or "()"
+        return RaceError(
+            f"race on `{self.buffer.name}[{element}]`. Programs run in any order, so use an "
+            "atomic, or give each program elements of its own.\n"
+            f"Program {_unravel(other, self._grid)} {earlier} it:\n"
+            f"{there.excerpt() if there else ''}\n"
+            f"Program {_unravel(program, self._grid)} {touch} it:",
+            location,
+        )
+
+
+def _unravel(position: int, shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(position, shape)))

@@ -1,0 +1,151 @@
+"""Traces loops and branches into operations with regions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from shark_tk.errors import Location
+from shark_tk.ir import ops
+from shark_tk.ir.core import Region, Value
+from shark_tk.lang.builder import Scope, current_builder
+from shark_tk.lang.flow import carried
+from shark_tk.lang.flow.carried import ANYTHING, Firmness, Fixed, Layout, Lost, MismatchError
+from shark_tk.lang.flow.variables import PREFIX, RETURNED, Variable, jumps_taken, read, write
+from shark_tk.lang.tile import Tile, value_of
+
+Arm: TypeAlias = Callable[[], None]
+# Takes the counter of a `for`, or nothing. Gives whether a `while` goes on, or nothing.
+Body: TypeAlias = Callable[..., Sequence[Tile]]
+
+
+def trace_branch(condition: Tile, arms: Sequence[Arm], variables: Sequence[Variable]) -> None:
+    layouts, regions = trace_arms(arms, variables)
+    op = current_builder().emit(ops.If(), [value_of(condition)], regions)
+    write(variables, layouts, op.results)
+
+
+def trace_arms(
+    arms: Sequence[Arm], variables: Sequence[Variable]
+) -> tuple[list[Layout], list[Region]]:
+    builder, entry = current_builder(), read(variables)
+    scopes, exits = [Scope(), Scope()], []
+    for arm, scope in zip(arms, scopes, strict=True):
+        with builder.inside(scope):
+            write(variables, entry)
+            arm()
+            exits.append(_exit_of_arm(variables))
+    layouts = [
+        carried.settle(_merge(variable, first, second, is_loop=False), Firmness.NUMBER)
+        for variable, first, second in zip(variables, *exits, strict=True)
+    ]
+    for scope, snapshots in zip(scopes, exits, strict=True):
+        with builder.inside(scope):
+            scope.region.yields = carried.pack(layouts, snapshots)
+    return layouts, [scope.region for scope in scopes]
+
+
+def _exit_of_arm(variables: Sequence[Variable]) -> list[Layout]:
+    """An arm that ends in `return`, `break` or `continue` need not define what follows it."""
+    snapshots = read(variables)
+    jumps = jumps_taken(variables, snapshots)
+    for position, variable in enumerate(variables):
+        if not jumps or variable.name.startswith(PREFIX):
+            continue
+        if RETURNED in jumps:
+            snapshots[position] = ANYTHING
+        elif isinstance(snapshots[position], Lost):
+            snapshots[position] = ANYTHING
+            message = only_one_path(variable, is_loop=False).message
+            current_builder().after_iteration.append(functools.partial(variable.lose, message))
+    return snapshots
+
+
+def trace_loop(
+    kind: ops.Loop, header: Sequence[Tile], body: Body, variables: Sequence[Variable]
+) -> None:
+    entry = read(variables)
+    layouts, region = trace_body(kind, body, variables)
+    operands = [*map(value_of, header), *carried.pack(layouts, entry)]
+    write(variables, layouts, current_builder().emit(kind, operands, [region]).results)
+
+
+def trace_body(
+    kind: ops.Loop, body: Body, variables: Sequence[Variable]
+) -> tuple[list[Layout], Region]:
+    """Trace until the variables leave the body with the types that they entered with."""
+    builder, entry = current_builder(), read(variables)
+    layouts = [carried.map_leaves(carried.as_slot, taken) for taken in entry]
+    is_first = True
+    while True:
+        counters = [Value(ops.INDEX) for _ in range(kind.leading()[1])]
+        arguments = [Value(slot.type) for slot in carried.slots(layouts)]
+        scope = Scope(Region([*counters, *arguments]))
+        with builder.inside(scope):
+            write(variables, layouts, arguments)
+            before = read(variables)
+            leading = body(*map(Tile, counters))
+            after = read(variables)
+        joined = join_trip(variables, layouts, after)
+        if is_first:
+            columns = zip(joined, entry, before, after, strict=True)
+            joined = [carried.map_leaves(_keep_unchanged_number, *column) for column in columns]
+        if joined == layouts:
+            settled = [carried.settle(layout) for layout in joined]
+            if settled == joined:
+                with builder.inside(scope):
+                    scope.region.yields = [*map(value_of, leading), *carried.pack(joined, after)]
+                return joined, scope.region
+            joined = settled
+        layouts, is_first = joined, False
+
+
+def _keep_unchanged_number(joined: Layout, entry: Layout, before: Layout, after: Layout) -> Layout:
+    is_number = isinstance(entry, Fixed) and not isinstance(entry.value, Tile)
+    return entry if is_number and after in (entry, before) else joined
+
+
+def join_trip(
+    variables: Sequence[Variable], layouts: Sequence[Layout], after: Sequence[Layout]
+) -> list[Layout]:
+    columns = zip(variables, layouts, after, strict=True)
+    return [_merge(variable, first, second, is_loop=True) for variable, first, second in columns]
+
+
+def _merge(variable: Variable, first: Layout, second: Layout, *, is_loop: bool) -> Layout:
+    try:
+        layout = carried.join(first, second)
+    except MismatchError as error:
+        a, b = error.args
+        if is_loop:
+            problem = f"is {a} before the loop{_here()}, but {b} after a trip round it"
+        else:
+            problem = f"is {a} on one side of the branch{_here()}, but {b} on the other"
+        return Lost(
+            f"{variable.subject} {problem}. It must be a tile of one shape and dtype: "
+            "see tkl.constant, tkl.to_dtype and tkl.broadcast."
+        )
+    if isinstance(layout, Lost):
+        is_one_sided = isinstance(first, Lost) != isinstance(second, Lost)
+        return only_one_path(variable, is_loop) if is_one_sided and not layout.message else layout
+    shapes = [dim for slot in carried.slots([layout]) for dim in slot.type.shape]
+    if not current_builder().sees(shapes):
+        return Lost(
+            f"{variable.subject} has an extent that is computed inside the loop or branch"
+            f"{_here()}, so it cannot leave it. Take the slice outside."
+        )
+    return layout
+
+
+def only_one_path(variable: Variable, is_loop: bool) -> Lost:
+    place = "only inside the loop" if is_loop else "on only one side of the branch"
+    return Lost(
+        f"{variable.subject} is assigned {place}{_here()}, so it may have no value here. "
+        "Give it one beforehand."
+    )
+
+
+def _here() -> str:
+    location = Location.of_caller()
+    return f" on line {location.line}" if location else ""

@@ -1,0 +1,125 @@
+"""Runs loops and branches in the debugger, with the types that tracing would give them.
+
+The type of a Python number can depend on code that does not run, as in a loop of no trips. So
+the first time that a number passes through a loop or branch, that code is traced aside.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+
+from shark_tk.errors import Location
+from shark_tk.ir import ops
+from shark_tk.ir.core import Value
+from shark_tk.lang.builder import Scope, current_builder
+from shark_tk.lang.debugger.executor import Executor
+from shark_tk.lang.flow import carried, regions
+from shark_tk.lang.flow.carried import Layout, Lost, Slot
+from shark_tk.lang.flow.regions import Arm, Body
+from shark_tk.lang.flow.variables import Variable, read, write
+from shark_tk.lang.tile import Tile
+
+
+def run_branch(
+    condition: Tile,
+    arms: Sequence[Arm],
+    variables: Sequence[Variable],
+    defined: Sequence[Collection[str] | None],
+) -> None:
+    """`defined` has the names that each arm may define, or None where that does not matter."""
+    executor, site, entry = _executor(), _next_site(), read(variables)
+    side = 0 if int(condition) else 1
+    scope = Scope(path=(site, side))
+    with executor.inside(scope):
+        arms[side]()
+        after = read(variables)
+    layouts: list[Layout] = []
+    for variable, before, taken in zip(variables, entry, after, strict=True):
+        elsewhere = defined[1 - side]
+        if isinstance(before, Lost) and elsewhere is not None and variable.name not in elsewhere:
+            is_new = not isinstance(taken, Lost)
+            layouts.append(regions.only_one_path(variable, is_loop=False) if is_new else taken)
+        else:
+            layouts.append(carried.map_leaves(carried.as_slot, taken))
+    write(variables, entry)
+    layouts = _with_traced_types(
+        site, layouts, after, variables, lambda: regions.trace_arms(arms, variables)[0]
+    )
+    layouts = [carried.settle(layout, carried.Firmness.NUMBER) for layout in layouts]
+    with executor.inside(scope):
+        values = carried.pack(layouts, after)
+    write(variables, layouts, map(executor.copy_of, values))
+
+
+def run_loop(
+    kind: ops.Loop, header: Sequence[Tile], body: Body, variables: Sequence[Variable]
+) -> None:
+    executor, site, entry = _executor(), _next_site(), read(variables)
+    layouts = _with_traced_types(
+        site,
+        [carried.map_leaves(carried.as_slot, taken) for taken in entry],
+        entry,
+        variables,
+        lambda: regions.trace_body(kind, body, variables)[0],
+    )
+    values = carried.pack(layouts, entry)
+    goes_on = [int(header[0])]
+    for counters in _trips(kind, header, goes_on):
+        scope = Scope(path=site)
+        with executor.inside(scope):
+            write(variables, layouts, map(executor.copy_of, values))
+            goes_on[:] = map(int, body(*map(Tile, counters)))
+            after = read(variables)
+        layouts = regions.join_trip(variables, layouts, after)
+        with executor.inside(scope):
+            values = carried.pack(layouts, after)
+    write(variables, [carried.settle(x) for x in layouts], map(executor.copy_of, values))
+
+
+def _trips(kind: ops.Loop, header: Sequence[Tile], goes_on: list[int]) -> Iterator[list[Value]]:
+    if isinstance(kind, ops.While):
+        while goes_on[0]:
+            yield []
+        return
+    start, stop, step = map(int, header)
+    for counter in range(start, stop, step) if step else ():
+        yield [_executor().index_value(counter)]
+
+
+def _with_traced_types(
+    site: Hashable,
+    layouts: list[Layout],
+    snapshots: Sequence[Layout],
+    variables: Sequence[Variable],
+    trace: Callable[[], list[Layout]],
+) -> list[Layout]:
+    pairs = zip(variables, layouts, strict=True)
+    layouts = [carried.settle(x) if variable.is_flag else x for variable, x in pairs]
+    if not any(map(carried.is_unsettled, carried.leaves(layouts))):
+        return layouts
+    traced = _executor().rehearse(site, trace)
+    if traced is None or len(traced) != len(layouts):
+        return layouts
+
+    def adopt(leaf: Layout, taken: Layout, known: Layout) -> Layout:
+        if not carried.is_unsettled(leaf):
+            return leaf
+        return known if isinstance(known, Slot) else taken  # else it is the same on every path
+
+    columns = zip(layouts, snapshots, traced, strict=True)
+    return [
+        known if isinstance(known, Lost) else carried.map_leaves(adopt, layout, taken, known)
+        for layout, taken, known in columns
+    ]
+
+
+def _next_site() -> Hashable:
+    scope = current_builder().scopes[-1]
+    scope.children += 1
+    return scope.path, scope.children, Location.of_caller()
+
+
+def _executor() -> Executor:
+    builder = current_builder()
+    assert isinstance(builder, Executor)
+    return builder

@@ -1,0 +1,115 @@
+"""Finds the syntax tree of a function, and compiles a changed one in its place."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import copy
+import dis
+import functools
+import linecache
+import warnings
+from collections.abc import Iterator, Sequence
+from types import CodeType
+from typing import Any, TypeAlias
+
+Definition: TypeAlias = ast.FunctionDef | ast.Lambda
+
+
+def find_definition(code: CodeType, module_globals: dict[str, Any]) -> Definition | None:
+    """A copy of the function's tree, if its source is available and has not been edited since."""
+    for _ in range(2):
+        source = "".join(linecache.getlines(code.co_filename, module_globals))
+        for node in _definitions(source).get((code.co_name, code.co_firstlineno), []):
+            if _is_source_of(node, code):
+                return copy.deepcopy(node)
+        linecache.checkcache(code.co_filename)  # the module may have been reloaded
+    return None
+
+
+def compile_definition(node: Definition, like: CodeType, extra: Sequence[str] = ()) -> CodeType:
+    """The code of a function whose free variables are those of `like`, and `extra`."""
+    node = copy.copy(node)
+    node.args = _bare(node.args)
+    inner: ast.stmt
+    if isinstance(node, ast.FunctionDef):
+        # Under its own name, a function that calls itself would look in the wrapper for it.
+        node.name, node.decorator_list, node.returns = "_tk_function", [], None
+        inner = node
+    else:
+        inner = ast.Expr(node)
+    module = ast.parse(f"def wrapper({', '.join([*like.co_freevars, *extra])}): pass")
+    wrapper = module.body[0]
+    assert isinstance(wrapper, ast.FunctionDef)
+    wrapper.body = [inner]
+    flags = like.co_flags & __future__.annotations.compiler_flag
+    with warnings.catch_warnings(action="ignore"):  # Python gave them when it first read the file
+        code: CodeType = compile(
+            ast.fix_missing_locations(module), like.co_filename, "exec", flags, dont_inherit=True
+        )
+    for _ in range(2):
+        (code,) = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
+
+
+def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
+    """The instructions of a function and of those nested in it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from instructions_of(constant)
+
+
+@functools.lru_cache(maxsize=32)
+def _definitions(source: str) -> dict[tuple[str, int], list[Definition]]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return {}
+    found: dict[tuple[str, int], list[Definition]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            line = min([node.lineno, *(x.lineno for x in node.decorator_list)])
+            found.setdefault((node.name, line), []).append(node)
+        elif isinstance(node, ast.Lambda):
+            found.setdefault(("<lambda>", node.lineno), []).append(node)
+    return found
+
+
+def _bare(arguments: ast.arguments) -> ast.arguments:
+    """Without defaults and annotations, which the original function has already evaluated."""
+    bare = copy.deepcopy(arguments)
+    bare.defaults, bare.kw_defaults = [], [None] * len(bare.kwonlyargs)
+    for node in ast.walk(bare):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    return bare
+
+
+def _is_source_of(node: Definition, code: CodeType) -> bool:
+    # pytest compiles assertions in its own way.
+    asserts = [x for x in ast.walk(node) if isinstance(x, ast.Assert)]
+    skipped = {line for x in asserts for line in range(x.lineno, (x.end_lineno or x.lineno) + 1)}
+    try:
+        candidate = compile_definition(node, code)
+    except SyntaxError:
+        return False
+    return _fingerprint(candidate, skipped) == _fingerprint(code, skipped)
+
+
+def _fingerprint(code: CodeType, skipped: set[int]) -> set[tuple[int, str]]:
+    """The names, numbers and operators on each line. Whole bytecode varies with its context."""
+    marks = set()
+    for instruction in instructions_of(code):
+        name, value = instruction.opname, instruction.argval
+        line = instruction.positions.lineno if instruction.positions else None
+        is_name = name.startswith(("LOAD_", "STORE_")) and "CONST" not in name
+        if line is None or line in skipped or name == "LOAD_CLOSURE":
+            continue
+        if name in ("BINARY_OP", "COMPARE_OP"):
+            marks.add((line, instruction.argrepr))
+        elif is_name or ("CONST" in name and isinstance(value, int | float)):
+            parts = value if isinstance(value, tuple) else (value,)
+            marks.update((line, repr(part)) for part in parts if part is not None)
+    return marks

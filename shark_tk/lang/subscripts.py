@@ -1,0 +1,162 @@
+"""What the subscript of a buffer or a tile selects."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from shark_tk.errors import BadIndexError, BadTypeError, BadValueError
+from shark_tk.ir import ops, symbolic
+from shark_tk.ir.memory_ops import Walk
+from shark_tk.ir.symbolic import Dim, Greatest, Least, Shape
+from shark_tk.lang.arguments import as_index, as_scalar_index
+from shark_tk.lang.builder import current_builder
+from shark_tk.lang.symbols import is_integer
+from shark_tk.lang.tile import Tile, emit, value_of
+
+_FAR = 1 << 62  # beyond any dim, yet safe to add to one
+
+
+@dataclass(frozen=True)
+class Selection:
+    shape: Shape
+    walks: tuple[Walk | None, ...]
+    starts: tuple[Tile, ...]
+    is_whole: bool = False  # only `:`, `...` and `None`
+    unclipped: Shape = ()  # the shape if no literal slice reaches past its dim
+
+
+def select(subscript: Any, dims: Shape, what: str, *, check_literals: bool = False) -> Selection:
+    items = _expand_ellipsis(subscript, len(dims), what)
+    shape: list[Dim] = []
+    unclipped: list[Dim] = []
+    walks: list[Walk | None] = []
+    starts: list[Tile] = []
+    gathers: dict[int, int] = {}  # source dim -> how many result axes come before it
+    for item in items:
+        if item is None:
+            shape.append(1)
+            unclipped.append(1)
+            continue
+        size = dims[len(walks)]
+        if isinstance(item, slice):
+            start, extent, step = _slice(item, size)
+            walks.append(Walk(len(shape), step))
+            shape.append(extent)
+            unclipped.append(_unclipped(item, extent))
+        else:
+            start = _position(item, size, what, check_literals)
+            if start.ndim:
+                gathers[len(walks)] = len(shape)
+            walks.append(None)
+        starts.append(start)
+    if gathers:
+        return _with_gathers(Selection(tuple(shape), tuple(walks), tuple(starts)), gathers, what)
+    is_whole = all(item is None or _is_full(item) for item in items)
+    return Selection(tuple(shape), tuple(walks), tuple(starts), is_whole, tuple(unclipped))
+
+
+def _expand_ellipsis(subscript: Any, rank: int, what: str) -> list[Any]:
+    items = list(subscript) if isinstance(subscript, tuple) else [subscript]
+    dots = [position for position, item in enumerate(items) if item is Ellipsis]
+    count = sum(item is not None for item in items) - len(dots)
+    if len(dots) > 1:
+        raise BadIndexError(f"a subscript of {what} can have only one `...`")
+    if count > rank:
+        raise BadIndexError(f"too many indices for {what}: it has rank {rank}, but got {count}")
+    position = dots[0] if dots else len(items)
+    items[position : position + 1] = [slice(None)] * (rank - count)
+    return items
+
+
+def _is_full(item: Any) -> bool:
+    return isinstance(item, slice) and item.start is item.stop is item.step is None
+
+
+def _position(item: Any, size: Dim, what: str, check_literals: bool) -> Tile:
+    if not is_integer(item):
+        return as_index(item, f"an index of {what}")
+    if check_literals and isinstance(size, int) and not -size <= item < size:
+        raise BadIndexError(f"index {item} is out of range for an extent of {size} in {what}")
+    return as_index(item) if item >= 0 else _scalar(size + int(item))
+
+
+def _scalar(dim: Dim) -> Tile:
+    return emit(ops.Symbolic(symbolic.as_dim(dim)))
+
+
+def _slice(item: slice, size: Dim) -> tuple[Tile, Dim, int]:
+    """The start, extent and step."""
+    if item.step is not None and not is_integer(item.step):
+        raise BadTypeError(f"a slice's step must be a Python int, but got {item.step!r}")
+    step = 1 if item.step is None else int(item.step)
+    if not 0 < abs(step) < _FAR:
+        raise BadValueError(f"a slice's step cannot be {step}")
+    if all(bound is None or is_integer(bound) for bound in (item.start, item.stop)):
+        first, span = _clipped(item, size, step)
+        start = _scalar(first)
+    else:
+        start = _bound(item.start, 0 if step > 0 else size - 1, size)
+        stop = _bound(item.stop, size if step > 0 else -1, size)
+        builder = current_builder()
+        span = builder.polynomials.of(value_of(stop)) - builder.polynomials.of(value_of(start))
+        span = span if step > 0 else -span
+        builder.define(span)
+    return start, symbolic.as_extent(symbolic.CeilDiv(span, abs(step))), step
+
+
+def _bound(bound: Any, default: Dim, size: Dim) -> Tile:
+    if bound is None:
+        return _scalar(default)
+    if is_integer(bound) and bound < 0:
+        return _scalar(size + int(bound))
+    return as_scalar_index(bound, "a slice's bound")
+
+
+def _clipped(item: slice, size: Dim, step: int) -> tuple[Dim, Dim]:
+    """The first position of a literal slice, and the distance that it covers, as in NumPy."""
+    start, stop = (
+        b if b is None else max(-_FAR, min(int(b), _FAR)) for b in (item.start, item.stop)
+    )
+    if step < 0:  # the same slice, counted from the other end
+        mirrored = slice(*(bound if bound is None else ~bound for bound in (start, stop)))
+        first, span = _clipped(mirrored, size, -step)
+        return size - 1 - first, span
+    # Each bound is clipped on one side only. Beyond the other side the slice is empty anyway,
+    # and so `x[1:]` and `x[:-1]` get the same expression for their extent.
+    start = start or 0
+    first = start if start >= 0 else Greatest(0, size + start)
+    if stop is None:
+        return first, size - first if start >= 0 else Least(-start, size)
+    return first, (Least(stop, size) if stop >= 0 else size + stop) - first
+
+
+def _unclipped(item: slice, extent: Dim) -> Dim:
+    start, stop, step = item.start, item.stop, item.step
+    if not all(bound is None or is_integer(bound) for bound in (start, stop)) or (step or 1) < 0:
+        return extent
+    if stop is not None and stop >= 0 and (start or 0) >= 0:
+        return symbolic.as_extent(symbolic.CeilDiv.compute(stop - (start or 0), step or 1))
+    return extent
+
+
+def _with_gathers(sliced: Selection, gathers: dict[int, int], what: str) -> Selection:
+    """Put the index tiles' broadcast shape among the axes that the slices gave."""
+    position, *others = set(gathers.values())
+    if others:
+        raise BadIndexError(
+            f"the index tiles of {what} must be adjacent, with no slice between them. Index in "
+            "two steps, or turn the slice into a tkl.arange."
+        )
+    block = ops.broadcast_shapes([value_of(sliced.starts[d]).shape for d in gathers], "indexing")
+    after = sliced.shape[position:]
+    starts = list(sliced.starts)
+    for dim in gathers if after else ():
+        shape = value_of(starts[dim]).shape
+        aligned = ops.Rearrange(shape + (1,) * len(after), tuple(range(len(shape))))
+        starts[dim] = emit(aligned, starts[dim])
+    walks = tuple(
+        walk._replace(axis=walk.axis + len(block)) if walk and walk.axis >= position else walk
+        for walk in sliced.walks
+    )
+    return Selection(sliced.shape[:position] + block + after, walks, tuple(starts))

@@ -1,0 +1,192 @@
+"""Symbols, and the expressions and relations built from them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import sympy
+
+from shark_tk.errors import BadTypeError, BadValueError
+from shark_tk.ir import symbolic
+from shark_tk.ir.elementwise import FUNCTIONS
+from shark_tk.ir.symbolic import Dim, Symbol
+from shark_tk.lang.builder import active_builder
+from shark_tk.lang.operators import Operators
+
+if TYPE_CHECKING:
+    from shark_tk.lang.tile import Tile
+
+_ALGEBRA: dict[str, Callable[..., sympy.Expr]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "floordiv": symbolic.FloorDiv,
+    "mod": symbolic.FloorMod,
+    "cdiv": symbolic.CeilDiv,
+    "minimum": symbolic.Least,
+    "maximum": symbolic.Greatest,
+}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_MAX_POWER = 8
+
+
+class Expr(Operators):
+    """An integer expression over symbols. Inside a kernel it is also an `index` scalar."""
+
+    __slots__ = ("_expr",)
+
+    def __init__(self, expr: Dim) -> None:
+        self._expr: sympy.Expr = sympy.S(expr)
+
+    def _sympy_(self) -> sympy.Expr:
+        return self._expr
+
+    def __hash__(self) -> int:
+        return hash(self._expr)
+
+    def __repr__(self) -> str:
+        return symbolic.show(self._expr)
+
+    def __bool__(self) -> bool:
+        return bool(self._as_tile()) if active_builder() else bool(self._expr != 0)
+
+    def __index__(self) -> int:
+        return operator.index(self._as_tile()) if active_builder() else self.__int__()
+
+    def __int__(self) -> int:
+        if active_builder():
+            return int(self._as_tile())
+        if not self._expr.is_Integer:
+            raise BadTypeError(f"`{self}` has no value until a kernel is launched")
+        return int(self._expr)
+
+    def __float__(self) -> float:
+        return float(self._as_tile()) if active_builder() else float(int(self))
+
+    def _as_tile(self) -> Tile:
+        from shark_tk.lang.tile import as_tile
+
+        return as_tile(self)
+
+    def _operate(self, name: str, *operands: Any) -> Any:
+        if (result := algebra(name, *operands)) is not None:
+            return result
+        if active_builder():
+            from shark_tk.lang.tile import operate
+
+            return operate(name, *operands)
+        if name in ("eq", "ne"):
+            return NotImplemented
+        raise BadTypeError(
+            f"cannot apply `{FUNCTIONS[name].spelling}` to {' and '.join(map(repr, operands))} "
+            "outside a kernel. Expressions are built from integers with + - * // % / and tkl.cdiv."
+        )
+
+
+def algebra(name: str, *operands: Any) -> Any:
+    """The symbolic result of an operation on integers and expressions, or None if it has none."""
+    if not all(isinstance(x, Expr) or is_integer(x) for x in operands):
+        return None
+    args = [sympy.S(as_dim(x)) for x in operands]
+    if name in _ALGEBRA:
+        return Expr(_ALGEBRA[name](*args))
+    if name == "pow" and args[1].is_Integer and 0 <= args[1] <= _MAX_POWER:
+        return Expr(args[0] ** args[1])
+    if active_builder():
+        if name in _COMPARISONS and (difference := args[0] - args[1]).is_Integer:
+            from shark_tk.lang.tile import as_tile
+
+            return as_tile(getattr(operator, name)(int(difference), 0))
+        return None
+    if name == "div":
+        if args[1] == 0:
+            raise BadValueError(f"`{operands[0]} / 0` divides by zero")
+        return Expr(args[0] / args[1])
+    return Relation(name, *args) if name in _COMPARISONS else None
+
+
+class Relation:
+    """A comparison made outside a kernel, for `requires=`."""
+
+    def __init__(self, comparison: str, left: sympy.Expr, right: sympy.Expr) -> None:
+        self._comparison = comparison
+        self.sides = (left, right)
+
+    def __bool__(self) -> bool:
+        """Whether the relation holds by its structure, whatever the symbols' values."""
+        left, right = self.sides
+        if self._comparison in ("eq", "ne"):
+            return bool(getattr(operator, self._comparison)(left, right))
+        difference = left - right
+        return bool(difference.is_Number and getattr(operator, self._comparison)(difference, 0))
+
+    def holds(self, values: Mapping[Symbol, int]) -> bool:
+        try:
+            left, right = (symbolic.evaluate(side, values) for side in self.sides)
+        except ArithmeticError:
+            return False
+        return bool(getattr(operator, self._comparison)(left, right))
+
+    def __repr__(self) -> str:
+        left, right = map(symbolic.show, self.sides)
+        return f"{left} {FUNCTIONS[self._comparison].spelling} {right}"
+
+
+class _Symbols:
+    """`tkl.sym.NAME` is the non-negative integer symbol of that name."""
+
+    def __getattr__(self, name: str) -> Expr:
+        if name.startswith("__") or not name.isidentifier():
+            raise AttributeError(f"{name!r} cannot name a symbol")
+        return Expr(symbolic.symbol(name))
+
+
+sym = _Symbols()
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def as_dim(value: object, what: str = "a dim") -> Dim:
+    if isinstance(value, Expr):
+        return symbolic.as_dim(value._sympy_())
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return int(value)
+    raise BadTypeError(
+        f"{what} must be an int or an expression over tkl.sym symbols, but got {value!r}"
+    )
+
+
+def show_dim(dim: Dim) -> int | Expr:
+    """A dim as users see it."""
+    return dim if isinstance(dim, int) else Expr(dim)
+
+
+def as_symbol(value: object) -> Symbol:
+    if isinstance(value, Expr) and value._sympy_().is_Symbol:
+        return value._sympy_()
+    raise BadTypeError(f"expected a symbol such as tkl.sym.M, but got {value!r}")
+
+
+def as_symbol_value(name: object, value: Any) -> int:
+    if not is_integer(value):
+        raise BadTypeError(f"{name} must be an integer, but got {value!r}")
+    if not 0 <= value < 1 << 63:
+        raise BadValueError(f"{name} must be a non-negative 64-bit integer, but got {value}")
+    return int(value)
+
+
+def as_constants(constants: Mapping[Any, int] | None) -> dict[Symbol, int]:
+    if constants is None:
+        return {}
+    if not isinstance(constants, Mapping):
+        raise BadTypeError(f"constants must be a dict from symbol to int, but got {constants!r}")
+    return {
+        as_symbol(key): as_symbol_value(f"the constant {key}", value)
+        for key, value in constants.items()
+    }

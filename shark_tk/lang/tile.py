@@ -1,0 +1,318 @@
+"""Tiles, and the elementwise arithmetic that their operators stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from shark_tk.errors import BadTypeError, BadValueError
+from shark_tk.ir import dtypes, ops
+from shark_tk.ir.core import Kind, Value
+from shark_tk.ir.dtypes import Array, DType, Number
+from shark_tk.ir.elementwise import FUNCTIONS, Domain
+from shark_tk.ir.symbolic import Shape
+from shark_tk.lang import promotion
+from shark_tk.lang.builder import current_builder
+from shark_tk.lang.operators import Operators, refuse_numpy
+from shark_tk.lang.symbols import Expr, as_dim, show_dim
+
+_METHOD_ADVICE = {
+    "astype": "tkl.to_dtype(x, dtype)",
+    "to": "tkl.to_dtype(x, dtype)",
+    "float": "tkl.to_dtype(x, tkl.f32)",
+    "view": "tkl.reshape or tkl.bitcast",
+    "unsqueeze": "x[None] or x[:, None]",
+    "item": "the scalar tile itself",
+}
+
+
+class Tile(Operators):
+    """An immutable block of values inside a kernel. A scalar is a tile of rank 0."""
+
+    __slots__ = ("_builder", "_is_weak", "_scope", "_value")
+
+    def __init__(self, value: Value, *, is_weak: bool = False) -> None:
+        self._value = value
+        self._builder = current_builder()
+        self._scope = self._builder.scopes[-1]
+        # A weak tile stands for a Python number whose type a loop has yet to settle.
+        self._is_weak = is_weak
+
+    @property
+    def shape(self) -> tuple[int | Expr, ...]:
+        return tuple(map(show_dim, self._value.shape))
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.shape)
+
+    @property
+    def T(self) -> Tile:  # noqa: N802 (NumPy's name)
+        from shark_tk.lang.shapes import transpose
+
+        return transpose(self)
+
+    def __getitem__(self, subscript: Any) -> Tile:
+        from shark_tk.lang.shapes import take
+
+        return take(self, subscript)
+
+    def __setitem__(self, subscript: Any, value: Any) -> NoReturn:
+        raise BadTypeError(
+            f"a tile is immutable, so this {self._value.type} cannot be assigned to. Build a new "
+            "one with tkl.where, or assign to the buffer in one subscript: `y[i, j] = ...`."
+        )
+
+    def __matmul__(self, other: Any) -> Tile:
+        from shark_tk.lang.products import dot
+
+        return dot(self, other)
+
+    def __len__(self) -> int:
+        shape = self._value.shape
+        if not shape or not isinstance(shape[0], int):
+            raise BadTypeError(
+                f"{self._value.type} has no length that is known while tracing. Use `.shape`, "
+                "and loop with `for i in range(...)`."
+            )
+        return shape[0]
+
+    def __iter__(self) -> Iterator[Tile]:
+        return iter([self[i] for i in range(len(self))])
+
+    __hash__ = object.__hash__
+
+    def _operate(self, name: str, *operands: Any) -> Any:
+        return operate(name, *operands)
+
+    def __bool__(self) -> bool:
+        require_scalar_condition(self)
+        if (known := known_value(self)) is None:
+            raise BadTypeError(
+                "the truth of a traced value is not known while tracing. Plain `if`, `while` and "
+                "`for` need the function's source, and do not work in comprehensions, generators "
+                "or library code. Use tkl.where for a choice and tkl.for_loop for a loop."
+            )
+        return bool(known)
+
+    def __index__(self) -> int:
+        known = known_value(self)
+        if known is None or self.dtype.is_float:
+            raise BadTypeError(
+                f"a traced {self._value.type} cannot serve as a Python int. It can index buffers "
+                "and tiles, but not Python lists. `for i in range(...)` over it needs the "
+                "function's source and cannot be a comprehension; otherwise use tkl.for_loop."
+            )
+        return int(known)
+
+    def __int__(self) -> int:
+        return int(self._python_number())
+
+    def __float__(self) -> float:
+        return float(self._python_number())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._python_number(), digits)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if (array := self._array()) is None:
+            raise BadTypeError(
+                "a traced tile has no elements to give NumPy. Use the functions in tkl, or look "
+                "at the values under tk.gen.DebugLaunchContext."
+            )
+        return np.array(array, dtype)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> NoReturn:
+        refuse_numpy(function.__name__)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        from shark_tk import lang
+
+        if name in _METHOD_ADVICE or (name in lang.__all__ and name.islower()):
+            advice = _METHOD_ADVICE.get(name, f"tkl.{name}(x, ...)")
+            raise NoSuchMethodError(f"a tile has no method `{name}`. Use {advice}.")
+        raise NoSuchMethodError(f"a tile has no attribute `{name}`")
+
+    def __repr__(self) -> str:
+        array = self._array()
+        return f"Tile({self._value.type}{'' if array is None else f', {array}'})"
+
+    def __str__(self) -> str:
+        array = self._array()
+        return repr(self) if array is None else str(array)
+
+    def __format__(self, spec: str) -> str:
+        array = self._array()
+        return format(array.item(), spec) if spec and array is not None else str(self)
+
+    def _array(self) -> Array | None:
+        return self._builder.array_of(self._value)
+
+    def _python_number(self) -> Number:
+        array = self._array()
+        known = array.item() if array is not None and array.size == 1 else known_value(self)
+        if known is None:
+            raise BadTypeError(
+                f"a traced {self._value.type} cannot become a Python number, which `math` "
+                "functions, `int` and `float` need. Use tkl.sqrt, tkl.exp and the like, and "
+                "tkl.to_dtype to convert."
+            )
+        return known
+
+
+class NoSuchMethodError(BadTypeError, AttributeError):
+    """Also an AttributeError, so that `hasattr` works on tiles and buffers."""
+
+
+Operand: TypeAlias = Tile | Expr | Number
+
+
+def value_of(tile: Tile) -> Value:
+    """The tile's IR value, if it may be used here."""
+    if tile._scope.is_open and tile._builder is current_builder():
+        return tile._value
+    made = tile._value.op.location if tile._value.op else None
+    origin = f", made at {made}," if made else ""
+    raise BadValueError(
+        f"this {tile._value.type}{origin} has leaked out of the loop, branch or launch that made "
+        "it. Carry it out in a variable that is set before the loop, or return it from the "
+        "tkl.for_loop body."
+    )
+
+
+def known_value(tile: Tile) -> Number | None:
+    """The value of a scalar that is constant."""
+    return ops.constant_of(tile._value.kind)
+
+
+def require_scalar_condition(tile: Tile) -> None:
+    if tile.ndim:
+        raise BadValueError(
+            f"a condition must be a scalar, but this is {tile._value.type}. Use tkl.where to "
+            "choose by element, `&`, `|` and `~` to combine masks, or tkl.any and tkl.all."
+        )
+
+
+def emit(kind: Kind, *operands: Tile) -> Tile:
+    return Tile(current_builder().emit(kind, [value_of(x) for x in operands]).result)
+
+
+def as_operand(value: object) -> Tile | Number:
+    if isinstance(value, Tile):
+        return value
+    if isinstance(value, Expr):
+        return emit(ops.Symbolic(current_builder().resolve(as_dim(value))))
+    if (literal := promotion.as_literal(value)) is not None:
+        return literal
+    raise BadTypeError(f"expected a tile or a number, but got {_describe_misfit(value)}")
+
+
+def _describe_misfit(value: object) -> str:
+    from shark_tk.lang.memory import BufferRef
+
+    if isinstance(value, BufferRef):
+        return value.load_advice()
+    if isinstance(value, tuple):
+        return "a tuple. tkl.for_loop gives a tuple even for one value: take `result[0]`."
+    if isinstance(value, list) or hasattr(value, "__dlpack__"):
+        return f"a {type(value).__name__}. Pass arrays to the kernel as buffer parameters."
+    return repr(value)
+
+
+def as_tile(value: object) -> Tile:
+    operand = as_operand(value)
+    if isinstance(operand, Tile):
+        return operand
+    return literal_tile(operand, promotion.default_dtype(operand))
+
+
+def literal_tile(literal: Number, dtype: DType) -> Tile:
+    promotion.check_fits(literal, dtype)
+    return emit(ops.Constant(dtype, dtypes.round_number(literal, dtype)))
+
+
+def cast(value: object, dtype: DType) -> Tile:
+    """Convert as a store does. An integer literal must fit, and a float one is truncated."""
+    operand = as_operand(value)
+    if isinstance(operand, Tile):
+        is_ready = operand.dtype is dtype and not operand._is_weak
+        return operand if is_ready else emit(ops.Cast(dtype), operand)
+    if dtype is dtypes.bool or isinstance(operand, float):
+        operand = dtypes.round_number(operand, dtype)
+    return literal_tile(operand, dtype)
+
+
+def broadcast_to(tile: Tile, shape: Shape) -> Tile:
+    if tile._value.shape == shape:
+        return tile
+    return emit(ops.Rearrange(shape, tuple(range(len(shape) - tile.ndim, len(shape)))), tile)
+
+
+def result_dtype(operands: Sequence[Tile | Number]) -> DType:
+    typed = [x.dtype for x in operands if isinstance(x, Tile) and not x._is_weak]
+    literals = [
+        x.dtype if isinstance(x, Tile) else promotion.default_dtype(x)
+        for x in operands
+        if not isinstance(x, Tile) or x._is_weak
+    ]
+    return promotion.common_dtype(typed, literals)
+
+
+def widen(operands: Sequence[Tile | Number], dtype: DType) -> list[Tile]:
+    """Operands of an operation whose result is `dtype`, in the type that it computes in."""
+    for operand in operands:
+        if not isinstance(operand, Tile):
+            promotion.check_fits(operand, dtype)
+    return [cast(operand, dtypes.arithmetic_dtype(dtype)) for operand in operands]
+
+
+def keep_weak(result: Tile, operands: Sequence[Tile | Number]) -> Tile:
+    """Arithmetic on numbers whose type is not settled is itself not settled."""
+    tiles = [x for x in operands if isinstance(x, Tile)]
+    is_weak = bool(tiles) and all(x._is_weak for x in tiles) and not result.ndim
+    return Tile(result._value, is_weak=True) if is_weak else result
+
+
+def operate(name: str, *values: object) -> Tile:
+    """Apply a row of the elementwise table, with promotion and broadcasting."""
+    function = FUNCTIONS[name]
+    operands = [as_operand(value) for value in values]
+    dtype = result_dtype(operands)
+    if function.domain is Domain.FLOAT and not dtype.is_float:
+        dtype = dtypes.f32
+    elif dtype is dtypes.bool and name in ("floordiv", "mod", "pow", "shl", "shr"):
+        dtype = dtypes.i8  # as in NumPy
+    if dtype.kind not in function.domain.value:
+        advice = "`^` or `~`" if dtype is dtypes.bool else "tkl.to_dtype or tkl.bitcast first"
+        raise BadTypeError(f"`{function.spelling}` does not take {dtype}. Use {advice}.")
+    wide = widen(operands, dtype)
+    if name == "pow" and not isinstance(operands[1], Tile):
+        result = _power_of_literal(wide[0], wide[1], operands[1])
+    else:
+        result = emit(ops.Elementwise(name), *wide)
+    return keep_weak(result if function.is_predicate else cast(result, dtype), operands)
+
+
+def _power_of_literal(base: Tile, exponent: Tile, literal: Number) -> Tile:
+    """Small powers are a few multiplications, and at least as accurate."""
+    if literal < 0 and not base.dtype.is_float:
+        raise BadValueError(
+            f"an integer ({base.dtype}) cannot be raised to the negative power {literal}. "
+            "Convert it to a float with tkl.to_dtype."
+        )
+    if literal in (0.5, -0.5):
+        return operate("sqrt" if literal > 0 else "rsqrt", base)
+    if literal == -1:
+        return operate("div", 1, base)
+    if literal not in (1, 2, 3, 4):
+        return emit(ops.Elementwise("pow"), base, exponent)
+    if literal == 1:
+        return base
+    square = operate("mul", base, base)
+    return square if literal == 2 else operate("mul", square, base if literal == 3 else square)

@@ -1,0 +1,156 @@
+"""Calls a kernel's Python function on traced arguments."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any
+
+from shark_tk.errors import BadTypeError, BadValueError, Error, LimitError, Location, is_internal
+from shark_tk.ir import dtypes, ops, symbolic
+from shark_tk.ir.core import Buffer, Program, Scalar
+from shark_tk.ir.dtypes import DType
+from shark_tk.ir.symbolic import Shape, Symbol
+from shark_tk.lang.buffer_types import DTypeVar
+from shark_tk.lang.builder import Builder
+from shark_tk.lang.flow.functions import traceable
+from shark_tk.lang.grid import GridType
+from shark_tk.lang.indexing import IndexingContext
+from shark_tk.lang.memory import BufferRef
+from shark_tk.lang.signature import Parameter, definition_of
+from shark_tk.lang.symbols import Expr, as_dim
+from shark_tk.lang.tile import emit
+from shark_tk.lang.watching import Watch
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Everything that a trace depends on."""
+
+    function: Callable[..., Any]
+    parameters: tuple[Parameter, ...]
+    grid: GridType
+    constants: dict[Symbol, int]
+    workload: Collection[Symbol]  # the other symbols that a launch gives a value
+    dtypes: Mapping[DTypeVar, DType]
+    fixed: Mapping[str, Any]  # the Const arguments, and None for each absent buffer
+
+
+class Invocation:
+    """A variant with its constants folded in, ready to run against a builder."""
+
+    def __init__(self, variant: Variant) -> None:
+        self.variant = variant
+        self.context = IndexingContext()
+        for sym, value in variant.constants.items():
+            self.context.bind_value(sym, value, "a constant")
+        with self.context:
+            self.grid: Shape = tuple(map(as_dim, variant.grid()))
+        present = [p for p in variant.parameters if p.name not in variant.fixed]
+        self.declared = {p.name: self._declare(p) for p in present}
+
+    def _declare(self, parameter: Parameter) -> Buffer | Scalar:
+        if parameter.buffer is None:
+            dtype = self._dtype(parameter.scalar or dtypes.index)
+            return Scalar(parameter.name, dtype, parameter.symbol)
+        type = parameter.buffer
+        shape = tuple(symbolic.substitute(d, self.variant.constants) for d in type.declared or ())
+        return Buffer(parameter.name, type.role, self._dtype(type.dtype), shape)
+
+    def _dtype(self, dtype: DType | DTypeVar) -> DType:
+        if not isinstance(dtype, DTypeVar):
+            return dtype
+        if dtype not in self.variant.dtypes:
+            raise BadTypeError(f"the DTypeVar {dtype} has no value: each array that has it is None")
+        return self.variant.dtypes[dtype]
+
+    def run(self, builder: Builder) -> None:
+        """Call the function once. The builder must be active."""
+        builder.dtypes = dict(self.variant.dtypes)
+        args, kwargs = [], {}
+        for parameter in self.variant.parameters:
+            argument = self._argument(parameter.name)
+            if parameter.declaration.kind is inspect.Parameter.KEYWORD_ONLY:
+                kwargs[parameter.name] = argument
+            else:
+                args.append(argument)
+        try:
+            with self.context:
+                result = traceable(self.variant.function)(*args, **kwargs)
+        except Exception as error:
+            explained = _explain(error, builder)
+            if explained is error:
+                raise
+            raise explained.with_traceback(error.__traceback__) from None
+        if result is not None:
+            raise BadTypeError(
+                f"a kernel cannot return a value, but this one returned {result!r}. Write results "
+                "to an OutputBuffer; @tk.gen.kernel returns those to the caller.",
+                definition_of(self.variant.function),
+            )
+
+    def _argument(self, name: str) -> Any:
+        if name in self.variant.fixed:
+            return self.variant.fixed[name]
+        declared = self.declared[name]
+        if isinstance(declared, Buffer):
+            return BufferRef(declared)
+        if declared.binds is not None:
+            return Expr(declared.binds)
+        return emit(ops.Argument(name, declared.dtype))
+
+
+def trace(invocation: Invocation) -> tuple[Program, Watch]:
+    """The program, and the Python state that it was made from."""
+    variant = invocation.variant
+    builder = Builder(invocation.grid, variant.constants, variant.workload)
+    with builder.activate() as scope:
+        invocation.run(builder)
+    declared = invocation.declared.values()
+    program = Program(
+        name=variant.function.__name__,
+        grid=invocation.grid,
+        buffers=tuple(x for x in declared if isinstance(x, Buffer)),
+        scalars=tuple(x for x in declared if isinstance(x, Scalar)),
+        body=scope.region,
+        workload=symbolic.by_name(variant.workload),
+    )
+    return program, Watch(builder.functions)
+
+
+def _explain(error: Exception, builder: Builder) -> Exception:
+    """Put an error on the user's line, and in the kernel's terms where Python's would mislead."""
+    location, is_raised_by_user = _innermost_user_line(error.__traceback__)
+    if isinstance(error, Error):
+        error.location = error.location or location
+    elif isinstance(error, NameError):
+        name = re.search(r"variable '(\w+)'", str(error))
+        if name and name[1] in builder.lost:
+            return BadValueError(builder.lost[name[1]][1], location)
+    elif isinstance(error, RecursionError):
+        return LimitError(
+            "the kernel exceeds Python's recursion limit while tracing. Both sides of a traced "
+            "`if` are traced, so recursion must end on Python values. Use a loop.",
+            location,
+        )
+    elif isinstance(error, TypeError) and is_raised_by_user and _TRACED_TYPES.search(str(error)):
+        return BadTypeError(f"{error}. Traced values work with operators and tkl.", location)
+    return error
+
+
+_TRACED_TYPES = re.compile(r"\b(Tile|Expr|BufferRef)\b")
+
+
+def _innermost_user_line(traceback: TracebackType | None) -> tuple[Location | None, bool]:
+    location, is_last = None, False
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        library = str(traceback.tb_frame.f_globals.get("__name__")).partition(".")[0]
+        is_last = not is_internal(code.co_filename) and library not in ("numpy", "contextlib")
+        if is_last:
+            location = Location(code, traceback.tb_lineno, traceback.tb_lasti)
+        traceback = traceback.tb_next
+    return location, is_last
