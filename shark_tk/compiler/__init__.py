@@ -1,0 +1,1 @@
+"""From tile IR to an IREE module. pipeline.py names the stages. Internal."""

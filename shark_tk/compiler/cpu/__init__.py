@@ -1,0 +1,1 @@
+"""The CPU back end: plans as loops over native-width vectors."""

@@ -1,0 +1,155 @@
+"""Where each held tile lies in scratch, and which of its axes is contiguous."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from shark_tk import limits
+from shark_tk.compiler.cpu.vectorize import Vectorizer
+from shark_tk.compiler.plan import indices
+from shark_tk.compiler.plan.lifetimes import lifetimes
+from shark_tk.compiler.plan.nodes import Array, Element, Node, Slot
+from shark_tk.compiler.plan.statements import Contraction, Loop, Nest, Plan, Statement, effects_of
+from shark_tk.compiler.targets import Target
+from shark_tk.errors import LimitError
+from shark_tk.ir.dtypes import DType
+
+_CACHE_LINE = 64
+_ASSUMED_TRIPS = 8
+
+
+class Layout:
+    """With `is_flipped`, matrices are held column by column, and products run transposed."""
+
+    def __init__(self, target: Target, products: Sequence[Contraction], is_flipped: bool) -> None:
+        self.target, self.is_flipped = target, is_flipped
+        self.exceptions: set[Slot] = set()  # matrices that are held the other way round
+        self.arenas: dict[DType, int] = {}  # the elements of scratch for each dtype
+        self._offsets: dict[Slot, int] = {}
+        # A product reads and writes these in whole vectors.
+        self.streamed = {x.result.memory.storage for x in products}
+        self.streamed.update(self.operands(x)[1].storage for x in products)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(count * dtype.itemsize for dtype, count in self.arenas.items())
+
+    def operands(self, product: Contraction) -> tuple[Slot, Slot]:
+        """The operand that is broadcast element by element, then the one loaded in vectors."""
+        return (product.right, product.left) if self.is_flipped else (product.left, product.right)
+
+    def vectorizer(self) -> Vectorizer:
+        return Vectorizer(self.target.vector_bytes // 4, self.address)
+
+    def address(self, element: Element) -> Node:
+        """In elements, from the start of the array or of the dtype's scratch."""
+        memory = element.memory.storage
+        if isinstance(memory, Array):
+            return indices.flatten(element.indices, memory.extents)
+        parts = zip(element.indices, self.strides(memory), strict=True)
+        return indices.weighted_sum([*parts, (self._offsets.get(memory, 0), 1)])
+
+    def strides(self, slot: Slot) -> list[int]:
+        order = [axis for axis, size in enumerate(slot.capacity) if size != 1]
+        if len(order) == 2 and self.is_flipped != (slot in self.exceptions):
+            order.reverse()
+        strides, stride = [0] * len(slot.capacity), 1
+        for axis in reversed(order):
+            strides[axis] = stride
+            stride *= slot.capacity[axis]
+            if axis == order[-1] and len(order) > 1:
+                stride = self._pitch(slot, stride)
+        return strides
+
+    def _pitch(self, slot: Slot, length: int) -> int:
+        itemsize = slot.dtype.itemsize
+        if slot in self.streamed:
+            length = _round_up(length, self.target.vector_bytes // itemsize)
+        # Rows a power of two apart would all fall in the same few cache sets.
+        return length + _CACHE_LINE // itemsize if length * itemsize % 512 == 0 else length
+
+    def allocate(self, plan: Plan) -> None:
+        """First fit, among the slots of one dtype that are live together."""
+        live: list[tuple[Slot, range, int]] = []
+        for slot, span in lifetimes(plan).items():
+            line = _CACHE_LINE // slot.dtype.itemsize
+            extent = max(map(math.prod, zip(self.strides(slot), slot.capacity, strict=True)))
+            size = _round_up(max(extent, 1), line)
+            live = [entry for entry in live if entry[2] > span.start]
+            offset = 0
+            for taken in sorted((x for s, x, _ in live if s.dtype is slot.dtype), key=min):
+                if offset + size > taken.start:
+                    offset = max(offset, taken.stop)
+            self._offsets[slot] = offset
+            live.append((slot, range(offset, offset + size), span.stop))
+            # One more line, for a whole vector that starts in the last row.
+            self.arenas[slot.dtype] = max(self.arenas.get(slot.dtype, 0), offset + size + line)
+            if self.scratch_bytes > limits.SCRATCH_BYTES:
+                raise _too_large(slot, self.scratch_bytes)
+
+
+def choose_layout(plan: Plan, target: Target) -> Layout:
+    weighted = list(_weighted(plan.body, 1))
+    products = [statement for statement, _ in weighted if isinstance(statement, Contraction)]
+    options = [Layout(target, products, flipped) for flipped in (False, True)[: 1 + bool(products)]]
+    layout = options[0]
+    if products:
+        for option in options:
+            _turn_broadcast_operands(option, products, weighted)
+        layout = min(options, key=lambda option: _cost(option, weighted))
+    layout.allocate(plan)
+    return layout
+
+
+def _turn_broadcast_operands(
+    layout: Layout, products: Sequence[Contraction], weighted: Sequence[tuple[Statement, int]]
+) -> None:
+    """An operand that is read one element at a time may lie whichever way suits its source."""
+    users: dict[object, list[tuple[Statement, int]]] = {}
+    for statement, weight in weighted:
+        effects = effects_of(statement)
+        for memory in {*effects.reads, *effects.writes} if isinstance(statement, Nest) else ():
+            users.setdefault(memory, []).append((statement, weight))
+    for slot in dict.fromkeys(layout.operands(product)[0].storage for product in products):
+        if slot not in layout.streamed:
+            before = _cost(layout, users.get(slot, ()))
+            layout.exceptions.add(slot)
+            if _cost(layout, users.get(slot, ())) >= before:
+                layout.exceptions.remove(slot)
+
+
+def _weighted(block: Sequence[Statement], weight: int) -> Iterator[tuple[Statement, int]]:
+    for statement in block:
+        if not statement.blocks():
+            yield statement, weight
+        for nested in statement.blocks():
+            yield from _weighted(
+                nested, weight * (_ASSUMED_TRIPS if isinstance(statement, Loop) else 1)
+            )
+
+
+def _cost(layout: Layout, weighted: Sequence[tuple[Statement, int]]) -> float:
+    vectorizer, total = layout.vectorizer(), 0.0
+    for statement, weight in weighted:
+        if isinstance(statement, Nest):
+            total += weight * vectorizer.for_nest(statement).cost
+        elif isinstance(statement, Contraction):
+            (rows, depth), (_, columns) = statement.left.capacity, statement.right.capacity
+            across, along = (columns, rows) if layout.is_flipped else (rows, columns)
+            lanes = layout.target.vector_bytes // statement.left.dtype.itemsize
+            total += weight * depth * across * math.ceil(along / lanes)
+    return total
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def _too_large(slot: Slot, total: int) -> LimitError:
+    return LimitError(
+        f"this tile, {slot.dtype}{list(slot.capacity)}, must be held in scratch, which brings the "
+        f"kernel's to {total / 2**20:,.0f} MiB. The limit is {limits.SCRATCH_BYTES >> 20} MiB. Use "
+        "smaller tiles, and loop over them.",
+        slot.location,
+    )

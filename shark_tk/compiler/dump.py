@@ -1,0 +1,45 @@
+"""Writes the IR of every stage under SHARK_TK_DUMP_DIR."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from shark_tk.errors import KernelWarning
+
+
+def identifier(name: str) -> str:
+    """A user's name as something safe in a path, a symbol table or assembly."""
+    safe = re.sub(r"[^A-Za-z0-9_]", "_", name)[:100]
+    return safe if re.match(r"[A-Za-z_]", safe) else f"kernel{safe}"
+
+
+def is_dumping() -> bool:
+    return bool(os.environ.get("SHARK_TK_DUMP_DIR"))
+
+
+class Dump:
+    """One folder for one compilation, with its files numbered in order."""
+
+    def __init__(self, name: str, key: str) -> None:
+        self.is_on = is_dumping()
+        self._folder = Path(
+            os.environ.get("SHARK_TK_DUMP_DIR", ""), f"{identifier(name)}-{key[:8]}"
+        )
+        self._count = 0
+
+    def write(self, stage: str, text: Callable[[], str]) -> None:
+        if not self.is_on:
+            return
+        self._count += 1
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / f"{self._count}-{stage}").write_text(text(), "utf-8", "replace")
+        except OSError as error:
+            self.is_on = False
+            warnings.warn(
+                f"cannot write to SHARK_TK_DUMP_DIR: {error}", KernelWarning, stacklevel=2
+            )

@@ -1,0 +1,1 @@
+"""MLIR emission that every target shares."""

@@ -1,0 +1,78 @@
+"""Structured control flow on emitted values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shark_tk.compiler.emit import mlir
+from shark_tk.compiler.emit.numbers import Num, constant
+
+Values = Sequence[Num]
+
+
+def loop(
+    start: Num | int,
+    stop: Num | int,
+    step: Num | int,
+    initial: Values,
+    body: Callable[[Num, list[Num]], Values],
+) -> list[Num]:
+    """`body(counter, carried)` gives the next carried values. The step must be positive."""
+    bounds = [x if isinstance(x, Num) else constant(x) for x in (start, stop, step)]
+    op = mlir.create("scf.for", _values([*bounds, *initial]), _types(initial), regions=1)
+    with mlir.block(op.regions[0], _types([bounds[0], *initial])) as arguments:
+        counter, *carried = _like(arguments, [bounds[0], *initial])
+        _yield(body(counter, carried), initial)
+    return _like(op.results, initial)
+
+
+def loop_while(initial: Values, body: Callable[[list[Num]], Values]) -> list[Num]:
+    """Repeats while the first carried value, a scalar bool, is true."""
+    op = mlir.create("scf.while", _values(initial), _types(initial), regions=2)
+    with mlir.block(op.regions[0], _types(initial)) as arguments:
+        mlir.create("scf.condition", [arguments[0], *arguments])
+    with mlir.block(op.regions[1], _types(initial)) as arguments:
+        _yield(body(_like(arguments, initial)), initial)
+    return _like(op.results, initial)
+
+
+def branch(
+    condition: Num, like: Values, chosen: Callable[[], Values], other: Callable[[], Values]
+) -> list[Num]:
+    """The results have the types of `like`."""
+    op = mlir.create("scf.if", [condition.value], _types(like), regions=2)
+    for region, arm in zip(op.regions, (chosen, other), strict=True):
+        with mlir.block(region):
+            _yield(arm(), like)
+    return _like(op.results, like)
+
+
+def when(condition: Num | None, action: Callable[[], object]) -> None:
+    """With no condition, always."""
+
+    def arm() -> Values:
+        action()
+        return ()
+
+    if condition is None:
+        action()
+    else:
+        branch(condition, (), arm, lambda: ())
+
+
+def _yield(results: Values, like: Values) -> None:
+    pairs = zip(results, like, strict=True)
+    mlir.create("scf.yield", [result.broadcast(model.lanes).value for result, model in pairs])
+
+
+def _values(numbers: Values) -> list[Any]:
+    return [number.value for number in numbers]
+
+
+def _types(numbers: Values) -> list[Any]:
+    return [number.type for number in numbers]
+
+
+def _like(values: Sequence[Any], models: Values) -> list[Num]:
+    return [Num(x, model.dtype, model.lanes) for x, model in zip(values, models, strict=True)]

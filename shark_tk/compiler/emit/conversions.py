@@ -1,0 +1,102 @@
+"""Casts between all dtypes, with the language's rounding and saturation.
+
+Narrow floats are converted with integer arithmetic, except f16: IREE's own conversions of the
+others mishandle NaN, and no target needs to support them.
+"""
+
+from __future__ import annotations
+
+from iree.compiler import ir
+
+from shark_tk.compiler.emit import mlir
+from shark_tk.compiler.emit.numbers import Num, greater, make, select
+from shark_tk.ir import dtypes
+from shark_tk.ir.dtypes import DType, f32, f64, u8, u16, u32
+
+
+def cast(x: Num, dtype: DType) -> Num:
+    if x.dtype is dtype:
+        return x
+    if dtypes.is_narrow_float(x.dtype):
+        return cast(_widen(x), dtype)
+    if dtype is dtypes.bool:
+        return x != 0  # type: ignore[no-any-return]
+    if dtypes.is_narrow_float(dtype):
+        return _narrow(_to_f32_for_rounding(x, dtype), dtype)
+    if x.dtype.is_float and not dtype.is_float:
+        return _saturate(x, dtype)
+    return _wrap_nibble(x.to(dtypes.i8)) if dtype is dtypes.i4 else x.to(dtype)
+
+
+def _wrap_nibble(x: Num) -> Num:
+    shifted: Num = x << 4 >> 4
+    return shifted.bitcast(dtypes.i4)
+
+
+def _saturate(x: Num, dtype: DType) -> Num:
+    least, greatest = dtypes.integer_range(dtype)
+    too_high = x >= float(greatest + 1)
+    inside = select(too_high | (x != x), 0.0, greater(x, float(least)))
+    wide = dtype if dtype.bits >= 32 else dtypes.i32
+    return select(too_high, greatest, inside.to(wide)).to(dtype)
+
+
+def _to_f32_for_rounding(x: Num, dtype: DType) -> Num:
+    """An f32 that rounds to `dtype` as `x` itself would: where inexact, its last bit is set."""
+    is_safe = not x.dtype.is_float and (x.dtype.bits <= 16 or dtype is not dtypes.bf16)
+    if x.dtype is f32 or is_safe:  # integers too large for f32 overflow the narrow type anyway
+        return x.to(f32)
+    wide = x.to(f64)
+    nearest = wide.to(f32)
+    back = nearest.to(f64)
+    toward_zero = nearest.bitcast(u32) - (abs(back) > abs(wide)).to(u32)
+    odd: Num = toward_zero | ((back != wide) & (wide == wide)).to(u32)
+    return odd.bitcast(f32)
+
+
+def _half_type(lanes: int) -> object:
+    return ir.VectorType.get([lanes], ir.F16Type.get()) if lanes else ir.F16Type.get()
+
+
+def _from_half_bits(bits: Num) -> Num:
+    half = mlir.value("arith.bitcast", [bits.value], _half_type(bits.lanes))
+    return make("arith.extf", [Num(half, dtypes.f16, bits.lanes)], f32, bits.lanes)
+
+
+def _widen(x: Num) -> Num:
+    if x.dtype is dtypes.f16:
+        return _from_half_bits(x)
+    if x.dtype is dtypes.bf16:
+        shifted: Num = x.bitcast(u16).to(u32) << 16
+        return shifted.bitcast(f32)
+    bits = x.bitcast(u8).to(u16)
+    if x.dtype is dtypes.f8e5m2:  # the top byte of an f16
+        return _from_half_bits(bits << 8)
+    magnitude = bits & 0x7F
+    value = _from_half_bits((bits & 0x80) << 8 | magnitude << 7) * 256.0  # the biases differ by 8
+    return select(magnitude == 0x7F, float("nan"), value)
+
+
+def _narrow(x: Num, dtype: DType) -> Num:
+    if dtype is dtypes.f16:
+        half = mlir.value("arith.truncf", [x.value], _half_type(x.lanes))
+        return make("arith.bitcast", [Num(half, dtype, x.lanes)], dtype, x.lanes)
+    bits = x.bitcast(u32)
+    if dtype is dtypes.bf16:
+        return select(x != x, bits >> 16 | 0x40, _round_off(bits, 16)).to(u16).bitcast(dtype)
+    # The code above the greatest finite value is NaN in f8e4m3fn and infinity in f8e5m2.
+    mantissa, bias, overflow = (3, 7, 0x7F) if dtype is dtypes.f8e4m3fn else (2, 15, 0x7C)
+    size = abs(x)
+    normal = _round_off(size.bitcast(u32), 23 - mantissa) - (127 - bias << mantissa)
+    # Adding a number whose last place is the subnormals' spacing makes the hardware round.
+    spacer = 2.0 ** (1 - bias - mantissa + 23)
+    subnormal = (size + spacer).bitcast(u32) & 0xFF
+    code = select(size < 2.0 ** (1 - bias), subnormal, select(normal < overflow, normal, overflow))
+    signed: Num = select(x != x, 0x7F, code) | (bits >> 24 & 0x80)
+    return signed.to(u8).bitcast(dtype)
+
+
+def _round_off(bits: Num, count: int) -> Num:
+    """Drop the low bits, rounding to nearest even."""
+    rounded: Num = (bits + ((1 << count - 1) - 1) + (bits >> count & 1)) >> count
+    return rounded

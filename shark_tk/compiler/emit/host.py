@@ -1,0 +1,196 @@
+"""The host functions, which call the executable with `flow.dispatch`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from iree.compiler import ir
+
+from shark_tk.compiler.emit import mlir
+from shark_tk.compiler.emit.evaluator import Evaluator
+from shark_tk.compiler.emit.numbers import constant, from_index
+from shark_tk.compiler.plan import indices, nodes
+from shark_tk.compiler.plan.nodes import Array, Node, Var
+from shark_tk.compiler.plan.statements import Plan
+from shark_tk.ir import dtypes, symbolic
+from shark_tk.ir.core import Role
+from shark_tk.ir.dtypes import DType
+from shark_tk.ir.symbolic import Symbol
+
+_NARROW_FLOAT_TYPES = {"f16": "f16", "bf16": "bf16", "f8e4m3fn": "f8E4M3FN", "f8e5m2": "f8E5M2"}
+
+
+class _Tensor(NamedTuple):
+    value: Any
+    dynamic_dims: list[Any]
+
+
+def scalar_type(dtype: DType) -> Any:
+    return mlir.register_type(dtypes.carrier(dtype))
+
+
+def element_count(array: Array) -> Node:
+    return functools.reduce(indices.mul, array.extents, indices.add(1))
+
+
+def with_workload(plan: Plan, workload: Sequence[Any]) -> Evaluator:
+    evaluator = Evaluator()
+    evaluator.variables.update(zip(plan.symbols.values(), map(from_index, workload), strict=True))
+    return evaluator
+
+
+def split_shape(evaluator: Evaluator, extents: Sequence[Node]) -> tuple[list[int], list[Any]]:
+    """The shape for an MLIR type, and the values of its dynamic dims."""
+    dynamic = [evaluator.value(x).as_index() for x in extents if nodes.static_value(x) is None]
+    return _shape(extents), dynamic
+
+
+def emit_launch(plan: Plan, callee: Any) -> None:
+    """`launch(buffers..., workload..., scalars...)` runs in place on the caller's memory."""
+    arrays, symbols = len(plan.arrays), len(plan.symbols)
+    types = [ir.Type.parse("!hal.buffer")] * arrays + [mlir.index_type()] * symbols
+    # The runtime's Python bindings can pass no f64, so one arrives as its bits.
+    passed = [dtypes.i64 if var.dtype is dtypes.f64 else var.dtype for var in plan.scalars.values()]
+    with _function("launch", types + list(map(scalar_type, passed)), []) as (function, arguments):
+        function.attributes["iree.abi.stub"] = ir.UnitAttr.get()
+        workload = arguments[arrays : arrays + symbols]
+        evaluator, tensors = with_workload(plan, workload), []
+        for array, buffer in zip(plan.arrays.values(), arguments, strict=False):
+            # Always dynamic: IREE cannot import a tensor whose type says that it is empty.
+            size = evaluator.value(element_count(array)).as_index()
+            element = mlir.register_type(mlir.storage_dtype(array.dtype))
+            type = ir.RankedTensorType.get([ir.ShapedType.get_dynamic_size()], element)
+            attributes = {
+                "target_encoding": ir.TypeAttr.get(type),
+                "operandSegmentSizes": mlir.segments(1, 1, 0, 0),
+            }
+            imported = mlir.value("hal.tensor.import", [buffer, size], type, **attributes)
+            tensors.append(_Tensor(imported, [size]))
+        scalars = [
+            mlir.value("arith.bitcast", [x], scalar_type(var.dtype))
+            if var.dtype is dtypes.f64
+            else x
+            for var, x in zip(plan.scalars.values(), arguments[arrays + symbols :], strict=True)
+        ]
+        for result in _dispatch(plan, callee, tensors, workload, scalars).values():
+            # Without this, IREE deletes a dispatch whose results are unused.
+            mlir.value("util.optimization_barrier", [result], result.type)
+        mlir.create("util.return")
+
+
+def emit_benchmark(plan: Plan, callee: Any) -> None:
+    """`isolated_benchmark(inputs..., scalars..., open symbols...)` returns the written buffers."""
+    given = [x for x in plan.arrays.values() if x.buffer.role in (Role.INPUT, Role.IN_PLACE)]
+    returned = [x for x in plan.arrays.values() if x.buffer.is_written]
+    declared = plan.program.scalars
+    solutions, still_open = _solve(plan, given)
+    types = list(map(_tensor_type, given))
+    types += [scalar_type(x.dtype) if x.binds is None else mlir.index_type() for x in declared]
+    types += [mlir.index_type()] * len(still_open)
+    with _function("isolated_benchmark", types, list(map(_tensor_type, returned))) as (
+        _,
+        arguments,
+    ):
+        inputs = dict(zip(given, arguments, strict=False))
+        passed = list(zip(declared, arguments[len(given) :], strict=False))
+        known = {x.binds: value for x, value in passed if x.binds in plan.symbols}
+        known.update(zip(still_open, arguments[len(given) + len(declared) :], strict=True))
+        evaluator = Evaluator()
+        evaluator.variables.update((plan.symbols[sym], from_index(x)) for sym, x in known.items())
+        for sym, array, position, dim, solution in solutions:
+            operands = [inputs[array], constant(position).as_index()]
+            evaluator.variables[dim] = from_index(
+                mlir.value("tensor.dim", operands, mlir.index_type())
+            )
+            evaluator.variables[plan.symbols[sym]] = evaluator.value(solution)
+        tensors = []
+        for array in plan.arrays.values():
+            _, dims = split_shape(evaluator, array.extents)
+            tensors.append(_Tensor(inputs[array] if array in inputs else _zeros(array, dims), dims))
+        workload = [evaluator.value(var).as_index() for var in plan.symbols.values()]
+        scalars = [value for x, value in passed if x.binds is None]
+        results = _dispatch(plan, callee, tensors, workload, scalars)
+        mlir.create("util.return", [results[array] for array in returned])
+
+
+class _Solution(NamedTuple):
+    symbol: Symbol
+    array: Array
+    position: int
+    dim: Var
+    value: Node
+
+
+def _solve(plan: Plan, given: Sequence[Array]) -> tuple[list[_Solution], list[Symbol]]:
+    """How the inputs' dims give the workload, and the symbols that they leave open."""
+    unknown = set(plan.symbols) - {scalar.binds for scalar in plan.program.scalars}
+    dims = [(x, position, dim) for x in given for position, dim in enumerate(x.buffer.shape)]
+    dims.sort(key=lambda item: not symbolic.is_symbol(item[2]))
+    solutions = []
+    for array, position, dim in dims * len(unknown):
+        missing = symbolic.symbols_in([dim]) & unknown
+        if len(missing) == 1 and (parts := symbolic.linear_parts(dim, *missing)):
+            size = symbolic.symbol("?")
+            var = Var(dtypes.index, (), "dim")
+            value = indices.from_dim((size - parts[1]) / parts[0], {**plan.symbols, size: var})
+            solutions.append(_Solution(missing.pop(), array, position, var, value))
+            unknown.remove(solutions[-1].symbol)
+    return solutions, list(symbolic.by_name(unknown))
+
+
+@contextlib.contextmanager
+def _function(name: str, types: list[Any], results: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
+    function = mlir.create(
+        "util.func",
+        sym_name=mlir.text(name),
+        sym_visibility=mlir.text("public"),
+        function_type=ir.TypeAttr.get(ir.FunctionType.get(types, results)),
+        regions=1,
+    )
+    with mlir.block(function.regions[0], types) as arguments:
+        yield function, arguments
+
+
+def _dispatch(
+    plan: Plan, callee: Any, tensors: list[_Tensor], workload: list[Any], scalars: list[Any]
+) -> dict[Array, Any]:
+    """Each written buffer's result is tied to its operand, so nothing is allocated or copied."""
+    arrays = list(plan.arrays.values())
+    tied = [position for position, array in enumerate(arrays) if array.buffer.is_written]
+    arguments = [tensor.value for tensor in tensors] + workload + scalars
+    argument_dims = [dim for tensor in tensors for dim in tensor.dynamic_dims]
+    result_dims = [dim for position in tied for dim in tensors[position].dynamic_dims]
+    groups = workload, arguments, argument_dims, result_dims
+    op = mlir.create(
+        "flow.dispatch",
+        [operand for group in groups for operand in group],
+        [tensors[position].value.type for position in tied],
+        entry_points=ir.ArrayAttr.get([callee]),
+        operandSegmentSizes=mlir.segments(*map(len, groups)),
+        tied_operands=ir.ArrayAttr.get([mlir.integer(x, mlir.index_type()) for x in tied]),
+    )
+    return {arrays[position]: result for position, result in zip(tied, op.results, strict=True)}
+
+
+def _shape(extents: Sequence[Node]) -> list[int]:
+    sizes = map(nodes.static_value, extents)
+    return [ir.ShapedType.get_dynamic_size() if size is None else size for size in sizes]
+
+
+def _element_type(dtype: DType) -> Any:
+    name = _NARROW_FLOAT_TYPES.get(dtype.name)
+    return ir.Type.parse(name) if name else mlir.register_type(dtype)
+
+
+def _tensor_type(array: Array) -> Any:
+    return ir.RankedTensorType.get(_shape(array.extents), _element_type(array.dtype))
+
+
+def _zeros(array: Array, dims: list[Any]) -> Any:
+    element = _element_type(array.dtype)
+    attribute = ir.FloatAttr.get(element, 0.0) if array.dtype.is_float else mlir.integer(0, element)
+    zero = mlir.value("arith.constant", [], element, value=attribute)
+    return mlir.value("flow.tensor.splat", [zero, *dims], _tensor_type(array))

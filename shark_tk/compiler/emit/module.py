@@ -1,0 +1,114 @@
+"""The module: a `stream.executable` with the dispatch function, and a host function."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, Protocol, TypeAlias
+
+from iree.compiler import ir
+
+from shark_tk.compiler.dump import identifier
+from shark_tk.compiler.emit import conversions, host, mlir
+from shark_tk.compiler.emit.evaluator import Evaluator
+from shark_tk.compiler.emit.numbers import Num, constant
+from shark_tk.compiler.plan.nodes import Array, Node
+from shark_tk.compiler.plan.statements import Plan
+from shark_tk.compiler.targets import Target
+from shark_tk.ir import dtypes
+
+Entry: TypeAlias = Literal["launch", "isolated_benchmark"]
+
+# IREE otherwise assumes that bindings are 64-byte aligned, and segfaults on ordinary arrays.
+_RESOURCES = """#stream.resource_config<{
+    max_allocation_size = 9223372036854775807, min_buffer_offset_alignment = 1,
+    max_buffer_range = 9223372036854775807, min_buffer_range_alignment = 1,
+    index_bits = 64, alias_mutable_bindings = false, memory_model = Unified}>"""
+
+
+class Backend(Protocol):
+    target: Target
+    translation_info: str
+
+    def workgroups(self) -> Node:
+        """How many workgroups run the grid."""
+
+    def emit(self, variables: dict[Node, Num], memrefs: Mapping[Array, Any]) -> None:
+        """The body of the dispatch function."""
+
+
+class InvalidModuleError(Exception):
+    """Carries MLIR's diagnostics, which users are not shown."""
+
+
+def emit_module(plan: Plan, backend: Backend, entry: Entry) -> str:
+    name = identifier(plan.program.name)
+    executable = f"{name}_kernel" if name in ("launch", "isolated_benchmark") else name
+    # The function's name reaches the linker, where it must not be that of `exp` or `memset`.
+    function = f"{name}_dispatch"
+    with ir.Context() as context, ir.Location.unknown(), mlir.targeting(backend.target):
+        context.enable_multithreading(False)  # a thread pool would not survive a fork
+        module = ir.Module.create()
+        module.operation.attributes["stream.resources"] = ir.Attribute.parse(_RESOURCES)
+        with ir.InsertionPoint(module.body):
+            _executable(plan, backend, executable, function)
+            emit_host = host.emit_launch if entry == "launch" else host.emit_benchmark
+            emit_host(plan, ir.SymbolRefAttr.get([executable, function]))
+        try:
+            module.operation.verify()
+        except ir.MLIRError as error:
+            raise InvalidModuleError(str(error)) from None
+        return str(module.operation.get_asm(enable_debug_info=True, assume_verified=True))
+
+
+def _executable(plan: Plan, backend: Backend, name: str, function: str) -> None:
+    executable = mlir.create(
+        "stream.executable",
+        sym_name=mlir.text(name),
+        sym_visibility=mlir.text("private"),
+        regions=1,
+    )
+    with mlir.block(executable.regions[0]):
+        export = mlir.create(
+            "stream.executable.export",
+            sym_name=mlir.text(function),
+            sym_visibility=mlir.text("public"),
+            function_ref=ir.FlatSymbolRefAttr.get(function),
+            regions=1,
+        )
+        with mlir.block(export.regions[0], [mlir.index_type()] * len(plan.symbols)) as workload:
+            one = constant(1).as_index()
+            count = host.with_workload(plan, workload).value(backend.workgroups())
+            mlir.create("stream.return", [count.as_index(), one, one])
+        with mlir.block(mlir.create("builtin.module", regions=1).regions[0]):
+            _dispatch_function(plan, backend, function)
+        mlir.create("stream.executable.end")
+
+
+def _dispatch_function(plan: Plan, backend: Backend, name: str) -> None:
+    arrays, symbols = len(plan.arrays), len(plan.symbols)
+    types = [ir.Type.parse("!stream.binding")] * arrays + [mlir.index_type()] * symbols
+    types += [host.scalar_type(var.dtype) for var in plan.scalars.values()]
+    function = mlir.create(
+        "func.func",
+        sym_name=mlir.text(name),
+        function_type=ir.TypeAttr.get(ir.FunctionType.get(types, [])),
+        translation_info=ir.Attribute.parse(backend.translation_info),
+        regions=1,
+    )
+    with mlir.block(function.regions[0], types) as arguments:
+        evaluator = host.with_workload(plan, arguments[arrays : arrays + symbols])
+        for var, argument in zip(plan.scalars.values(), arguments[arrays + symbols :], strict=True):
+            carried = Num(argument, dtypes.carrier(var.dtype))
+            evaluator.variables[var] = conversions.cast(carried, var.dtype)
+        bindings = zip(plan.arrays.values(), arguments, strict=False)
+        backend.emit(evaluator.variables, {x: _memref(evaluator, x, y) for x, y in bindings})
+        mlir.create("func.return")
+
+
+def _memref(evaluator: Evaluator, array: Array, binding: Any) -> Any:
+    """Flat, because the plan does its own addressing."""
+    size = host.element_count(array)
+    element = mlir.register_type(mlir.storage_dtype(array.dtype))
+    shape, dynamic = host.split_shape(evaluator, [size])
+    operands = [binding, constant(0).as_index(), *dynamic]
+    return mlir.value("stream.binding.subspan", operands, ir.MemRefType.get(shape, element))

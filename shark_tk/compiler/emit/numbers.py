@@ -1,0 +1,192 @@
+"""Scalars and vectors in MLIR, with Python's operators for the machine's own arithmetic.
+
+Nothing here guards against undefined cases, such as a shift beyond the width or a division by
+zero: arithmetic.py adds the language's rules on top.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from iree.compiler import ir
+
+from shark_tk.compiler.emit import mlir
+from shark_tk.ir import dtypes
+from shark_tk.ir.dtypes import DType, Number
+
+# The predicates of arith.cmpf, then of arith.cmpi for signed and unsigned operands.
+_PREDICATES = {
+    "eq": (1, 0, 0),
+    "ne": (13, 1, 1),
+    "lt": (4, 2, 6),
+    "le": (5, 3, 7),
+    "gt": (2, 4, 8),
+    "ge": (3, 5, 9),
+}
+
+
+def _operator(*names: str, is_reflected: bool = False) -> Any:
+    """`names` are the operations for floats, signed and unsigned integers."""
+
+    def method(self: Num, other: Operand) -> Num:
+        name = "arith." + names[self.family]
+        return call(name, other, self) if is_reflected else call(name, self, other)
+
+    return method
+
+
+def _comparison(name: str) -> Any:
+    def method(self: Num, other: Operand) -> Num:
+        a, b = unify(self, other)
+        predicate = mlir.integer(_PREDICATES[name][a.family])
+        operation = "arith.cmpi" if a.family else "arith.cmpf"
+        return make(operation, [a, b], dtypes.bool, a.lanes, predicate=predicate)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Num:
+    """A scalar, or with `lanes` a vector. Python numbers and scalars broadcast against it."""
+
+    value: Any
+    dtype: DType
+    lanes: int = 0
+
+    @property
+    def family(self) -> int:
+        return 0 if self.dtype.is_float else 1 if self.dtype.kind == "signed" else 2
+
+    @property
+    def type(self) -> Any:
+        return self.value.type
+
+    __add__ = __radd__ = _operator("addf", "addi", "addi")
+    __mul__ = __rmul__ = _operator("mulf", "muli", "muli")
+    __sub__ = _operator("subf", "subi", "subi")
+    __rsub__ = _operator("subf", "subi", "subi", is_reflected=True)
+    __truediv__ = _operator("divf", "divsi", "divui")  # integers truncate
+    __rtruediv__ = _operator("divf", "divsi", "divui", is_reflected=True)
+    __mod__ = _operator("", "remsi", "remui")
+    __and__ = __rand__ = _operator("", "andi", "andi")
+    __or__ = __ror__ = _operator("", "ori", "ori")
+    __xor__ = __rxor__ = _operator("", "xori", "xori")
+    __lshift__ = _operator("", "shli", "shli")
+    __rshift__ = _operator("", "shrsi", "shrui")
+    __eq__, __ne__ = _comparison("eq"), _comparison("ne")
+    __lt__, __le__ = _comparison("lt"), _comparison("le")
+    __gt__, __ge__ = _comparison("gt"), _comparison("ge")
+
+    def __neg__(self) -> Any:
+        return call("arith.negf", self) if self.dtype.is_float else 0 - self
+
+    def __abs__(self) -> Num:
+        if self.dtype.is_float:
+            return call("math.absf", self)
+        return select(self < 0, -self, self) if self.dtype.kind == "signed" else self
+
+    def __invert__(self) -> Any:
+        return self ^ -1
+
+    def __bool__(self) -> bool:
+        raise TypeError("an emitted value has no truth value: use select")
+
+    def broadcast(self, lanes: int) -> Num:
+        return self if self.lanes == lanes else make("vector.broadcast", [self], self.dtype, lanes)
+
+    def bitcast(self, dtype: DType) -> Num:
+        if mlir.register_type(dtype, self.lanes) == self.type:
+            return Num(self.value, dtype, self.lanes)
+        return make("arith.bitcast", [self], dtype, self.lanes)
+
+    def to(self, dtype: DType) -> Num:
+        """The machine's conversion among integers, f32 and f64. A float must be in range."""
+        sign = "s" if self.dtype.kind == "signed" else "u"
+        if self.dtype.is_float != dtype.is_float:
+            name = f"{sign}itofp" if dtype.is_float else f"fpto{dtype.kind[0]}i"
+        elif mlir.register_type(dtype, self.lanes) == self.type:
+            return Num(self.value, dtype, self.lanes)
+        elif dtype.bits < self.dtype.bits:
+            name = "truncf" if dtype.is_float else "trunci"
+        else:
+            name = "extf" if dtype.is_float else f"ext{sign}i"
+        return make(f"arith.{name}", [self], dtype, self.lanes)
+
+    def as_index(self) -> Any:
+        return mlir.value("arith.index_cast", [self.value], mlir.index_type())
+
+    def shuffle(self, positions: Sequence[int], other: Num | None = None) -> Num:
+        """Picks from the lanes of this vector followed by those of `other`."""
+        mask = ir.DenseI64ArrayAttr.get(list(positions))
+        operands = [self, self if other is None else other]
+        return make("vector.shuffle", operands, self.dtype, len(positions), mask=mask)
+
+    def lane(self, position: int) -> Num:
+        at = ir.DenseI64ArrayAttr.get([position])
+        return make("vector.extract", [self], self.dtype, 0, static_position=at)
+
+
+Operand: TypeAlias = Num | Number
+
+
+def make(name: str, operands: Sequence[Num], dtype: DType, lanes: int, **attributes: Any) -> Num:
+    type = mlir.register_type(dtype, lanes)
+    return Num(mlir.value(name, [x.value for x in operands], type, **attributes), dtype, lanes)
+
+
+def constant(literal: Number, dtype: DType = dtypes.index, lanes: int = 0) -> Num:
+    attribute = mlir.number(literal, dtype)
+    if lanes:
+        attribute = ir.DenseElementsAttr.get_splat(mlir.register_type(dtype, lanes), attribute)
+    return make("arith.constant", [], dtype, lanes, value=attribute)
+
+
+def iota(lanes: int, dtype: DType = dtypes.index) -> Num:
+    type = mlir.register_type(dtype, lanes)
+    attribute = ir.DenseElementsAttr.get(np.arange(lanes, dtype=dtype.numpy), type=type)
+    return make("arith.constant", [], dtype, lanes, value=attribute)
+
+
+def from_index(value: Any) -> Num:
+    return Num(
+        mlir.value("arith.index_cast", [value], mlir.register_type(dtypes.index)), dtypes.index
+    )
+
+
+def unify(*operands: Operand, lanes: int = 0) -> list[Num]:
+    """Operands of one type: that of the first emitted one, in the widest vector among them."""
+    emitted = [x for x in operands if isinstance(x, Num)]
+    dtype, lanes = emitted[0].dtype, max(lanes, *(x.lanes for x in emitted))
+    return [
+        x.broadcast(lanes) if isinstance(x, Num) else constant(x, dtype, lanes) for x in operands
+    ]
+
+
+def call(name: str, *operands: Operand) -> Num:
+    """An MLIR operation whose operands and result have one type."""
+    unified = unify(*operands)
+    return make(name, unified, unified[0].dtype, unified[0].lanes)
+
+
+def select(condition: Num, chosen: Operand, other: Operand) -> Num:
+    a, b = unify(chosen, other, lanes=condition.lanes)
+    return make("arith.select", [condition, a, b], a.dtype, a.lanes)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Num:
+    return call("math.fma", a, b, c)
+
+
+def lesser(a: Operand, b: Operand) -> Num:
+    """With a NaN on either side this gives `b`, which is what x86 does in one instruction."""
+    x, y = unify(a, b)
+    return select(x < y, x, y)
+
+
+def greater(a: Operand, b: Operand) -> Num:
+    """With a NaN on either side this gives `b`."""
+    x, y = unify(a, b)
+    return select(x > y, x, y)

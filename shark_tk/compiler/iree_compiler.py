@@ -1,0 +1,73 @@
+"""The call into IREE's compiler.
+
+It runs as a child process, which can be timed out, and whose crash is only an error.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from shark_tk import limits
+from shark_tk.compiler.dump import Dump
+from shark_tk.errors import CompileError, LimitError
+
+# These only save time: we use no micro-kernels, and nothing reads the debug information.
+_LEAN_FLAGS = (
+    "--iree-llvmcpu-debug-symbols=false",
+    "--iree-llvmcpu-link-ukernel-bitcode=false",
+    "--iree-llvmcpu-enable-ukernels=none",
+    "--iree-vm-bytecode-module-strip-source-map",
+)
+
+
+def compile_module(name: str, module: bytes, flags: Sequence[str], dump: Dump) -> bytes:
+    """From MLIR to a `.vmfb`."""
+    with tempfile.TemporaryDirectory(prefix="shark_tk-") as folder:
+        command = [_executable(), "-", *flags, *_LEAN_FLAGS]
+        if dump.is_on:
+            command.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
+        try:
+            done = subprocess.run(
+                command,
+                input=module,
+                capture_output=True,
+                timeout=limits.COMPILE_SECONDS,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            raise LimitError(
+                f"compiling `{name}` exceeded the limit of {limits.COMPILE_SECONDS} seconds. Turn "
+                "long unrolled Python loops into real ones with tkl.range."
+            ) from None
+        except OSError as error:
+            raise CompileError(f"cannot run IREE's compiler: {error}") from error
+        for pattern, stage in (("*.optimized.ll", "llvm.ll"), ("*.s", "assembly.s")):
+            for path in Path(folder).glob(pattern):
+                dump.write(stage, path.read_text)
+    if done.returncode:
+        raise compiler_fault(name, done.stderr.decode(errors="replace"), dump)
+    return done.stdout
+
+
+def compiler_fault(name: str, diagnostics: str, dump: Dump) -> CompileError:
+    dump.write("diagnostics.txt", lambda: diagnostics)
+    return CompileError(
+        f"IREE could not compile `{name}`. This is a fault in shark_tk, not in the kernel. Please "
+        "report it, with the files that a run with SHARK_TK_DUMP_DIR set writes."
+    )
+
+
+def _executable() -> str:
+    """The native binary. The `iree-compile` on PATH is a script that is slow to start."""
+    spec = importlib.util.find_spec("iree.compiler")
+    folders = (spec.submodule_search_locations or []) if spec else []
+    path = os.pathsep.join(os.path.join(folder, "_mlir_libs") for folder in folders)
+    if (found := shutil.which("iree-compile", path=path)) is None:
+        raise CompileError("IREE's compiler is missing. Install iree-base-compiler.")
+    return found

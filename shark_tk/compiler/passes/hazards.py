@@ -1,0 +1,155 @@
+"""Finds the loads that cannot stay lazy, because a write may reach their elements first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import sympy
+
+from shark_tk import limits
+from shark_tk.ir import ops, symbolic
+from shark_tk.ir.core import Op, Program, Region, TileType, Value
+from shark_tk.ir.memory_ops import BufferAccess, Load, Write
+from shark_tk.ir.polynomials import Polynomials
+
+_LARGEST_HELD_REDUCTION = limits.SCRATCH_BYTES // 8
+
+
+def size_in_bytes(type: TileType) -> float:
+    """Infinite for a run-time extent."""
+    if not symbolic.is_static(type.shape):
+        return math.inf
+    return math.prod(map(int, type.shape)) * type.dtype.itemsize
+
+
+def is_computed_in_place(op: Op) -> bool:
+    """Whether an operation reads its operands where it stands, and not where its result is read."""
+    if isinstance(op.kind, ops.Reducing | ops.Scan):
+        return sum(size_in_bytes(x.type) for x in op.results) <= _LARGEST_HELD_REDUCTION
+    return isinstance(op.kind, Write | ops.Dot | ops.Control) or not any(
+        x.shape for x in op.results
+    )
+
+
+def overwritten_loads(program: Program) -> set[Op]:
+    return _Analysis(program).overwritten
+
+
+class _Span(NamedTuple):
+    first: sympy.Expr
+    last: sympy.Expr
+
+
+@dataclass
+class _Place:
+    """Where in the program something happens: operations are numbered in order."""
+
+    number: int
+    loops: tuple[Op, ...]
+
+
+class _Analysis:
+    def __init__(self, program: Program) -> None:
+        self.overwritten: set[Op] = set()
+        self._polynomials = Polynomials("h")
+        self._places: dict[Op, _Place] = {}
+        self._ends: dict[Op, int] = {}
+        self._writes: list[Op] = []
+        # For each lazy value, the loads behind it, and whether each element reads only its own.
+        self._loads: dict[Value, dict[Op, bool]] = {}
+        self._reads: list[tuple[dict[Op, bool], _Place, Op | None]] = []
+        scans = [op for op in program.body.walk() if isinstance(op.kind, ops.Scan)]
+        self._lazy_scans = [op for op in scans if not is_computed_in_place(op)]
+        self._visit(program.body, ())
+        for loads, place, reader in self._reads:
+            for load, is_aligned in loads.items():
+                if load not in self.overwritten and self._clashes(load, is_aligned, place, reader):
+                    self.overwritten.add(load)
+
+    def _visit(self, region: Region, loops: tuple[Op, ...]) -> None:
+        for op in region.ops:
+            place = self._places[op] = _Place(len(self._places), loops)
+            if isinstance(op.kind, Write):
+                self._writes.append(op)
+            loads = self._behind(op.operands, op)
+            if is_computed_in_place(op):
+                self._reads.append((loads, place, op))
+            else:
+                if isinstance(op.kind, Load) and op.kind.buffer.is_written:
+                    loads[op] = True
+                self._loads.update(dict.fromkeys(op.results, loads))
+            for nested in op.regions:
+                self._visit(nested, (*loops, op) if isinstance(op.kind, ops.Loop) else loops)
+            self._ends[op] = len(self._places)
+        self._reads.append((self._behind(region.yields), _Place(len(self._places), loops), None))
+
+    def _behind(self, values: Sequence[Value], user: Op | None = None) -> dict[Op, bool]:
+        loads: dict[Op, bool] = {}
+        for value in values:
+            keeps_place = user is not None and self._keeps_place(user, value)
+            for load, is_aligned in self._loads.get(value, {}).items():
+                loads[load] = loads.get(load, True) and is_aligned and keeps_place
+        return loads
+
+    def _keeps_place(self, user: Op, operand: Value) -> bool:
+        if isinstance(user.kind, BufferAccess):
+            return operand.shape == user.kind.shape
+        if isinstance(user.kind, ops.Scan):
+            return self._lazy_scans == [user]  # a lone scan streams: it never looks back
+        return isinstance(user.kind, ops.Pointwise) and operand.shape == user.result.shape
+
+    def _clashes(self, load: Op, is_aligned: bool, read: _Place, reader: Op | None) -> bool:
+        loaded = self._places[load]
+        # In a loop that the load precedes, the read also follows the writes of earlier trips.
+        later = [loop for loop in read.loops if loop not in loaded.loops]
+        end = self._ends[later[0]] if later else read.number + (reader is not None)
+        for write in self._writes:
+            if not loaded.number < self._places[write].number < end:
+                continue
+            if write is reader and is_aligned and not later and self._is_same(load, write):
+                continue
+            if self._may_overlap(load, write):
+                return True
+        return False
+
+    def _is_same(self, load: Op, write: Op) -> bool:
+        a, b = _access(load), _access(write)
+        if (a.shape, a.walks) != (b.shape, b.walks):
+            return False
+        spans = self._spans(load)
+        return None not in spans and spans == self._spans(write)
+
+    def _may_overlap(self, load: Op, write: Op) -> bool:
+        if _access(load).buffer != _access(write).buffer:
+            return False
+        for a, b in zip(self._spans(load), self._spans(write), strict=True):
+            if a and b and (_is_beyond(a.first, b.last) or _is_beyond(b.first, a.last)):
+                return False
+        return True
+
+    def _spans(self, op: Op) -> list[_Span | None]:
+        """The positions that an access covers in each dim, or None where it gathers."""
+        kind, spans = _access(op), list[_Span | None]()
+        for start, walk in zip(op.operands, kind.walks, strict=False):
+            if start.shape:
+                spans.append(None)
+                continue
+            first = last = self._polynomials.of(start)
+            if walk:
+                last = first + walk.step * (kind.shape[walk.axis] - 1)
+            spans.append(_Span(last, first) if walk and walk.step < 0 else _Span(first, last))
+        return spans
+
+
+def _is_beyond(a: sympy.Expr, b: sympy.Expr) -> bool:
+    gap = a - b - 1
+    # Indices wrap, so a gap with a huge constant in it proves nothing.
+    return bool(gap.is_nonnegative) and all(abs(n) < 1 << 31 for n in gap.atoms(sympy.Integer))
+
+
+def _access(op: Op) -> BufferAccess:
+    assert isinstance(op.kind, BufferAccess)
+    return op.kind

@@ -1,0 +1,35 @@
+"""Moves what does not depend on a loop out of it."""
+
+from __future__ import annotations
+
+from shark_tk.ir import ops, symbolic
+from shark_tk.ir.core import Op, Program, Region
+
+
+def hoist_invariants(program: Program) -> None:
+    _visit(program.body)
+
+
+def _visit(region: Region) -> None:
+    result = []
+    for op in region.ops:
+        for nested in op.regions:
+            _visit(nested)
+        if isinstance(op.kind, ops.Loop):
+            result += _take_invariants(op.regions[0])
+        result.append(op)
+    region.ops = result
+
+
+def _take_invariants(body: Region) -> list[Op]:
+    varying: set[object] = set(body.arguments)
+    hoisted, kept = [], []
+    for op in body.ops:
+        inputs = [*op.operands, *symbolic.symbols_in(op.kind.dims())]
+        if op.kind.is_pure and not op.regions and varying.isdisjoint(inputs):
+            hoisted.append(op)
+        else:
+            kept.append(op)
+            varying.update([op.kind.symbol] if isinstance(op.kind, ops.Define) else op.results)
+    body.ops = kept
+    return hoisted

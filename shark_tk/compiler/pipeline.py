@@ -1,0 +1,124 @@
+"""Every stage from a traced program to an IREE module, in order."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.metadata
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shark_tk.compiler import iree_compiler
+from shark_tk.compiler.cpu.layout import Layout, choose_layout
+from shark_tk.compiler.dump import Dump, is_dumping
+from shark_tk.compiler.passes.accumulate import fuse_accumulators
+from shark_tk.compiler.passes.branches import sink_branch_results
+from shark_tk.compiler.passes.dead_code import remove_dead_code
+from shark_tk.compiler.passes.deduplicate import deduplicate
+from shark_tk.compiler.passes.hoist import hoist_invariants
+from shark_tk.compiler.passes.roles import implicit_constants
+from shark_tk.compiler.passes.specialize import specialize
+from shark_tk.compiler.plan.merging import merge_nests
+from shark_tk.compiler.plan.planner import make_plan
+from shark_tk.compiler.plan.printer import print_plan
+from shark_tk.compiler.plan.statements import Plan
+from shark_tk.compiler.signature import check_dispatch_limits
+from shark_tk.compiler.targets import Target
+from shark_tk.ir.core import Program
+from shark_tk.ir.printer import print_program
+from shark_tk.ir.symbolic import Symbol
+from shark_tk.ir.verifier import verify
+
+if TYPE_CHECKING:
+    from shark_tk.compiler.emit.module import Entry
+
+SIMPLIFICATIONS = (
+    deduplicate,
+    remove_dead_code,
+    sink_branch_results,
+    fuse_accumulators,
+    hoist_invariants,
+    deduplicate,
+    remove_dead_code,
+)
+
+
+class Simplified:
+    """A trace, simplified, and the symbols that it needs as constants."""
+
+    def __init__(self, program: Program) -> None:
+        verify(program)
+        self.traced_text = print_program(program, locations=True) if is_dumping() else ""
+        for simplify in SIMPLIFICATIONS:
+            simplify(program)
+        self.program = program
+        self.implicit_constants = implicit_constants(program)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    vmfb: bytes
+    scratch_bytes: int
+
+
+class Compilation:
+    """One program for one target. Nothing costly happens until it is asked for."""
+
+    def __init__(self, source: Simplified, constants: Mapping[Symbol, int], target: Target) -> None:
+        self.program = specialize(source.program, constants)
+        self.target = target
+        verify(self.program)
+        check_dispatch_limits(self.program)
+        facts = print_program(self.program), repr(target), _toolchain()
+        self.key = hashlib.sha256("\n".join(facts).encode()).hexdigest()
+        self._planned: tuple[Plan, Layout] | None = None
+        self._test_ir = ""
+        self._dump = Dump(self.program.name, self.key)
+        self._dump.write("traced.tile", lambda: source.traced_text)
+        self._dump.write("simplified.tile", lambda: print_program(self.program, locations=True))
+
+    def compile(self) -> Compiled:
+        """A module with the in-place entry point that launches use."""
+        module = self._emit("launch").encode()
+        vmfb = iree_compiler.compile_module(
+            self.program.name, module, self.target.flags, self._dump
+        )
+        return Compiled(vmfb, self._plan()[1].scratch_bytes)
+
+    def test_dispatch_ir(self) -> str:
+        """A module for IREE's stock tools, with the same executable."""
+        self._test_ir = self._test_ir or self._emit("isolated_benchmark")
+        return self._test_ir
+
+    def _plan(self) -> tuple[Plan, Layout]:
+        if self._planned is None:
+            plan = make_plan(self.program)
+            merge_nests(plan)
+            self._dump.write("plan.txt", lambda: print_plan(plan))
+            self._planned = plan, choose_layout(plan, self.target)
+        return self._planned
+
+    def _emit(self, entry: Entry) -> str:
+        # Imported here, so that a launch from a warm cache never loads IREE's compiler.
+        from shark_tk.compiler.cpu.program import CpuBackend
+        from shark_tk.compiler.emit.module import InvalidModuleError, emit_module
+
+        plan, layout = self._plan()
+        try:
+            text = emit_module(plan, CpuBackend(plan, layout), entry)
+        except InvalidModuleError as error:
+            raise iree_compiler.compiler_fault(self.program.name, str(error), self._dump) from None
+        self._dump.write(f"{entry}.mlir", lambda: text)
+        return text
+
+
+@functools.cache
+def _toolchain() -> str:
+    """Changes whenever IREE or our own code generation does."""
+    package = Path(__file__).parents[1]
+    digest = hashlib.sha256()
+    for path in sorted([*package.glob("compiler/**/*.py"), *package.glob("ir/*.py")]):
+        digest.update(path.read_bytes())
+    return f"{importlib.metadata.version('iree-base-compiler')} {digest.hexdigest()}"

@@ -1,0 +1,1 @@
+"""The plan: tiles as loop nests over elements, the same for every target."""

@@ -1,0 +1,36 @@
+"""When each slot is in use, so that scratch can be reused."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from shark_tk.compiler.plan.nodes import Slot
+from shark_tk.compiler.plan.statements import Loop, Plan, Statement, effects_of
+
+
+def lifetimes(plan: Plan) -> dict[Slot, range]:
+    """The numbers of the statements during which each slot holds a value, in order of first use."""
+    spans: dict[Slot, range] = {}
+    numbers = itertools.count()
+
+    def visit(block: Sequence[Statement]) -> None:
+        for statement in block:
+            number = next(numbers)
+            if not statement.blocks():
+                effects = effects_of(statement)
+                for slot in (*effects.writes, *effects.reads):
+                    if isinstance(slot, Slot):
+                        spans[slot] = range(
+                            spans[slot].start if slot in spans else number, number + 1
+                        )
+            for nested in statement.blocks():
+                visit(nested)
+            if isinstance(statement, Loop):  # what enters a loop must survive every trip
+                end = next(numbers)
+                for slot, span in spans.items():
+                    if span.start < number < span.stop:
+                        spans[slot] = range(span.start, end)
+
+    visit(plan.body)
+    return spans

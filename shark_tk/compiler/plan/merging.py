@@ -1,0 +1,95 @@
+"""Merges nests over the same axes, so that they share one pass over their inputs."""
+
+from __future__ import annotations
+
+from shark_tk.compiler.plan.nodes import Element, Read, Slot
+from shark_tk.compiler.plan.statements import (
+    Effects,
+    Nest,
+    Plan,
+    Reduction,
+    Statement,
+    Write,
+    effects_of,
+)
+
+_LOOK_BACK = 12  # statements, which keeps the pass linear
+_MAX_NODES = 200  # beyond this, a merged body would spill registers
+
+
+def merge_nests(plan: Plan) -> None:
+    _merge_block(plan.body)
+
+
+def _merge_block(block: list[Statement]) -> None:
+    merged: list[tuple[Statement, Effects]] = []
+    for statement in block:
+        for nested in statement.blocks():
+            _merge_block(nested)
+        effects = effects_of(statement)
+        if not _is_copy_to_itself(statement) and not _absorb(merged, statement, effects):
+            merged.append((statement, effects))
+    block[:] = [statement for statement, _ in merged]
+
+
+def _is_copy_to_itself(statement: Statement) -> bool:
+    """What is left of a copy whose two slots came to share storage."""
+    match statement:
+        case Nest(steps=[Write(Element() as target, Read(element=source), None)]):
+            is_same = target.memory.storage is source.memory.storage
+            return is_same and target.indices == source.indices and not source.guards
+    return False
+
+
+def _absorb(merged: list[tuple[Statement, Effects]], nest: Statement, effects: Effects) -> bool:
+    if not isinstance(nest, Nest) or not nest.axes:
+        return False
+    for position in reversed(range(max(0, len(merged) - _LOOK_BACK), len(merged))):
+        host, theirs = merged[position]
+        if isinstance(host, Nest) and _can_merge(host, theirs, nest, effects):
+            host.steps += nest.steps
+            host.reduced = host.reduced or nest.reduced
+            merged[position] = host, effects_of(host)
+            return True
+        if _shared(theirs, effects):
+            return False
+    return False
+
+
+def _shared(a: Effects, b: Effects) -> set[object]:
+    """What one writes and the other touches."""
+    return (a.writes.keys() & (b.reads.keys() | b.writes.keys())) | (
+        b.writes.keys() & a.reads.keys()
+    )
+
+
+def _can_merge(first: Nest, a: Effects, second: Nest, b: Effects) -> bool:
+    if first.axes != second.axes or first.is_atomic or second.is_atomic or a.streams or b.streams:
+        return False
+    reductions = {x.reduced for x in (first, second) if _reduces(x)}
+    if len(reductions) > 1 or () in reductions or a.size + b.size > _MAX_NODES:
+        return False
+    if not _have_a_common_element(first, a, b):
+        return False  # there is nothing to gain, and each may prefer its own vector axis
+    # They may share only tiles that both touch once, at the element of the present iteration.
+    for memory in _shared(a, b):
+        if not isinstance(memory, Slot):
+            return False
+        tables = a.reads, a.writes, b.reads, b.writes
+        used = set().union(*(table.get(memory, ()) for table in tables))
+        if len(used) > 1 or not set(used.pop() or ()).issuperset(first.axes):
+            return False
+    return True
+
+
+def _have_a_common_element(nest: Nest, a: Effects, b: Effects) -> bool:
+    for table in (a.reads, a.writes):
+        for memory, used in table.items():
+            for point in used.intersection(b.reads.get(memory, ())):
+                if point and frozenset(nest.axes) <= frozenset().union(*(x.axes for x in point)):
+                    return True
+    return False
+
+
+def _reduces(nest: Nest) -> bool:
+    return any(isinstance(step, Reduction) for step in nest.steps)

@@ -1,0 +1,239 @@
+"""Turns a program into statements: a nest for each store, reduction and held tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shark_tk.compiler.passes import hazards
+from shark_tk.compiler.passes.roles import used_values
+from shark_tk.compiler.plan import fusion, holding, in_place, indices, monoids, nodes, padding
+from shark_tk.compiler.plan import statements as st
+from shark_tk.compiler.plan.fusion import Fuser, Known, Point, axes_of
+from shark_tk.compiler.plan.nodes import Array, Axis, Const, Linear, Node, Slot, Var
+from shark_tk.compiler.plan.statements import Carry, Nest, Place, Plan, Statement
+from shark_tk.errors import LimitError, Location
+from shark_tk.ir import dtypes, memory_ops, ops, symbolic
+from shark_tk.ir.core import Op, Program, Region, Value
+
+
+def make_plan(program: Program) -> Plan:
+    symbols = {sym: Var(dtypes.index, (), str(sym), True) for sym in program.workload}
+    grid = tuple(indices.from_dim(dim, symbols) for dim in program.grid)
+    plan = Plan(
+        program=program,
+        symbols=symbols,
+        scalars={x.name: Var(x.dtype, (), x.name) for x in program.scalars if x.binds is None},
+        arrays={
+            x.name: Array(x, tuple(indices.from_dim(dim, symbols) for dim in x.shape))
+            for x in program.buffers
+        },
+        grid=grid,
+        program_ids=tuple(Var(dtypes.index, (), f"pid{n}", True, x) for n, x in enumerate(grid)),
+    )
+    plan.body = _Planner(plan).block(program.body)
+    return plan
+
+
+class _Planner:
+    def __init__(self, plan: Plan) -> None:
+        self._known = Known(plan, dict(plan.symbols))
+        self._held = holding.choose_held(plan.program)
+        self._used = used_values(plan.program)
+        self._block: list[Statement] = []
+        self._location: Location | None = None
+        self._axes: dict[tuple[int, Node], Node] = {}
+        self._sources: dict[Value, tuple[Node, Point]] = {}  # what each held tile was filled with
+
+    def block(
+        self, region: Region, destinations: Sequence[tuple[Value, Slot]] = ()
+    ) -> list[Statement]:
+        """The region's statements, ending with the copies of its tiles to their destinations."""
+        outer, location, self._block = self._block, self._location, []
+        for op in region.ops:
+            self._location = op.location
+            self._operation(op)
+        self._location = location
+        self._move(destinations, {x for op in region.ops for x in op.results})
+        block, self._block = self._block, outer
+        return block
+
+    def _operation(self, op: Op) -> None:
+        kind = op.kind
+        is_in_place = hazards.is_computed_in_place(op)
+        if isinstance(kind, ops.Define):
+            self._known.symbols[kind.symbol] = self._known.scalars[op.operands[0]]
+        elif isinstance(kind, memory_ops.Write):
+            self._write(op, kind)
+        elif isinstance(kind, ops.Dot):
+            self._dot(op)
+        elif isinstance(kind, ops.Loop):
+            self._loop(op, kind)
+        elif isinstance(kind, ops.If):
+            self._branch(op)
+        elif isinstance(kind, ops.Reducing) and is_in_place:
+            self._reduce(op, kind)
+        elif not op.results[0].shape:
+            self._scalar(op.result)
+        elif held := [
+            x for x in op.results if x in self._used and (is_in_place or x in self._held)
+        ]:
+            self._hold(held)
+
+    def _point(self, shape: symbolic.Shape) -> Point:
+        """Nests over equal extents get the same axes, so that they can merge."""
+        keys = enumerate(self._known.sizes(shape))
+        return tuple(self._axes.setdefault(key, fusion.new_axis(key[1])) for key in keys)
+
+    def _slot(self, value: Value) -> Slot:
+        is_static = symbolic.is_static(value.shape)
+        capacity = tuple(map(int, value.shape)) if is_static else holding.capacity(value)
+        if capacity is None:
+            raise LimitError(
+                f"this {value.type} must be held in scratch, because the tile that is computed "
+                "from it is too large to be. Work in smaller tiles.",
+                self._location,
+            )
+        return Slot(value.dtype, self._known.sizes(value.shape), capacity, self._location)
+
+    def _declare(self, value: Value) -> Slot | Var:
+        """Give a value storage of its own."""
+        if value.shape:
+            return self._known.slots.setdefault(value, self._slot(value))
+        var = self._known.scalars[value] = Var(value.dtype, (), "v")
+        return var
+
+    def _place(self, value: Value, point: Point) -> Place:
+        home = self._declare(value)
+        return indices.locate(home, point) if isinstance(home, Slot) else home
+
+    def _scalar(self, value: Value) -> None:
+        fuser = Fuser(self._known)
+        node = fuser.run(fuser.compute(value, ()))
+        if isinstance(node, Const | Var) or (isinstance(node, Linear) and _is_of_vars(node)):
+            self._known.scalars[value] = node
+        else:
+            self._block.append(Nest(self._location, (), [st.Write(self._place(value, ()), node)]))
+
+    def _hold(self, values: Sequence[Value]) -> None:
+        point = self._point(values[0].shape)
+        fuser, slots = Fuser(self._known, axes_of(point)), [self._slot(x) for x in values]
+        steps: list[st.Write | st.Reduction] = []
+        for value, slot in zip(values, slots, strict=True):
+            node = fuser.element(value, point)
+            self._sources[value] = node, point
+            steps.append(st.Write(indices.locate(slot, point, fusion.fits(slot)), node))
+        self._known.slots.update(zip(values, slots, strict=True))
+        self._block.append(Nest(self._location, axes_of(point), steps))
+
+    def _copy(self, value: Value, slot: Slot) -> Nest:
+        point = self._point(value.shape)
+        node = Fuser(self._known, axes_of(point)).element(value, point)
+        return Nest(self._location, axes_of(point), [st.Write(indices.locate(slot, point), node)])
+
+    def _move(self, destinations: Sequence[tuple[Value, Slot]], local: set[Value]) -> None:
+        """Copy as if all at once: each tile gets its own slot before any destination changes."""
+        sources: list[Slot] = []
+        for value, _ in destinations:
+            slot = self._known.slots.get(value)
+            if slot is None or value not in local or slot in sources:
+                slot = self._slot(value)
+                self._block.append(self._copy(value, slot))
+            sources.append(slot)
+        pairs = list(zip(sources, destinations, strict=True))
+        for source, (value, target) in in_place.share_storage(self._block, pairs):
+            point = self._point(value.shape)
+            copy = st.Write(
+                indices.locate(target, point), nodes.read(indices.locate(source, point))
+            )
+            self._block.append(Nest(self._location, axes_of(point), [copy]))
+
+    def _write(self, op: Op, kind: memory_ops.Write) -> None:
+        point = self._point(kind.shape)
+        fuser = Fuser(self._known, axes_of(point))
+        step = st.Write(fuser.target(op, kind, point), fuser.element(op.operands[-1], point))
+        if isinstance(kind, memory_ops.Atomic):
+            step.atomically = kind.combine
+            step.old = self._place(op.result, point) if op.result in self._used else None
+        self._block.append(Nest(self._location, axes_of(point), [step]))
+
+    def _reduce(self, op: Op, kind: ops.Reducing) -> None:
+        point = self._point(op.operands[0].shape)
+        reduced = axes_of([point[axis] for axis in kind.axes])
+        monoid, values = Fuser(self._known, reduced).terms(op, kind, point)
+        kept = tuple(index for axis, index in enumerate(point) if axis not in kind.axes)
+        step = st.Reduction(self._place(op.result, kept), monoid, values)
+        self._block.append(Nest(self._location, axes_of(point), [step], reduced))
+
+    def _dot(self, op: Op) -> None:
+        left, right, acc = op.operands
+        dtype, (row, column) = op.result.dtype, self._point(op.result.shape)
+        start = Fuser(self._known).element(acc, (row, column))
+        if holding.is_thin(op):
+            inner = fusion.new_axis(self._known.size(left.shape[1]))
+            fuser = Fuser(self._known)
+            pair = fuser.element(left, (row, inner)), fuser.element(right, (inner, column))
+            terms = [nodes.apply("mul", dtype, *pair)]
+            (total,) = nodes.fold(monoids.simple("sum", dtype), terms, axes_of([inner]))
+            step = st.Write(
+                self._place(op.result, (row, column)), nodes.apply("add", dtype, start, total)
+            )
+            self._block.append(Nest(self._location, axes_of((row, column)), [step]))
+            return
+        slots = self._known.slots[left], self._known.slots[right]
+        live = padding.live_extents(
+            slots, [self._sources.get(x) for x in (left, right)], self._assign
+        )
+        result = self._place(op.result, (row, column))
+        assert isinstance(row, Axis) and isinstance(column, Axis) and not isinstance(result, Var)
+        self._block.append(
+            st.Contraction(self._location, result, *slots, start, (row, column), live)
+        )
+
+    def _assign(self, node: Node) -> Var:
+        var = Var(node.dtype, (), "v")
+        self._block.append(Nest(self._location, (), [st.Write(var, node)]))
+        return var
+
+    def _loop(self, op: Op, kind: ops.Loop) -> None:
+        known, (body,) = self._known, op.regions
+        scalars: list[tuple[Var, Value, Value]] = []
+        tiles: list[tuple[Value, Slot]] = []
+        for initial, argument, following, result in kind.carried(op):
+            home = self._declare(argument)
+            if isinstance(home, Slot):
+                self._block.append(self._copy(initial, home))
+                known.slots[result] = home
+                tiles.append((following, home))
+            else:
+                known.scalars[result] = home
+                scalars.append((home, initial, following))
+        if isinstance(kind, ops.While):
+            scalars.insert(0, (Var(dtypes.bool, (), "v"), op.operands[0], body.yields[0]))
+        else:
+            start, stop, step = (known.scalars[x] for x in op.operands[:3])
+            is_upward = (nodes.static_value(start) or 0) >= 0 < (nodes.static_value(step) or 0)
+            is_upward &= isinstance(start, Const)
+            counter = Var(dtypes.index, (), "i", is_upward, stop if is_upward else None)
+            known.scalars[body.arguments[0]] = counter
+        block = self.block(body, tiles)
+        carried = [Carry(var, known.scalars[a], known.scalars[b]) for var, a, b in scalars]
+        if isinstance(kind, ops.While):
+            self._block.append(st.While(op.location, block, carried))
+        else:
+            self._block.append(st.For(op.location, block, carried, counter, (start, stop, step)))
+
+    def _branch(self, op: Op) -> None:
+        homes = [self._declare(result) for result in op.results]
+        arms, sides = [], []
+        for arm in op.regions:
+            pairs = list(zip(arm.yields, homes, strict=True))
+            arms.append(self.block(arm, [(x, home) for x, home in pairs if isinstance(home, Slot)]))
+            sides.append([self._known.scalars[x] for x, home in pairs if isinstance(home, Var)])
+        results = list(zip([x for x in homes if isinstance(x, Var)], *sides, strict=True))
+        condition = self._known.scalars[op.operands[0]]
+        self._block.append(st.Branch(op.location, condition, (arms[0], arms[1]), results))
+
+
+def _is_of_vars(node: Node) -> bool:
+    """Then its value cannot change, and it need not be fixed here."""
+    return all(isinstance(arg, Var) for arg in node.args)
