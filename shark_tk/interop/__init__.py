@@ -1,0 +1,1 @@
+"""Other array libraries, each imported only when one of its arrays is passed. Internal."""

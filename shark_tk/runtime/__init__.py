@@ -1,0 +1,1 @@
+"""Arrays, devices, launching and the disk cache. Never imports the compiler. Internal."""

@@ -1,0 +1,80 @@
+"""The disk cache of compiled kernels. It is disposable: any failure is just a miss."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from shark_tk.errors import BadValueError
+
+_SUFFIX, _PARTIAL_SUFFIX = ".tkc", ".tkc-partial"
+_DEFAULT_MAX_BYTES = 1 << 30
+_ABANDONED_SECONDS = 3600
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("SHARK_TK_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    import platformdirs
+
+    return platformdirs.user_cache_path("shark_tk")
+
+
+def read(key: str) -> bytes | None:
+    path = folder() / f"{key}{_SUFFIX}"
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    payload = content[hashlib.sha256().digest_size :]
+    if content != _with_checksum(key, payload):
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()  # eviction goes by last use
+    return payload
+
+
+def write(key: str, payload: bytes) -> None:
+    """Other processes see either the whole entry or none."""
+    limit, directory = _max_bytes(), folder()
+    with contextlib.suppress(OSError):
+        directory.mkdir(parents=True, exist_ok=True, mode=0o700)  # entries are machine code
+        handle, partial = tempfile.mkstemp(_PARTIAL_SUFFIX, dir=directory)
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(_with_checksum(key, payload))
+            os.replace(partial, directory / f"{key}{_SUFFIX}")
+        finally:
+            Path(partial).unlink(missing_ok=True)
+        _evict(directory, limit)
+
+
+def _with_checksum(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + payload).digest() + payload
+
+
+def _max_bytes() -> int:
+    text = os.environ.get("SHARK_TK_CACHE_MAX_BYTES") or str(_DEFAULT_MAX_BYTES)
+    if not text.isdecimal():
+        raise BadValueError(f"SHARK_TK_CACHE_MAX_BYTES must be a number of bytes, but is {text!r}")
+    return int(text)
+
+
+def _evict(directory: Path, limit: int) -> None:
+    """Only our own files: the folder may be one that the user keeps other things in."""
+    entries, abandoned = [], time.time() - _ABANDONED_SECONDS
+    for entry in os.scandir(directory):
+        with contextlib.suppress(OSError):  # another process may be evicting too
+            if entry.name.endswith(_SUFFIX):
+                entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+            elif entry.name.endswith(_PARTIAL_SUFFIX) and entry.stat().st_mtime < abandoned:
+                os.unlink(entry.path)
+    total = 0
+    for _, size, path in sorted(entries, reverse=True):
+        total += size
+        if total > limit:
+            Path(path).unlink(missing_ok=True)
