@@ -6,6 +6,8 @@ The public API is what this package, `shark_tk.lang` and `shark_tk.gen` list in 
 from shark_tk import gen, lang
 from shark_tk.errors import CompileError, Error, KernelWarning, LimitError, RaceError
 from shark_tk.lang.debugger.mode import DEBUG
+from shark_tk.runtime.threads import set_num_threads
+from shark_tk.runtime.timing import benchmark
 
 __version__ = "0.1.0"
 
@@ -16,6 +18,8 @@ __all__ = [
     "KernelWarning",
     "LimitError",
     "RaceError",
+    "benchmark",
     "gen",
     "lang",
+    "set_num_threads",
 ]

@@ -19,7 +19,7 @@ def library_of(name: str, array: Any) -> Library:
     library: Library
     if masked and isinstance(array, masked.MaskedArray):
         raise BadTypeError(f"`{name}` is a masked array. Pass `.filled(...)`, or the mask as well.")
-    if isinstance(array, np.ndarray):
+    if issubclass(type(array), np.ndarray):  # a proxy can fool isinstance
         library = NUMPY
     elif torch and isinstance(array, torch.Tensor):
         from shark_tk.interop.pytorch import TORCH

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import threading
 import weakref
@@ -11,9 +12,16 @@ from typing import Any
 import iree.runtime as rt
 from iree.runtime import _binding
 
+from shark_tk.runtime.threads import available_cpus
+
 # Each worker's scratch is allocated and zeroed when its pool starts, so most kernels share one
 # small pool, and one that needs more gets a larger.
 _LEAST_WORKER_SCRATCH = 2 << 20
+_REMEMBERED_BUFFERS = 1024
+
+_MEMORY, _USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
+# One type for all sizes: ctypes would otherwise make, and keep, a class for each.
+_Bytes = ctypes.c_char * (1 << 60)
 
 
 class Device:
@@ -23,33 +31,46 @@ class Device:
         self._driver = _binding.create_hal_driver(driver)
         self.hal = self._driver.create_default_device()
         self.module = rt.create_hal_module(instance, self.hal)
+        # A buffer is only an address and a size, so it is good again whenever those come back.
+        self.buffer = functools.lru_cache(_REMEMBERED_BUFFERS)(self._import)
+
+    def _import(self, address: int, size: int) -> Any:
+        # Through ctypes, because IREE refuses an array that is read-only.
+        memory = memoryview(_Bytes.from_address(address))[:size] if size else bytearray(0)
+        return self.hal.allocator.import_host_allocation(memory, _MEMORY, _USAGE).ref
 
 
 class _Devices:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.instance = rt.VmInstance()
-        self.by_scratch: dict[int, Device] = {}  # 0 is the calling thread
+        self.made: dict[tuple[str, ...], Device] = {}  # by their flags
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 _devices = _Devices()
 
 
-def device(scratch_bytes: int, *, is_threaded: bool) -> Device:
-    size = 0
-    if is_threaded:
-        size = _LEAST_WORKER_SCRATCH
-        while size < scratch_bytes:
-            size *= 2
+def device(scratch_bytes: int, threads: int) -> Device:
+    flags = _pool_flags(scratch_bytes, threads) if threads > 1 else ()
     with _devices.lock:
-        if size not in _devices.by_scratch:
-            if is_threaded:
-                # The default is the L2 cache's size, which would make the limit vary by machine.
-                rt.flags.parse_flags(f"--task_worker_local_memory={size}")
-            driver = "local-task" if is_threaded else "local-sync"
-            _devices.by_scratch[size] = Device(_devices.instance, driver)
-        return _devices.by_scratch[size]
+        if flags not in _devices.made:
+            rt.flags.parse_flags(*flags)
+            _devices.made[flags] = Device(
+                _devices.instance, "local-task" if flags else "local-sync"
+            )
+        return _devices.made[flags]
+
+
+def _pool_flags(scratch_bytes: int, threads: int) -> tuple[str, ...]:
+    # IREE's default is the L2 cache's size, which would make the limit vary by machine.
+    scratch = _LEAST_WORKER_SCRATCH
+    while scratch < scratch_bytes:
+        scratch *= 2
+    # 0 pins a worker to each physical core. A share of the machine is left unpinned, so that
+    # processes that each take one do not crowd onto the same cores.
+    workers = threads if threads < available_cpus() else 0
+    return f"--task_worker_local_memory={scratch}", f"--task_topology_group_count={workers}"
 
 
 def register(user: Any) -> None:

@@ -1,0 +1,33 @@
+"""How many threads a launch on the CPU may use."""
+
+from __future__ import annotations
+
+import numbers
+import os
+
+from shark_tk.errors import BadTypeError, BadValueError
+
+_count = 0  # until it is set or first needed
+
+
+def set_num_threads(count: int) -> None:
+    """Run each later launch on at most this many threads. It overrides SHARK_TK_NUM_THREADS."""
+    global _count
+    if not isinstance(count, numbers.Integral) or isinstance(count, bool):
+        raise BadTypeError(f"the number of threads must be an integer, but got {count!r}")
+    if count < 1:
+        raise BadValueError(f"the number of threads must be at least 1, but got {count}")
+    _count = min(int(count), available_cpus())
+
+
+def num_threads() -> int:
+    if not _count:
+        text = os.environ.get("SHARK_TK_NUM_THREADS", "").strip() or str(available_cpus())
+        if not text.isdecimal() or not int(text):
+            raise BadValueError(f"SHARK_TK_NUM_THREADS must be a positive integer, but is {text!r}")
+        set_num_threads(int(text))
+    return _count
+
+
+def available_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
