@@ -1,14 +1,27 @@
-"""Float functions, written once for every target in terms of the machine's arithmetic."""
+"""Float functions, written once for every target in terms of the machine's arithmetic.
+
+IREE's own are too inaccurate, or do not link in f64. These stay within 4 ulp.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
-from shark_tk.compiler.emit.numbers import Num, call
+from shark_tk.compiler.emit.math import division, exponentials, logarithms, trigonometry
+from shark_tk.compiler.emit.numbers import Num
 
 # Each takes f32 or f64 operands of one type, scalar or vector.
 FUNCTIONS: dict[str, Callable[..., Num]] = {
-    name: functools.partial(call, f"math.{name}")
-    for name in ("exp", "exp2", "log", "log2", "log1p", "sin", "cos", "tanh", "erf")
+    "exp": exponentials.exp,
+    "exp2": exponentials.exp2,
+    "tanh": exponentials.tanh,
+    "erf": exponentials.erf,
+    "log": logarithms.log,
+    "log2": logarithms.log2,
+    "log1p": logarithms.log1p,
+    "pow": logarithms.power,
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "floordiv": division.floordiv,
+    "mod": division.mod,
 }

@@ -1,0 +1,64 @@
+"""AVX-512 instructions that LLVM does not select by itself."""
+
+from __future__ import annotations
+
+from shark_tk.compiler.emit import mlir
+from shark_tk.compiler.emit.numbers import Num, constant, make, unify
+from shark_tk.ir import dtypes
+
+_CURRENT_ROUNDING = 4
+_LESSER_MAGNITUDE_WITH_FIRST_SIGN = 2
+
+
+def handles(x: Num) -> bool:
+    """Whether x is a whole number of AVX-512 registers."""
+    return mlir.current_target().has_avx512 and x.lanes > 0 and x.lanes % _register_lanes(x) == 0
+
+
+def scale(x: Num, exponent: Num) -> Num:
+    """x * 2**exponent, for any exponent: it overflows, underflows and passes NaN on."""
+    return _masked("scalef", x, exponent)
+
+
+def clamp(x: Num, limit: float) -> Num:
+    """Into [-limit, limit]. A quiet NaN goes there too."""
+    x, bound = unify(x, limit)
+    return _masked("range", x, bound, constant(_LESSER_MAGNITUDE_WITH_FIRST_SIGN, dtypes.i32))
+
+
+def _register_lanes(x: Num) -> int:
+    return 512 // x.dtype.bits
+
+
+def _masked(instruction: str, a: Num, b: Num, *immediates: Num) -> Num:
+    name = f"mask.{instruction}.{'ps' if a.dtype is dtypes.f32 else 'pd'}.512"
+    every_lane = constant(-1, dtypes.SIGNED[_register_lanes(a)])
+    rounding = constant(_CURRENT_ROUNDING, dtypes.i32)
+    pairs = zip(_registers(a), _registers(b), strict=True)
+    return _joined([_call(name, x, y, *immediates, x, every_lane, rounding) for x, y in pairs])
+
+
+def _call(name: str, *operands: Num) -> Num:
+    return make(
+        "llvm.call_intrinsic",
+        operands,
+        operands[0].dtype,
+        operands[0].lanes,
+        intrin=mlir.text(f"llvm.x86.avx512.{name}"),
+        operandSegmentSizes=mlir.segments(len(operands), 0),
+        op_bundle_sizes=mlir.segments(),
+    )
+
+
+def _registers(x: Num) -> list[Num]:
+    lanes = _register_lanes(x)
+    if x.lanes == lanes:
+        return [x]
+    return [x.shuffle(range(start, start + lanes)) for start in range(0, x.lanes, lanes)]
+
+
+def _joined(pieces: list[Num]) -> Num:
+    if len(pieces) == 1:
+        return pieces[0]
+    low, high = _joined(pieces[: len(pieces) // 2]), _joined(pieces[len(pieces) // 2 :])
+    return low.shuffle(range(low.lanes + high.lanes), high)

@@ -1,0 +1,61 @@
+"""Python's `//` and `%` on floats, with the same bits as NumPy's."""
+
+from __future__ import annotations
+
+import math
+
+from iree.compiler import ir
+
+from shark_tk.compiler.emit import control
+from shark_tk.compiler.emit.math import floats
+from shark_tk.compiler.emit.numbers import Num, call, fma, greater, make, select
+
+
+def mod(a: Num, b: Num) -> Num:
+    remainder = _truncated_remainder(a, b)
+    return floats.with_sign_of(b, select(_opposes(remainder, b), remainder + b, remainder))
+
+
+def floordiv(a: Num, b: Num) -> Num:
+    remainder = _truncated_remainder(a, b)
+    nearly_whole = (a - remainder) / b
+    nearly_whole = select(_opposes(remainder, b), nearly_whole - 1.0, nearly_whole)
+    whole = call("math.floor", nearly_whole)
+    whole = select(nearly_whole - whole > 0.5, whole + 1.0, whole)
+    quotient = a / b
+    return select(b == 0.0, quotient, floats.with_sign_of(quotient, whole))
+
+
+def _opposes(remainder: Num, b: Num) -> Num:
+    result: Num = (remainder != 0.0) & ((remainder < 0.0) ^ (b < 0.0))
+    return result
+
+
+def _truncated_remainder(a: Num, b: Num) -> Num:
+    """C's fmod, by long division. Each step is exact, and removes nearly a mantissa of bits."""
+    places = floats.MANTISSA_BITS[a.dtype]
+    divisor = abs(b)
+
+    def step(carried: list[Num]) -> list[Num]:
+        _, rest = carried
+        gap = (floats.bits(rest) - floats.bits(divisor)) >> places
+        scaled = (floats.bits(divisor) + (greater(gap - (places - 2), 0) << places)).bitcast(
+            a.dtype
+        )
+        digit = call("math.floor", rest / scaled)
+        is_over = floats.bits(fma(-digit, scaled, rest)) < 0  # the quotient was rounded up
+        reduced = fma(select(is_over, 1.0 - digit, -digit), scaled, rest)
+        rest = select(rest >= divisor, reduced, rest)
+        return [_any(rest >= divisor), rest]
+
+    is_defined = (abs(a) < math.inf) & (divisor >= floats.LEAST_NORMAL[a.dtype])
+    start = select(is_defined, abs(a), math.nan)
+    _, remainder = control.loop_while([_any(start >= divisor), start], step)
+    return floats.with_sign_of(a, remainder)
+
+
+def _any(flags: Num) -> Num:
+    if not flags.lanes:
+        return flags
+    kind = ir.Attribute.parse("#vector.kind<or>")
+    return make("vector.reduction", [flags], flags.dtype, 0, kind=kind)

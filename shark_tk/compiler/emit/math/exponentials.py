@@ -1,0 +1,70 @@
+"""exp and exp2, and the two functions that are built on expm1: tanh and erf.
+
+Each splits its argument into a whole power of two and a small rest, which a polynomial covers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from shark_tk.compiler.emit.math import avx512, coefficients, floats
+from shark_tk.compiler.emit.math.floats import BIAS, LN2, polynomial
+from shark_tk.compiler.emit.numbers import Num, fma, lesser
+from shark_tk.ir.dtypes import f32, f64
+
+# From here on the functions round to 1.
+_TANH_LIMIT = {f32: 10.0, f64: 20.0}
+_ERF_LIMIT = {f32: 4.0, f64: 6.0}
+_ERF = coefficients.ERF_F32 | coefficients.ERF_F64
+
+
+def exp(x: Num, low: Num | None = None) -> Num:
+    """`low` extends the precision of x. It must be far less than 1."""
+    ln2, ln2_low = floats.split(LN2, x.dtype, 2)
+
+    def rest(x: Num, whole: Num) -> Num:
+        difference = fma(whole, -ln2_low, fma(whole, -ln2, x))
+        return difference if low is None else difference + low
+
+    return _exponential(x, float(1 / LN2), rest, coefficients.EXP[x.dtype])
+
+
+def exp2(x: Num) -> Num:
+    return _exponential(x, 1, lambda x, whole: x - whole, coefficients.EXP2[x.dtype])
+
+
+def _exponential(
+    x: Num, log2_base: float, rest: Callable[[Num, Num], Num], series: Sequence[float]
+) -> Num:
+    bias = BIAS[x.dtype]
+    if avx512.handles(x):
+        # For a huge x the rest is noise. Any positive factor will do then, so it is only bounded.
+        whole, _ = floats.nearest_integer(x, log2_base)
+        return avx512.scale(polynomial(avx512.clamp(rest(x, whole), 1.0), (1.0, *series)), whole)
+    x = floats.clamp(x, 1.5 * bias / log2_base)
+    whole, biased = floats.nearest_integer(x, log2_base, 2 * bias)
+    # Two factors reach the exponents at which the result overflows and underflows.
+    half = biased >> 1
+    result: Num = polynomial(rest(x, whole), (1.0, *series)) * floats.power_of_two(half, x.dtype)
+    return result * floats.power_of_two(biased - half, x.dtype)  # type: ignore[no-any-return]
+
+
+def _expm1(x: Num) -> Num:
+    """For moderate x. One float serves for ln 2, as both callers flatten out where x is large."""
+    whole, biased = floats.nearest_integer(x, float(1 / LN2), BIAS[x.dtype])
+    rest = fma(whole, -float(LN2), x)
+    small = fma(rest * rest, polynomial(rest, coefficients.EXPM1[x.dtype]), rest)
+    scale = floats.power_of_two(biased, x.dtype)
+    return fma(small, scale, scale - 1.0)
+
+
+def tanh(x: Num) -> Num:
+    size = lesser(_TANH_LIMIT[x.dtype], abs(x))
+    grown = _expm1(size + size)
+    return floats.with_sign_of(x, grown / (grown + 2.0))
+
+
+def erf(x: Num) -> Num:
+    size = lesser(_ERF_LIMIT[x.dtype], abs(x))
+    log_erfc = fma(size, polynomial(size, _ERF[x.dtype]), -size)
+    return floats.with_sign_of(x, _expm1(log_erfc))

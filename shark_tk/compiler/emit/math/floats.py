@@ -1,0 +1,93 @@
+"""What the math functions share: the layout of f32 and f64, and exact steps on them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from shark_tk.compiler.emit.numbers import Num, Operand, constant, fma, greater, lesser
+from shark_tk.ir import dtypes
+from shark_tk.ir.dtypes import DType, f32, f64
+
+MANTISSA_BITS = {f32: 23, f64: 52}
+BIAS = {f32: 127, f64: 1023}
+LEAST_NORMAL = {dtype: 2.0 ** (1 - bias) for dtype, bias in BIAS.items()}
+
+LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680009")
+PI = Fraction("3.141592653589793238462643383279502884197169399375105820974944592")
+
+
+def split(exact: Fraction, dtype: DType, count: int) -> list[float]:
+    """Floats of falling size whose sum is nearest to `exact`."""
+    parts = []
+    for _ in range(count):
+        parts.append(float(dtype.numpy.type(float(exact))))
+        exact -= Fraction(parts[-1])
+    return parts
+
+
+def bits(x: Num) -> Num:
+    return x.bitcast(dtypes.SIGNED[x.dtype.bits])
+
+
+def bits_of(literal: float, dtype: DType) -> int:
+    return int(np.array(literal, dtype.numpy).view(dtypes.SIGNED[dtype.bits].numpy))
+
+
+def sign_bit(x: Num) -> Num:
+    sign: Num = bits(x) & bits_of(-0.0, x.dtype)
+    return sign
+
+
+def with_sign_of(x: Num, size: Num) -> Num:
+    signed: Num = bits(abs(size)) | sign_bit(x)
+    return signed.bitcast(x.dtype)
+
+
+def clamp(x: Num, limit: float) -> Num:
+    """Into [-limit, limit]. NaN stays NaN."""
+    return lesser(limit, greater(-limit, x))
+
+
+def polynomial(x: Num, coefficients: Sequence[Operand]) -> Num:
+    """Lowest power first."""
+    *lower, top = coefficients
+    total = top if isinstance(top, Num) else like(x, top)
+    for coefficient in reversed(lower):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def nearest_integer(x: Num, factor: float, offset: int = 0) -> tuple[Any, Num]:
+    """x * factor, rounded: as a float, and plus `offset` in the low bits of an integer.
+
+    Adding a number whose last place is 1 does the rounding, if the product is far smaller than it.
+    """
+    shifter = 1.5 * 2.0 ** MANTISSA_BITS[x.dtype] + offset
+    shifted = x + shifter if factor == 1 else fma(x, factor, shifter)
+    return shifted - shifter, bits(shifted)
+
+
+def power_of_two(biased: Num, dtype: DType) -> Num:
+    """The float whose exponent field is the low bits of `biased`."""
+    field: Num = biased << MANTISSA_BITS[dtype]
+    return field.bitcast(dtype)
+
+
+def exact_product(a: Num, b: Operand) -> tuple[Num, Num]:
+    """The rounded product and its error. A plain `a * b` might be fused into a later sum."""
+    product = fma(a, b, 0.0)
+    return product, fma(a, b, -product)
+
+
+def exact_sum(larger: Num, smaller: Num) -> tuple[Num, Num]:
+    """The rounded sum and its error. `larger` may also be zero."""
+    total = larger + smaller
+    return total, smaller - (total - larger)
+
+
+def like(x: Num, literal: float) -> Num:
+    return constant(literal, x.dtype, x.lanes)
