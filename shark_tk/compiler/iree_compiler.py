@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -29,9 +28,11 @@ _LEAN_FLAGS = (
 def compile_module(name: str, module: bytes, flags: Sequence[str], dump: Dump) -> bytes:
     """From MLIR to a `.vmfb`."""
     with tempfile.TemporaryDirectory(prefix="shark_tk-") as folder:
-        command = [_executable(), "-", *flags, *_LEAN_FLAGS]
+        command = [str(_executable()), "-", *flags, *_LEAN_FLAGS]
         if dump.is_on:
             command.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
+        else:
+            command.append("--verify=false")  # a quarter of the time, and the input is verified
         try:
             done = subprocess.run(
                 command,
@@ -63,11 +64,19 @@ def compiler_fault(name: str, diagnostics: str, dump: Dump) -> CompileError:
     )
 
 
-def _executable() -> str:
+def version() -> str:
+    """Read from the file, because importing the package, or even `importlib.metadata`, is slow."""
+    return _installed("version.py").read_text("utf-8")
+
+
+def _executable() -> Path:
     """The native binary. The `iree-compile` on PATH is a script that is slow to start."""
+    return _installed("_mlir_libs", "iree-compile.exe" if os.name == "nt" else "iree-compile")
+
+
+def _installed(*parts: str) -> Path:
     spec = importlib.util.find_spec("iree.compiler")
-    folders = (spec.submodule_search_locations or []) if spec else []
-    path = os.pathsep.join(os.path.join(folder, "_mlir_libs") for folder in folders)
-    if (found := shutil.which("iree-compile", path=path)) is None:
-        raise CompileError("IREE's compiler is missing. Install iree-base-compiler.")
-    return found
+    for folder in (spec.submodule_search_locations or []) if spec else []:
+        if (path := Path(folder, *parts)).exists():
+            return path
+    raise CompileError("IREE's compiler is missing. Install iree-base-compiler.")

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from shark_tk.compiler.dump import is_dumping
+from shark_tk.compiler.locking import ProcessLock
 from shark_tk.compiler.passes.coverage import wholly_written
 from shark_tk.compiler.pipeline import Compilation, Simplified
 from shark_tk.compiler.targets import Target
@@ -30,23 +31,30 @@ class Build:
     def __init__(self, compilation: Compilation) -> None:
         self.compilation = compilation
         self._executable: Executable | None = None
+        self._lock = ProcessLock()
 
     @functools.cached_property
     def wholly_written(self) -> frozenset[str]:
         return wholly_written(self.compilation.program)
 
     def executable(self) -> Executable:
+        """Different builds can compile at once, on different threads."""
         from shark_tk.runtime.executable import Executable
 
-        if self._executable is None:
-            key = self.compilation.key
-            entry = None if is_dumping() else cache.read(key)
-            if entry is None:
-                compiled = self.compilation.compile()
-                entry = _HEADER.pack(compiled.scratch_bytes) + compiled.vmfb
-                cache.write(key, entry)
-            self._executable = Executable(entry[_HEADER.size :], *_HEADER.unpack_from(entry))
-        return self._executable
+        with self._lock:
+            if self._executable is None:
+                entry = self._cached_or_compiled()
+                self._executable = Executable(entry[_HEADER.size :], *_HEADER.unpack_from(entry))
+            return self._executable
+
+    def _cached_or_compiled(self) -> bytes:
+        key = self.compilation.key
+        entry = None if is_dumping() else cache.read(key)
+        if entry is None:
+            compiled = self.compilation.compile()
+            entry = _HEADER.pack(compiled.scratch_bytes) + compiled.vmfb
+            cache.write(key, entry)
+        return entry
 
 
 class Trace:

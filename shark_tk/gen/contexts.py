@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from shark_tk.compiler import targets
 from shark_tk.errors import BadValueError
 from shark_tk.gen.resolving import Resolved
-from shark_tk.gen.runners import CompiledRunner, DebugRunner, Runner
+from shark_tk.gen.runners import CompiledRunner, DebugRunner, DryRunner, Runner
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.lang.symbols import Expr, as_constants
 
@@ -20,6 +20,8 @@ class LaunchContext:
 
     Contexts nest: the innermost decides how a launch runs, and sees the constants of all.
     """
+
+    _tunes = True  # whether an autotuned kernel times its candidates
 
     def __init__(
         self, constants: Mapping[Expr, int] | None = None, *, device: Any = None, stream: Any = None
@@ -69,6 +71,7 @@ class TestLaunchContext(LaunchContext):
     """
 
     __test__ = False  # keeps pytest from collecting it
+    _tunes = False
 
     def __init__(
         self,
@@ -90,7 +93,7 @@ class TestLaunchContext(LaunchContext):
         return self._target.name, self._runs
 
     def _runner(self, resolved: Resolved) -> Runner:
-        return CompiledRunner(resolved, self._target, runs=self._runs)
+        return (CompiledRunner if self._runs else DryRunner)(resolved, self._target)
 
     def _note(self, runner: Runner) -> None:
         assert isinstance(runner, CompiledRunner)
@@ -110,6 +113,8 @@ class TestLaunchContext(LaunchContext):
 
 class DebugLaunchContext(LaunchContext):
     """Runs the kernel's own Python on NumPy, a program at a time, and checks for races."""
+
+    _tunes = False
 
     def _mode(self) -> Any:
         return "debug"

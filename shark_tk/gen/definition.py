@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import inspect
-import os
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from shark_tk.compiler.locking import ProcessLock
 from shark_tk.errors import BadTypeError
 from shark_tk.gen.compiling import Build, Trace
 from shark_tk.ir.core import Role
@@ -42,12 +41,7 @@ class Definition:
         self._check_dtype_variables()
         self._traces: dict[Hashable, Trace] = {}
         self._builds: dict[str, Build] = {}
-        self._locks: dict[int, threading.RLock] = {}
-
-    @property
-    def lock(self) -> threading.RLock:
-        """One for each process: a forked child could inherit its parent's while it is held."""
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+        self.lock = ProcessLock()
 
     def trace(self, key: Hashable, invocation: Invocation) -> Trace:
         """The caller holds the lock."""

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from shark_tk.errors import BadTypeError, LimitError
+from shark_tk.errors import BadTypeError
 from shark_tk.gen import contexts
 from shark_tk.gen.definition import Definition
 from shark_tk.gen.resolving import ConstKey, Resolved
 from shark_tk.gen.runners import Argument, Runner
-from shark_tk.interop import libraries
+from shark_tk.interop.libraries import KNOWN, library_of
 from shark_tk.ir.core import Role
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.lang.builder import active_builder
+from shark_tk.lang.signature import Parameter
 from shark_tk.lang.symbols import Expr, as_constants, as_symbol_value
 from shark_tk.runtime.arrays import NUMPY
-from shark_tk.runtime.scalars import check_scalar
 
 _MAX_SHAPES = 1024
 
@@ -33,7 +33,9 @@ class Kernel:
         self._definition, self._bound = definition, bound
         self._runners: dict[tuple[Any, ...], Runner] = {}
         # Unpacked ahead of time, because attribute lookups are a good part of a small launch.
-        self._passed = [(x.name, x.buffer is not None, x) for x in definition.passed]
+        self._passed = [
+            (n, x.name, x.buffer is not None, x) for n, x in enumerate(definition.passed)
+        ]
         kinds = [x.declaration.kind is x.declaration.KEYWORD_ONLY for x in definition.passed]
         self._positional = -1 if any(kinds) else len(kinds)
 
@@ -55,34 +57,36 @@ class Kernel:
         entered = contexts.entered.get()
         described: list[Any] = [entered.key]
         arrays: list[Argument] = []
-        scalars = []
-        for (name, is_buffer, parameter), value in zip(self._passed, args, strict=True):
-            description: Any = None
-            if is_buffer:
-                if value is not None or not parameter.is_optional:
-                    library = libraries.KNOWN.get(type(value)) or libraries.library_of(name, value)
-                    description, address = library.inspect(name, value)
-                    arrays.append((value, library, address))
-            elif parameter.scalar:
-                scalars.append(value)
-            elif parameter.symbol is not None:
-                description = as_symbol_value(f"`{name}`", value)
+        addresses, scalars = [], []
+        for position, name, is_buffer, parameter in self._passed:
+            value = args[position]
+            if not is_buffer:
+                if parameter.scalar:
+                    scalars.append(value)
+                described.append(_describe(parameter, value))
+            elif value is None and parameter.is_optional:
+                described.append(None)
             else:
-                description = ConstKey.of(name, value)
-            described.append(description)
+                library = KNOWN.get(type(value)) or library_of(name, value)
+                description, address = library.inspect(name, value)
+                described.append(description)
+                arrays.append((value, library))
+                addresses.append(address)
         key = tuple(described)
         runner = self._runners.get(key)
         if runner is None or not runner.is_current():
-            runner = self._prepare(entered, key)
+            runner = self._prepare(entered, key[1:], arrays, scalars)
+            if len(self._runners) >= _MAX_SHAPES:
+                self._runners.clear()
+            self._runners[key] = runner
         resolved = runner.resolved
         if scalars:
-            pairs = zip(resolved.scalars, scalars, strict=True)
-            scalars = [check_scalar(scalar.name, value, scalar.dtype) for scalar, value in pairs]
-        outputs = self._provide(runner, arrays) if self._definition.provided else None
+            scalars = resolved.checked(scalars)
+        outputs = _provide(runner, arrays, addresses) if self._definition.provided else None
         entered.context._note(runner)
-        if runner.run(arrays, scalars):
+        if runner.run(arrays, addresses, scalars):
             for position in resolved.written:
-                array, library, _ = arrays[position]
+                array, library = arrays[position]
                 library.note_written(array)
         return outputs() if outputs else None
 
@@ -98,37 +102,42 @@ class Kernel:
         bound.apply_defaults()
         return tuple(bound.arguments.values())
 
-    def _prepare(self, entered: contexts.Entered, key: tuple[Any, ...]) -> Runner:
+    def _prepare(
+        self,
+        entered: contexts.Entered,
+        described: Sequence[Any],
+        arrays: list[Argument],
+        scalars: list[Any],
+    ) -> Runner:
+        """Called once for each context and set of shapes."""
         constants = self._definition.constants | entered.constants | self._bound
-        runner = entered.context._runner(Resolved(self._definition, constants, key[1:]))
-        if len(self._runners) >= _MAX_SHAPES:
-            self._runners.clear()
-        self._runners[key] = runner
-        return runner
+        return entered.context._runner(Resolved(self._definition, constants, described))
 
-    def _provide(self, runner: Runner, arrays: list[Argument]) -> Any:
-        """Add the temporaries and outputs to `arrays`. Returns what hands the outputs over."""
-        first, home, _ = arrays[0] if arrays else (None, NUMPY, 0)
-        provided, outputs = {x.name for x in self._definition.provided}, []
-        for position, buffer in enumerate(runner.resolved.buffers):
-            if buffer.name not in provided:
-                continue
-            is_output = buffer.role is Role.OUTPUT
-            library, shape = home if is_output else NUMPY, runner.resolved.shapes[buffer.name]
-            try:
-                array = library.allocate(
-                    shape, buffer.dtype, zeroed=runner.needs_zeros(buffer.name)
-                )
-            except (MemoryError, ValueError, OverflowError):
-                raise LimitError(
-                    f"`{buffer.name}`, of shape {shape}, does not fit in memory"
-                ) from None
-            library = libraries.KNOWN.get(type(array)) or libraries.library_of(buffer.name, array)
-            arrays.insert(position, (array, library, library.inspect(buffer.name, array)[1]))
-            outputs += [array] * is_output
 
-        def results() -> Any:
-            finished = tuple(home.finish(output, first) for output in outputs)
-            return finished[0] if len(finished) == 1 else finished or None
+def _describe(parameter: Parameter, value: Any) -> Any:
+    """What the checks and the trace depend on, for an argument that is not an array."""
+    if parameter.scalar:
+        return None
+    if parameter.symbol is not None:
+        return as_symbol_value(f"`{parameter.name}`", value)
+    return ConstKey.of(parameter.name, value)
 
-        return results
+
+def _provide(runner: Runner, arrays: list[Argument], addresses: list[int]) -> Callable[[], Any]:
+    """Add the temporaries and outputs to the lists. Returns what hands the outputs over."""
+    first, home = arrays[0] if arrays else (None, NUMPY)
+    outputs = []
+    for position, buffer in runner.resolved.provided:
+        name, is_output = buffer.name, buffer.role is Role.OUTPUT
+        library = home if is_output else NUMPY
+        array = runner.resolved.allocate(buffer, library, zeroed=runner.needs_zeros(name))
+        library = KNOWN.get(type(array)) or library_of(name, array)
+        arrays.insert(position, (array, library))
+        addresses.insert(position, library.inspect(name, array)[1])
+        outputs += [array] * is_output
+
+    def results() -> Any:
+        finished = tuple(home.finish(output, first) for output in outputs)
+        return finished[0] if len(finished) == 1 else finished or None
+
+    return results

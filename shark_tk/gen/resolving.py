@@ -9,6 +9,8 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shark_tk import limits
 from shark_tk.compiler.targets import Target
 from shark_tk.errors import BadTypeError, BadValueError, LimitError
@@ -16,14 +18,16 @@ from shark_tk.gen.compiling import Build, Trace
 from shark_tk.gen.definition import Definition
 from shark_tk.ir import dtypes, symbolic
 from shark_tk.ir.core import Buffer, Role, Scalar
-from shark_tk.ir.dtypes import DType
+from shark_tk.ir.dtypes import DType, Number
 from shark_tk.ir.symbolic import Dim, Symbol
 from shark_tk.lang.buffer_types import BufferType, DTypeVar
 from shark_tk.lang.builder import no_value_message
 from shark_tk.lang.indexing import IndexingContext
 from shark_tk.lang.signature import Parameter, definition_of
 from shark_tk.lang.tracing import Invocation, Variant
-from shark_tk.runtime.arrays import Facts
+from shark_tk.runtime import staging
+from shark_tk.runtime.arrays import Facts, Library
+from shark_tk.runtime.scalars import check_scalar
 
 
 class ConstKey(NamedTuple):
@@ -51,7 +55,7 @@ def _without_nan(value: Any) -> Any:
 def _spelling(value: Any) -> Any:
     if isinstance(value, tuple):
         return type(value), *map(_spelling, value)
-    return (type(value), repr(value)) if isinstance(value, float) else type(value)
+    return (type(value), repr(value)) if isinstance(value, float | np.floating) else type(value)
 
 
 class Resolved:
@@ -73,7 +77,7 @@ class Resolved:
         self.values = self._context.values
         self._check_requirements()
         grid = enumerate(definition.grid.declared or ())
-        self.grid = tuple(self._size(dim, f"grid axis {axis}") for axis, dim in grid)
+        self.grid = tuple(self.size(dim, f"grid axis {axis}") for axis, dim in grid)
         self.programs = math.prod(self.grid)
         if self.programs > limits.PROGRAMS:
             raise LimitError(
@@ -83,13 +87,24 @@ class Resolved:
         for parameter in definition.provided:
             dims = enumerate(parameter.buffer.declared or () if parameter.buffer else ())
             name = parameter.name
-            self.shapes[name] = tuple(self._size(dim, f"dim {n} of `{name}`") for n, dim in dims)
+            self.shapes[name] = tuple(self.size(dim, f"dim {n} of `{name}`") for n, dim in dims)
         self._declare(constants)
 
     def build(self, target: Target) -> tuple[Trace, Build]:
         with self.definition.lock:
             trace = self.definition.trace(self._trace_key, self.invocation)
             return trace, trace.build(self.values, target)
+
+    def checked(self, scalars: Sequence[Any]) -> list[Number]:
+        pairs = zip(self.scalars, scalars, strict=True)
+        return [check_scalar(scalar.name, value, scalar.dtype) for scalar, value in pairs]
+
+    def allocate(self, buffer: Buffer, library: Library, *, zeroed: bool) -> Any:
+        shape = self.shapes[buffer.name]
+        try:
+            return library.allocate(shape, buffer.dtype, zeroed=zeroed)
+        except (MemoryError, ValueError, OverflowError):
+            raise LimitError(f"`{buffer.name}`, of shape {shape}, does not fit in memory") from None
 
     def _declare(self, constants: dict[Symbol, int]) -> None:
         definition = self.definition
@@ -115,8 +130,10 @@ class Resolved:
         declared = self.invocation.declared.values()
         self.buffers = [x for x in declared if isinstance(x, Buffer)]
         self.scalars = [x for x in declared if isinstance(x, Scalar) and x.binds is None]
+        self.provided = [(n, x) for n, x in enumerate(self.buffers) if x.name not in self._facts]
         self.sizes = [math.prod(self.shapes[x.name]) * x.dtype.itemsize for x in self.buffers]
         self.written = [position for position, x in enumerate(self.buffers) if x.is_written]
+        self.neighbours = staging.neighbours(self.sizes, self.written)
         self.is_direct = all(facts.is_direct for facts in self._facts.values())
 
     def _bind(self, parameter: Parameter, description: Any) -> None:
@@ -156,7 +173,7 @@ class Resolved:
             message = f"{what} needs {sym}, but {no_value_message(sym)}"
             raise BadValueError(message, definition_of(self.definition.function))
 
-    def _size(self, dim: Dim, what: str) -> int:
+    def size(self, dim: Dim, what: str) -> int:
         self._check_known([dim], what)
         return self._context.size_of(dim, what)
 

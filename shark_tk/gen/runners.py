@@ -12,7 +12,6 @@ from shark_tk.compiler.targets import Target
 from shark_tk.gen.resolving import Resolved
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import Array, Number
-from shark_tk.lang.debugger.launch import run_programs
 from shark_tk.runtime import staging
 from shark_tk.runtime.arrays import Library
 from shark_tk.runtime.scalars import encode_scalar
@@ -20,8 +19,8 @@ from shark_tk.runtime.scalars import encode_scalar
 if TYPE_CHECKING:
     from shark_tk.runtime.executable import Dispatch
 
-# An array, its library and its address. A plain tuple, because every launch makes some.
-Argument = tuple[Any, Library, int]
+# An array and its library. A plain tuple, because every launch makes some.
+Argument = tuple[Any, Library]
 
 
 class Runner:
@@ -34,56 +33,73 @@ class Runner:
     def needs_zeros(self, output: str) -> bool:
         return True
 
-    def run(self, arrays: Sequence[Argument], scalars: Sequence[Number]) -> bool:
-        """`arrays` has one entry per buffer of the kernel. False if nothing was run."""
+    def load(self) -> None:
+        """Do now what the first run would. Raises LimitError if the kernel is too large."""
+
+    def run(self, arrays: list[Argument], addresses: list[int], scalars: list[Number]) -> bool:
+        """The first two have one entry per buffer of the kernel. False if nothing was run."""
         raise NotImplementedError
 
     def _staged(self, arrays: Sequence[Argument]) -> contextlib.AbstractContextManager[list[Array]]:
         names = [buffer.name for buffer in self.resolved.buffers]
-        views = [library.view(array) for array, library, _ in arrays]
+        views = [library.view(array) for array, library in arrays]
         return staging.staged(names, views, self.resolved.written)
 
 
 class CompiledRunner(Runner):
-    def __init__(self, resolved: Resolved, target: Target, *, runs: bool = True) -> None:
+    def __init__(self, resolved: Resolved, target: Target) -> None:
         super().__init__(resolved)
         trace, self.build = resolved.build(target)
         self.is_current = trace.watch.is_current  # type: ignore[method-assign]
-        self._runs = runs
         self._dtypes = [scalar.dtype for scalar in resolved.scalars]
         self._dispatch: Dispatch | None = None
 
     def needs_zeros(self, output: str) -> bool:
-        return not (self._runs and self.resolved.programs and output in self.build.wholly_written)
+        return not (self.resolved.programs and output in self.build.wholly_written)
 
-    def run(self, arrays: Sequence[Argument], scalars: Sequence[Number]) -> bool:
-        if not self._runs:
-            return False
-        resolved, dispatch = self.resolved, self._dispatch or self._load()
-        numbers = list(map(encode_scalar, scalars, self._dtypes))
-        addresses = [address for _, _, address in arrays]
-        if resolved.is_direct and not staging.any_overlap(
-            addresses, resolved.sizes, resolved.written
-        ):
+    def load(self) -> None:
+        self.dispatch()
+
+    def dispatch(self) -> Dispatch:
+        from shark_tk.runtime.executable import Dispatch
+
+        if self._dispatch is None:
+            resolved, executable = self.resolved, self.build.executable()
+            workload = [resolved.values[sym] for sym in self.build.compilation.program.workload]
+            self._dispatch = Dispatch(executable, resolved.sizes, workload, resolved.programs)
+        return self._dispatch
+
+    def encoded(self, scalars: Sequence[Number]) -> list[Number]:
+        return list(map(encode_scalar, scalars, self._dtypes))
+
+    def run(self, arrays: list[Argument], addresses: list[int], scalars: list[Number]) -> bool:
+        resolved, dispatch = self.resolved, self._dispatch or self.dispatch()
+        numbers = scalars and self.encoded(scalars)
+        if resolved.is_direct and not staging.any_overlap(addresses, resolved.neighbours):
             dispatch.run(addresses, numbers)
         else:
             with self._staged(arrays) as staged:
                 dispatch.run([array.ctypes.data for array in staged], numbers)
         return True
 
-    def _load(self) -> Dispatch:
-        from shark_tk.runtime.executable import Dispatch
 
-        resolved = self.resolved
-        with resolved.definition.lock:
-            executable = self.build.executable()
-        workload = [resolved.values[sym] for sym in self.build.compilation.program.workload]
-        self._dispatch = Dispatch(executable, resolved.sizes, workload, resolved.programs)
-        return self._dispatch
+class DryRunner(CompiledRunner):
+    """Generates IR, and runs nothing."""
+
+    def needs_zeros(self, output: str) -> bool:
+        return True
+
+    def load(self) -> None:
+        self.build.compilation.test_dispatch_ir()
+
+    def run(self, arrays: list[Argument], addresses: list[int], scalars: list[Number]) -> bool:
+        return False
 
 
 class DebugRunner(Runner):
-    def run(self, arrays: Sequence[Argument], scalars: Sequence[Number]) -> bool:
+    def run(self, arrays: list[Argument], addresses: list[int], scalars: list[Number]) -> bool:
+        from shark_tk.lang.debugger.launch import run_programs
+
         resolved = self.resolved
         arguments = {
             scalar.name: np.array(dtypes.round_number(number, scalar.dtype), scalar.dtype.numpy)

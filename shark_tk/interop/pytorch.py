@@ -62,7 +62,7 @@ class TorchLibrary(Library):
         make = torch.zeros if zeroed else torch.empty
         try:
             return make(shape, dtype=_TO_TORCH[dtype.numpy], device="cpu")
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:  # a size over 64 bits is a TypeError
             raise MemoryError(str(error)) from None
 
     def note_written(self, array: Any) -> None:

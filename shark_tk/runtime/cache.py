@@ -34,7 +34,7 @@ def read(key: str) -> bytes | None:
     if content != _with_checksum(key, payload):
         return None
     with contextlib.suppress(OSError):
-        path.touch()  # eviction goes by last use
+        os.utime(path)  # eviction goes by last use
     return payload
 
 

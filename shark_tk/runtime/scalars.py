@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import struct
+import sys
 from typing import Any
-
-import numpy as np
 
 from shark_tk.errors import BadTypeError, BadValueError
 from shark_tk.ir import dtypes
@@ -27,7 +26,7 @@ def check_scalar(name: str, value: Any, dtype: DType) -> Number:
             f"an array of shape {tuple(value.shape)}" if getattr(value, "ndim", 0) else repr(value)
         )
         raise BadTypeError(f"`{name}` is a scalar {dtype}, so it takes {wanted}, but got {got}")
-    greatest = float(np.finfo(np.float64).max)
+    greatest = sys.float_info.max
     least, greatest = (-greatest, greatest) if dtype.is_float else dtypes.integer_range(dtype)
     if isinstance(number, int) and not least <= number <= greatest:
         raise BadValueError(f"`{name}` is a scalar {dtype}, which cannot hold {number}")

@@ -14,14 +14,23 @@ from shark_tk.ir.dtypes import Array
 _OVERLAP_EFFORT = 100_000  # deciding overlap exactly is NP-complete
 
 
-def any_overlap(addresses: Sequence[int], sizes: Sequence[int], written: Sequence[int]) -> bool:
-    """For contiguous arrays: whether a written one shares bytes with another."""
-    for position in written:
-        start = addresses[position]
-        stop = start + sizes[position]
-        for other, address in enumerate(addresses):
-            if address < stop and start < address + sizes[other] and other != position:
-                return True
+# Two arguments' positions, and the range that their addresses differ by when they overlap.
+Neighbours = list[tuple[int, int, int, int]]
+
+
+def neighbours(sizes: Sequence[int], written: Sequence[int]) -> Neighbours:
+    """The pairs of contiguous arrays that must not share bytes."""
+    return [
+        (first, second, -sizes[first], sizes[second])
+        for first, second in itertools.combinations(range(len(sizes)), 2)
+        if (first in written or second in written) and sizes[first] and sizes[second]
+    ]
+
+
+def any_overlap(addresses: Sequence[int], pairs: Neighbours) -> bool:
+    for first, second, low, high in pairs:
+        if low < addresses[first] - addresses[second] < high:
+            return True
     return False
 
 
