@@ -11,7 +11,7 @@ import iree.runtime as rt
 
 from shark_tk.errors import Error
 from shark_tk.runtime import cpu
-from shark_tk.runtime.threads import num_threads
+from shark_tk.runtime.threads import num_threads, without_preempting
 
 # Waking the workers takes 20 to 60 microseconds, so a launch shorter than this is better off alone.
 _SHORT_SECONDS = 100e-6
@@ -85,7 +85,10 @@ class Dispatch:
                 else:
                     arguments.push_int(number)
             start = perf_counter()
-            context.invoke(function, arguments, no_results)
+            if threads == 1:
+                context.invoke(function, arguments, no_results)
+            else:
+                without_preempting(context.invoke, function, arguments, no_results)
         except (RuntimeError, ValueError, IndexError) as error:
             raise Error(f"IREE's runtime could not run the kernel: {error}") from error
         idle.append(caller)

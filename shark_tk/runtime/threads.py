@@ -1,9 +1,12 @@
-"""How many threads a launch on the CPU may use."""
+"""How many threads a launch on the CPU may use, and how the caller waits for them."""
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import os
+from collections.abc import Callable
+from typing import Any
 
 from shark_tk.errors import BadTypeError, BadValueError
 
@@ -31,3 +34,22 @@ def num_threads() -> int:
 
 def available_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def without_preempting(wait: Callable[..., object], *args: Any) -> None:
+    """Call a function that sleeps until a worker wakes it.
+
+    Linux would let the caller preempt that worker. IREE then spins until the worker has finished
+    signalling, which takes until the scheduler's next tick. A batch thread does not preempt.
+    """
+    is_switched = False
+    try:
+        with contextlib.suppress(OSError):
+            if hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                is_switched = True
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        wait(*args)
+    finally:
+        if is_switched:
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
