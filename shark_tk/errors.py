@@ -31,9 +31,8 @@ class Location:
         """The innermost frame that belongs to the user."""
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
-            code = frame.f_code
-            if not is_internal(code.co_filename) and not _is_plumbing(frame):
-                return Location(code, frame.f_lineno, frame.f_lasti)
+            if is_users(frame):
+                return Location(frame.f_code, frame.f_lineno, frame.f_lasti)
             frame = frame.f_back
         return None
 
@@ -69,10 +68,12 @@ class Location:
         return len(before.decode(errors="ignore")), len(upto.decode(errors="ignore"))
 
 
-def _is_plumbing(frame: FrameType) -> bool:
-    """Library frames that can stand between the user's line and ours."""
-    module = str(frame.f_globals.get("__name__"))
-    return module.partition(".")[0] in ("contextlib", "functools", "numpy")
+def is_users(frame: FrameType) -> bool:
+    """False for our own frames, and for libraries that can stand between a user's line and us."""
+    if is_internal(frame.f_code.co_filename):
+        return False
+    library = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return library not in ("contextlib", "functools", "numpy", "torch")
 
 
 class Error(Exception):
@@ -100,6 +101,14 @@ class BadTypeError(Error, TypeError):
 
 class BadIndexError(BadValueError, IndexError):
     """A subscript does not fit what it indexes."""
+
+
+class NoSuchNameError(BadTypeError, AttributeError):
+    """An attribute does not exist. It is an AttributeError so that `hasattr` works."""
+
+
+class BadVariableError(BadValueError, BadTypeError):
+    """A variable has no one shape and dtype after a loop or a branch."""
 
 
 class LimitError(BadValueError):

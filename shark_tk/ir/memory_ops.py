@@ -13,7 +13,7 @@ from shark_tk.errors import BadTypeError, BadValueError
 from shark_tk.ir import dtypes
 from shark_tk.ir.core import Buffer, Environment, ShapedKind, TileType
 from shark_tk.ir.dtypes import Array
-from shark_tk.ir.ops import broadcasts_to, require_dtype
+from shark_tk.ir.ops import advice_on, broadcasts_to, require_dtype
 from shark_tk.ir.symbolic import Dim, show_shape
 
 
@@ -44,7 +44,7 @@ class Access(ShapedKind):
         if not broadcasts_to(operand.shape, self.shape):
             raise BadValueError(
                 f"{what} has shape {show_shape(operand.shape)}, which does not broadcast to the "
-                f"indexed shape {show_shape(self.shape)}"
+                f"indexed shape {show_shape(self.shape)}.{advice_on([*operand.shape, *self.shape])}"
             )
 
     def locate(

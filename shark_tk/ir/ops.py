@@ -37,8 +37,18 @@ def broadcast_shapes(shapes: Sequence[Shape], what: str) -> Shape:
                     f"{what} cannot broadcast shapes {' and '.join(map(show_shape, shapes))}: "
                     f"{show(result[axis])} and {show(dim)} differ. Extents match if they are the "
                     "same expression or equal constants, or one is 1."
+                    + advice_on([*shape, *result])
                 )
     return tuple(result)
+
+
+def advice_on(dims: Sequence[Dim]) -> str:
+    """For extents that failed to match, where they are not what the author wrote."""
+    if any(map(symbolic.is_value_symbol, symbolic.symbols_in(dims))):
+        return " A name such as $0 stands for an integer that the kernel computes."
+    if any(isinstance(dim, sympy.Expr) and dim.has(symbolic.Least) for dim in dims):
+        return " A slice with literal bounds is clipped to its dim; tkl.load gives a fixed shape."
+    return ""
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
@@ -256,13 +266,19 @@ class Reshape(ShapedKind):
     def infer(self, *operands: TileType) -> Sequence[TileType]:
         (source,) = operands
         if sympy.expand(math.prod(source.shape) - math.prod(self.shape)) != 0:
-            raise BadValueError(
-                f"cannot reshape {source} to {show_shape(self.shape)}: the sizes differ"
-            )
+            raise self.misfit(source, show_shape(self.shape))
         return [TileType(self.shape, source.dtype)]
 
     def evaluate(self, env: Environment, *operands: Array) -> Array:
         return operands[0].reshape([env.size(dim) for dim in self.shape])
+
+    @staticmethod
+    def misfit(source: TileType, wanted: str) -> BadValueError:
+        advice = ". They must agree for every value of a symbol: declare an even dim as `2 * N`."
+        return BadValueError(
+            f"cannot reshape {source} to {wanted}: the sizes differ"
+            + ("" if symbolic.is_static(source.shape) else advice)
+        )
 
 
 @dataclass(frozen=True)

@@ -69,12 +69,17 @@ class IntegerFunction(sympy.Function):  # type: ignore[misc]
 class _Division(IntegerFunction):
     @classmethod
     def reduce(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
+        """Takes out the multiples of the divisor: `cdiv(2 * N - 1, 2)` is `N + cdiv(-1, 2)`."""
         if not b.is_Integer:
             return None
+        if b == 1:  # also for an exact `M / 2`, which sympy does not know to be an integer
+            return sympy.S.Zero if cls is FloorMod else a
         terms = a.as_coefficients_dict().items()
-        if all(term.is_integer and (count / b).is_Integer for term, count in terms):
-            return sympy.Integer(0) if cls is FloorMod else a / b
-        return None
+        whole = sum(n * term for term, n in terms if term.is_integer and (n / b).is_Integer)
+        rest = a - whole
+        if not rest.is_Integer:  # splitting would only hide that the result is not negative
+            return None
+        return cls(rest, b) + (0 if cls is FloorMod else whole / b)
 
 
 class FloorDiv(_Division):
@@ -98,9 +103,9 @@ class Least(IntegerFunction):
 
     @classmethod
     def reduce(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
-        if (a - b).is_nonnegative:
+        if _is_nonnegative(a - b):
             return b
-        return a if (b - a).is_nonnegative else None
+        return a if _is_nonnegative(b - a) else None
 
 
 class Greatest(IntegerFunction):
@@ -109,9 +114,9 @@ class Greatest(IntegerFunction):
 
     @classmethod
     def reduce(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
-        if (a - b).is_nonnegative:
+        if _is_nonnegative(a - b):
             return a
-        if (b - a).is_nonnegative:
+        if _is_nonnegative(b - a):
             return b
         # max(0, max(0, x) - c) is max(0, x - c), so a slice of a slice matches a single one.
         offset, inner = b.as_coeff_Add()
@@ -121,6 +126,23 @@ class Greatest(IntegerFunction):
 
     def _eval_is_nonnegative(self) -> bool | None:
         return any(arg.is_nonnegative for arg in self.args) or None
+
+
+def _is_nonnegative(expr: sympy.Expr) -> bool:
+    """Also sees that `N - N // 2` is, so that the two halves of a tile add up to the whole."""
+    if expr.is_nonnegative:
+        return True
+    least = sympy.S.Zero
+    for term, count in expr.as_coefficients_dict().items():
+        if isinstance(term, _Division) and count < 0 and _is_natural_quotient(*term.args):
+            a, b = term.args
+            term = a / b if isinstance(term, FloorDiv) else a  # no less than the term
+        least += count * term
+    return bool(least.is_nonnegative)
+
+
+def _is_natural_quotient(a: sympy.Expr, b: sympy.Expr) -> bool:
+    return bool(a.is_integer and a.is_nonnegative and b.is_Integer and b > 0)
 
 
 def as_dim(value: Dim) -> Dim:

@@ -44,7 +44,7 @@ def _verify_types(op: Op) -> None:
     results = _types(op.results)
     try:
         inferred = list(op.infer())
-    except Error as error:
+    except (Error, ValueError, IndexError) as error:  # the latter from a wrong operand count
         raise _invalid(op, f"breaks its type rule: {error.args[0]}") from error
     if inferred != results:
         raise _invalid(op, "has results that its type rule does not give")

@@ -1,5 +1,7 @@
 """The kernel language. The names in `__all__` are public; the modules here are internal."""
 
+import typing as _typing
+
 from shark_tk.ir.dtypes import (
     DType,
     bf16,
@@ -20,6 +22,7 @@ from shark_tk.ir.dtypes import (
     u32,
     u64,
 )
+from shark_tk.lang import advice
 from shark_tk.lang.buffer_types import (
     Const,
     DTypeVar,
@@ -99,3 +102,6 @@ __all__ = [
     "randn", "range", "reshape", "rsqrt", "s_", "scan", "sigmoid", "sin", "sqrt", "store", "sum",
     "sym", "tanh", "to_dtype", "transpose", "u8", "u16", "u32", "u64", "where",
 ]  # fmt: skip
+
+if not _typing.TYPE_CHECKING:  # a type checker should still see a misspelt name
+    __getattr__ = advice.refuse_name

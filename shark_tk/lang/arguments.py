@@ -34,9 +34,10 @@ def as_shape(shape: object) -> Shape:
 
 def as_extent(size: object) -> Dim:
     if isinstance(size, Tile):
+        advice = "Annotate the parameter with a symbol, or slice: `x[lo:hi]`."
         raise BadTypeError(
             "an extent must be an int or an expression over symbols, but this one is a traced "
-            f"{value_of(size).type}. Annotate the parameter with a symbol, or slice: `x[lo:hi]`."
+            f"{value_of(size).type}. {'Use `//` to divide.' if size.dtype.is_float else advice}"
         )
     dim = current_builder().resolve(as_dim(size, "an extent"))
     if isinstance(dim, int) and not 0 <= dim < 1 << 63:
@@ -46,7 +47,9 @@ def as_extent(size: object) -> Dim:
 
 def as_axis(axis: Any, rank: int, what: str) -> int:
     if not is_integer(axis):
-        raise BadTypeError(f"an axis must be a Python int, but got {axis!r}")
+        is_operand = isinstance(axis, Tile | float)
+        advice = ". To compare two values, use tkl.maximum or tkl.minimum." if is_operand else ""
+        raise BadTypeError(f"an axis must be a Python int, but got {axis!r}{advice}")
     if not -rank <= axis < rank:
         raise BadIndexError(f"axis {axis} is out of range for {what}, which has rank {rank}")
     return int(axis) % rank
@@ -71,10 +74,10 @@ def as_index(value: object, what: str = "an index") -> Tile:
     return cast(tile, dtypes.index)
 
 
-def as_scalar_index(value: object, what: str) -> Tile:
+def as_scalar_index(value: object, what: str, advice: str = "") -> Tile:
     tile = as_index(value, what)
     if tile.ndim:
-        raise BadValueError(f"{what} must be a scalar, but got {value_of(tile).type}")
+        raise BadValueError(f"{what} must be a scalar, but got {value_of(tile).type}{advice}")
     return tile
 
 

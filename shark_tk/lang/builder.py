@@ -18,6 +18,7 @@ from shark_tk.ir.core import Environment, Kind, Op, Region, Value
 from shark_tk.ir.dtypes import Array, DType
 from shark_tk.ir.polynomials import Polynomials
 from shark_tk.ir.symbolic import Dim, Shape, Symbol
+from shark_tk.lang.watching import Watch
 
 _active: ContextVar[Builder | None] = ContextVar("shark_tk builder", default=None)
 
@@ -65,10 +66,10 @@ class Builder:
         self.polynomials = Polynomials()
         self.lost: dict[str, tuple[object, str]] = {}  # why a variable (this cell) has no value
         self.after_iteration: list[Callable[[], None]] = []
-        self.functions: dict[Any, None] = {}  # the Python functions that the kernel ran
+        self.watch: Watch | None = None  # told of each Python function that a trace runs
         self._workload = workload
         self._operations = 0
-        self._iterations = 0
+        self.iterations = 0
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[Scope]:
@@ -99,7 +100,7 @@ class Builder:
             self.is_running = was_running
 
     def emit(self, kind: Kind, operands: Sequence[Value], regions: Sequence[Region] = ()) -> Op:
-        self._count_operation()
+        self.count_operation()
         # Equal scalars are one value, so that `x[lo:hi]` and `y[lo:hi]` get one extent.
         key = (kind, *operands)
         is_shared = kind.is_pure and not any(x.shape for x in operands)
@@ -108,6 +109,8 @@ class Builder:
                 if known := scope.scalars.get(key):
                     return known
         op = Op(kind, operands, Location.of_caller(), regions)
+        if any(len(result.shape) > limits.TILE_AXES for result in op.results):
+            raise LimitError(f"this tile exceeds the limit of {limits.TILE_AXES} axes")
         if folded := _fold(op):
             return self.emit(folded, [])
         self._record(op)
@@ -146,15 +149,19 @@ class Builder:
         """The elements of a value, in the debugger."""
         return None
 
+    def value_of(self, dim: Dim) -> int | None:
+        """The value of an expression, in the debugger."""
+        return None
+
     def note_mean(self, total: Value, terms: Value, axes: tuple[int, ...]) -> None:
         """Lets the debugger see that padding changes a mean, though it leaves the sum alone."""
 
     def count_iteration(self) -> None:
-        self._iterations += 1
-        if self._iterations > limits.UNROLLED_ITERATIONS and not self.is_running:
+        self.iterations += 1
+        if self.iterations > limits.UNROLLED_ITERATIONS:
             raise _runaway(f"{limits.UNROLLED_ITERATIONS:,} unrolled iterations")
 
-    def _count_operation(self) -> None:
+    def count_operation(self) -> None:
         self._operations += not self.is_running
         if self._operations > limits.TRACED_OPERATIONS:
             raise _runaway(f"{limits.TRACED_OPERATIONS:,} traced operations")

@@ -88,9 +88,9 @@ class IndexingContext:
         pending.sort(key=lambda dim: not symbolic.is_symbol(dim.declared))
         while len(stuck := [dim for dim in pending if not self._solve(dim)]) < len(pending):
             pending = stuck
-        for dim in dims:
-            if dim.actual is not None and not isinstance(dim.actual, int):
-                self._link(dim)
+        dynamic = [dim for dim in dims if not isinstance(dim.actual, int | None)]
+        for dim in dynamic * len(dynamic):  # one may need a symbol that a later one gives
+            self._link(dim)
         for dim in dims:
             unknown = self._unknowns(dim.declared)
             if not unknown:

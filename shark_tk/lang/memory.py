@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
-from shark_tk.errors import BadIndexError, BadTypeError, BadValueError
+from shark_tk.errors import BadIndexError, BadTypeError, BadValueError, NoSuchNameError
 from shark_tk.ir import dtypes, ops, symbolic
 from shark_tk.ir.core import Buffer, TileType
 from shark_tk.ir.dtypes import DType
@@ -20,7 +19,6 @@ from shark_tk.lang.shapes import ShapeLike
 from shark_tk.lang.subscripts import Selection
 from shark_tk.lang.symbols import Expr, show_dim
 from shark_tk.lang.tile import (
-    NoSuchMethodError,
     Operand,
     Tile,
     as_operand,
@@ -61,10 +59,21 @@ class BufferRef(Operators):
         return _load(self, self._select(subscript), _DEFAULT_PAD, None)
 
     def __setitem__(self, subscript: Any, value: Operand) -> None:
-        _store(self, self._select(subscript), cast(value, self.dtype), None)
+        tile = cast(value, self.dtype)
+        _store(self, self._select_for(subscript, tile), tile, None)
 
     def _select(self, subscript: Any) -> Selection:
         return subscripts.select(subscript, self._extents, repr(self))
+
+    def _select_for(self, subscript: Any, value: Tile) -> Selection:
+        """`y[0:2] = pair` works with a run-time dim: a write past its end is dropped anyway."""
+        chosen = self._select(subscript)
+        shape = value_of(value).shape[-len(chosen.shape) :]
+        if not ops.broadcasts_to(shape, chosen.shape):
+            unclipped = subscripts.select(subscript, self._extents, repr(self), clips=False)
+            if ops.broadcasts_to(shape, unclipped.shape) or symbolic.is_static(shape):
+                return unclipped
+        return chosen
 
     def load_advice(self) -> str:
         name = self._buffer.name
@@ -84,7 +93,7 @@ class BufferRef(Operators):
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise NoSuchMethodError(f"`.{name}` does not work on {self.load_advice()}")
+        raise NoSuchNameError(f"`.{name}` does not work on {self.load_advice()}")
 
 
 class _DefaultPad(int):
@@ -120,7 +129,8 @@ def store(
 ) -> None:
     """Write a tile from `offsets` on. Elements out of range or masked are dropped."""
     value = cast(tile, _as_buffer(buf).dtype)
-    _store(buf, _block(buf, offsets, value_of(value).shape), value, where)
+    shape = value_of(value).shape or value_of(as_mask(where)).shape  # a scalar fills its mask
+    _store(buf, _block(buf, offsets, shape), value, where)
 
 
 def atomic_add(buf: Any, index: Any, value: Operand, where: Operand | None = None) -> Tile:
@@ -146,7 +156,8 @@ def _as_buffer(buf: object) -> BufferRef:
 
 
 def _block(buf: BufferRef, offsets: object, shape: Shape) -> Selection:
-    starts = tuple(as_scalar_index(x, f"an offset into {buf}") for x in as_sequence(offsets))
+    what, advice = f"an offset into {buf}", ". To gather or scatter, subscript with index tiles."
+    starts = tuple(as_scalar_index(x, what, advice) for x in as_sequence(offsets))
     if len(starts) != buf.ndim:
         raise BadIndexError(f"{buf} needs {buf.ndim} offsets, one per dim, but got {len(starts)}")
     if len(shape) > buf.ndim:
@@ -167,11 +178,6 @@ def _load(buf: BufferRef, chosen: Selection, pad: object, where: object) -> Tile
 def _store(buf: BufferRef, chosen: Selection, value: Tile, where: object) -> None:
     while value.ndim > len(chosen.shape) and value_of(value).shape[0] == 1:
         value = value[0]  # as NumPy does
-    shape = value_of(value).shape
-    is_clipped = not symbolic.is_static(chosen.shape) and not ops.broadcasts_to(shape, chosen.shape)
-    if is_clipped and ops.broadcasts_to(shape, chosen.unclipped):
-        # `y[0:2] = pair` with a run-time dim: writes past the end are dropped anyway.
-        chosen = dataclasses.replace(chosen, shape=chosen.unclipped)
     operands = [value_of(x) for x in (*chosen.starts, as_mask(where), value)]
     current_builder().emit(Store(chosen.shape, chosen.walks, buf._buffer), operands)
 
@@ -179,8 +185,9 @@ def _store(buf: BufferRef, chosen: Selection, value: Tile, where: object) -> Non
 def _atomic(
     combine: Literal["add", "maximum", "minimum"], buf: Any, index: Any, value: Any, where: Any
 ) -> Tile:
-    chosen = _as_buffer(buf)._select(index)
+    tile = cast(value, _as_buffer(buf).dtype)
+    chosen = buf._select_for(index, tile)
     if buf.dtype is dtypes.bool and combine == "add":
         combine = "maximum"
     kind = Atomic(chosen.shape, chosen.walks, buf._buffer, combine)
-    return emit(kind, *chosen.starts, as_mask(where), cast(value, buf.dtype))
+    return emit(kind, *chosen.starts, as_mask(where), tile)

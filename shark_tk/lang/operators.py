@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from shark_tk.errors import BadTypeError
+from shark_tk.lang.advice import refuse_function
 
 # What NumPy calls when one of its scalars stands on the left of an operator.
 _UFUNC_OPERATORS = {
@@ -18,7 +19,11 @@ _UFUNC_OPERATORS = {
 
 
 def _forward(name: str) -> Any:
-    return lambda self, *other: self._operate(name, self, *other)
+    return lambda self, other: self._operate(name, self, other)
+
+
+def _unary(name: str) -> Any:
+    return lambda self: self._operate(name, self)
 
 
 def _reflected(name: str) -> Any:
@@ -37,7 +42,7 @@ class Operators:
     __truediv__, __rtruediv__ = _forward("div"), _reflected("div")
     __floordiv__, __rfloordiv__ = _forward("floordiv"), _reflected("floordiv")
     __mod__, __rmod__ = _forward("mod"), _reflected("mod")
-    __pow__, __rpow__ = _forward("pow"), _reflected("pow")
+    __rpow__ = _reflected("pow")
     __and__, __rand__ = _forward("and"), _reflected("and")
     __or__, __ror__ = _forward("or"), _reflected("or")
     __xor__, __rxor__ = _forward("xor"), _reflected("xor")
@@ -46,7 +51,12 @@ class Operators:
     __eq__, __ne__ = _forward("eq"), _forward("ne")
     __lt__, __le__ = _forward("lt"), _forward("le")
     __gt__, __ge__ = _forward("gt"), _forward("ge")
-    __neg__, __abs__, __invert__ = _forward("neg"), _forward("abs"), _forward("not")
+    __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("not")
+
+    def __pow__(self, other: Any, modulus: Any = None) -> Any:
+        if modulus is not None:
+            raise BadTypeError("pow() of a traced value takes no modulus. Use `%` on its result.")
+        return self._operate("pow", self, other)
 
     def __pos__(self) -> Any:
         return self
@@ -61,14 +71,14 @@ class Operators:
         name = _UFUNC_OPERATORS.get(ufunc.__name__)
         if name and method == "__call__" and not options and inputs[0] is not self:
             return self._operate(name, *inputs)
-        refuse_numpy(ufunc.__name__)
+        refuse_function("np", ufunc.__name__)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        refuse_function("torch", function.__name__.strip("_"))
 
-def refuse_numpy(function: str) -> NoReturn:
-    from shark_tk import lang
+    def __copy__(self) -> Self:
+        return self
 
-    name = {"absolute": "abs", "matmul": "dot", "amax": "max", "amin": "min"}.get(
-        function, function
-    )
-    advice = f"tkl.{name}" if name in lang.__all__ else "operators and the functions in tkl"
-    raise BadTypeError(f"np.{function} cannot take a traced value. Use {advice}.")
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self

@@ -100,7 +100,7 @@ def reshape(x: Operand, shape: ShapeLike) -> Tile:
     if inferred:
         rest = sympy.cancel(sympy.S(math.prod(type.shape)) / math.prod(dims))
         if not rest.is_integer:
-            raise BadValueError(f"cannot reshape {type} to {sizes}: the sizes do not divide")
+            raise ops.Reshape.misfit(type, str(sizes))
         dims[inferred[0]] = symbolic.as_dim(rest)
     return emit(ops.Reshape(tuple(dims)), tile)
 

@@ -23,27 +23,26 @@ class Selection:
     walks: tuple[Walk | None, ...]
     starts: tuple[Tile, ...]
     is_whole: bool = False  # only `:`, `...` and `None`
-    unclipped: Shape = ()  # the shape if no literal slice reaches past its dim
 
 
-def select(subscript: Any, dims: Shape, what: str, *, check_literals: bool = False) -> Selection:
+def select(
+    subscript: Any, dims: Shape, what: str, *, check_literals: bool = False, clips: bool = True
+) -> Selection:
+    """Without `clips`, a literal slice keeps its written length where its dim is not known."""
     items = _expand_ellipsis(subscript, len(dims), what)
     shape: list[Dim] = []
-    unclipped: list[Dim] = []
     walks: list[Walk | None] = []
     starts: list[Tile] = []
     gathers: dict[int, int] = {}  # source dim -> how many result axes come before it
     for item in items:
         if item is None:
             shape.append(1)
-            unclipped.append(1)
             continue
         size = dims[len(walks)]
         if isinstance(item, slice):
-            start, extent, step = _slice(item, size)
+            start, extent, step = _slice(item, size, clips)
             walks.append(Walk(len(shape), step))
             shape.append(extent)
-            unclipped.append(_unclipped(item, extent))
         else:
             start = _position(item, size, what, check_literals)
             if start.ndim:
@@ -53,7 +52,7 @@ def select(subscript: Any, dims: Shape, what: str, *, check_literals: bool = Fal
     if gathers:
         return _with_gathers(Selection(tuple(shape), tuple(walks), tuple(starts)), gathers, what)
     is_whole = all(item is None or _is_full(item) for item in items)
-    return Selection(tuple(shape), tuple(walks), tuple(starts), is_whole, tuple(unclipped))
+    return Selection(tuple(shape), tuple(walks), tuple(starts), is_whole)
 
 
 def _expand_ellipsis(subscript: Any, rank: int, what: str) -> list[Any]:
@@ -78,14 +77,19 @@ def _position(item: Any, size: Dim, what: str, check_literals: bool) -> Tile:
         return as_index(item, f"an index of {what}")
     if check_literals and isinstance(size, int) and not -size <= item < size:
         raise BadIndexError(f"index {item} is out of range for an extent of {size} in {what}")
-    return as_index(item) if item >= 0 else _scalar(size + int(item))
+    return _from_start(item, size)
+
+
+def _from_start(literal: int, size: Dim) -> Tile:
+    position = max(-_FAR, min(int(literal), _FAR))
+    return as_index(position) if position >= 0 else _scalar(size + position)
 
 
 def _scalar(dim: Dim) -> Tile:
     return emit(ops.Symbolic(symbolic.as_dim(dim)))
 
 
-def _slice(item: slice, size: Dim) -> tuple[Tile, Dim, int]:
+def _slice(item: slice, size: Dim, clips: bool) -> tuple[Tile, Dim, int]:
     """The start, extent and step."""
     if item.step is not None and not is_integer(item.step):
         raise BadTypeError(f"a slice's step must be a Python int, but got {item.step!r}")
@@ -93,7 +97,7 @@ def _slice(item: slice, size: Dim) -> tuple[Tile, Dim, int]:
     if not 0 < abs(step) < _FAR:
         raise BadValueError(f"a slice's step cannot be {step}")
     if all(bound is None or is_integer(bound) for bound in (item.start, item.stop)):
-        first, span = _clipped(item, size, step)
+        first, span = _literal_span(item, size, step, clips or isinstance(size, int))
         start = _scalar(first)
     else:
         start = _bound(item.start, 0 if step > 0 else size - 1, size)
@@ -108,36 +112,29 @@ def _slice(item: slice, size: Dim) -> tuple[Tile, Dim, int]:
 def _bound(bound: Any, default: Dim, size: Dim) -> Tile:
     if bound is None:
         return _scalar(default)
-    if is_integer(bound) and bound < 0:
-        return _scalar(size + int(bound))
+    if is_integer(bound):
+        return _from_start(bound, size)
     return as_scalar_index(bound, "a slice's bound")
 
 
-def _clipped(item: slice, size: Dim, step: int) -> tuple[Dim, Dim]:
+def _literal_span(item: slice, size: Dim, step: int, clips: bool) -> tuple[Dim, Dim]:
     """The first position of a literal slice, and the distance that it covers, as in NumPy."""
     start, stop = (
         b if b is None else max(-_FAR, min(int(b), _FAR)) for b in (item.start, item.stop)
     )
     if step < 0:  # the same slice, counted from the other end
         mirrored = slice(*(bound if bound is None else ~bound for bound in (start, stop)))
-        first, span = _clipped(mirrored, size, -step)
+        first, span = _literal_span(mirrored, size, -step, clips)
         return size - 1 - first, span
+    start = start or 0
+    if not clips and (start < 0) == (stop is None or stop < 0):
+        return start if start >= 0 else size + start, (stop or 0) - start
     # Each bound is clipped on one side only. Beyond the other side the slice is empty anyway,
     # and so `x[1:]` and `x[:-1]` get the same expression for their extent.
-    start = start or 0
     first = start if start >= 0 else Greatest(0, size + start)
     if stop is None:
         return first, size - first if start >= 0 else Least(-start, size)
     return first, (Least(stop, size) if stop >= 0 else size + stop) - first
-
-
-def _unclipped(item: slice, extent: Dim) -> Dim:
-    start, stop, step = item.start, item.stop, item.step
-    if not all(bound is None or is_integer(bound) for bound in (start, stop)) or (step or 1) < 0:
-        return extent
-    if stop is not None and stop >= 0 and (start or 0) >= 0:
-        return symbolic.as_extent(symbolic.CeilDiv.compute(stop - (start or 0), step or 1))
-    return extent
 
 
 def _with_gathers(sliced: Selection, gathers: dict[int, int], what: str) -> Selection:

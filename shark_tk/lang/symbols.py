@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import sympy
 
-from shark_tk.errors import BadTypeError, BadValueError
+from shark_tk.errors import BadTypeError, BadValueError, NoSuchNameError
 from shark_tk.ir import symbolic
 from shark_tk.ir.elementwise import FUNCTIONS
 from shark_tk.ir.symbolic import Dim, Symbol
@@ -51,6 +51,15 @@ class Expr(Operators):
     def __repr__(self) -> str:
         return symbolic.show(self._expr)
 
+    def __str__(self) -> str:
+        return format(self)
+
+    def __format__(self, spec: str) -> str:
+        """The debugger prints the value, as it does for a tile."""
+        builder = active_builder()
+        value = builder.value_of(self._expr) if builder else None
+        return repr(self) if value is None else format(value, spec)
+
     def __bool__(self) -> bool:
         return bool(self._as_tile()) if active_builder() else bool(self._expr != 0)
 
@@ -66,6 +75,14 @@ class Expr(Operators):
 
     def __float__(self) -> float:
         return float(self._as_tile()) if active_builder() else float(int(self))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """Inside a kernel it has a scalar's `shape` and `dtype`."""
+            if name.startswith("_") or not active_builder():
+                raise NoSuchNameError(f"an expression has no attribute `{name}`")
+            return getattr(self._as_tile(), name)
 
     def _as_tile(self) -> Tile:
         from shark_tk.lang.tile import as_tile
@@ -92,11 +109,13 @@ def algebra(name: str, *operands: Any) -> Any:
     if not all(isinstance(x, Expr) or is_integer(x) for x in operands):
         return None
     args = [sympy.S(as_dim(x)) for x in operands]
+    if builder := active_builder():
+        builder.count_operation()
     if name in _ALGEBRA:
         return Expr(_ALGEBRA[name](*args))
     if name == "pow" and args[1].is_Integer and 0 <= args[1] <= _MAX_POWER:
         return Expr(args[0] ** args[1])
-    if active_builder():
+    if builder:
         if name in _COMPARISONS and (difference := args[0] - args[1]).is_Integer:
             from shark_tk.lang.tile import as_tile
 
@@ -115,16 +134,23 @@ class Relation:
     def __init__(self, comparison: str, left: sympy.Expr, right: sympy.Expr) -> None:
         self._comparison = comparison
         self.sides = (left, right)
+        self._was_tested = False
 
     def __bool__(self) -> bool:
         """Whether the relation holds by its structure, whatever the symbols' values."""
         left, right = self.sides
+        self._was_tested = True
         if self._comparison in ("eq", "ne"):
             return bool(getattr(operator, self._comparison)(left, right))
         difference = left - right
         return bool(difference.is_Number and getattr(operator, self._comparison)(difference, 0))
 
     def holds(self, values: Mapping[Symbol, int]) -> bool:
+        if self._was_tested:  # `1 <= N <= 8` evaluates to its first half, and the rest is gone
+            raise BadValueError(
+                f"the requirement `{self}` was used as a truth value, as in a chained comparison "
+                "or `and`, which drops the rest. List each comparison on its own."
+            )
         try:
             left, right = (symbolic.evaluate(side, values) for side in self.sides)
         except ArithmeticError:

@@ -7,25 +7,17 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from shark_tk.errors import BadTypeError, BadValueError
+from shark_tk.errors import BadTypeError, BadValueError, NoSuchNameError
 from shark_tk.ir import dtypes, ops
 from shark_tk.ir.core import Kind, Value
 from shark_tk.ir.dtypes import Array, DType, Number
 from shark_tk.ir.elementwise import FUNCTIONS, Domain
 from shark_tk.ir.symbolic import Shape
 from shark_tk.lang import promotion
+from shark_tk.lang.advice import equivalent_of, refuse_function
 from shark_tk.lang.builder import current_builder
-from shark_tk.lang.operators import Operators, refuse_numpy
+from shark_tk.lang.operators import Operators
 from shark_tk.lang.symbols import Expr, as_dim, show_dim
-
-_METHOD_ADVICE = {
-    "astype": "tkl.to_dtype(x, dtype)",
-    "to": "tkl.to_dtype(x, dtype)",
-    "float": "tkl.to_dtype(x, tkl.f32)",
-    "view": "tkl.reshape or tkl.bitcast",
-    "unsqueeze": "x[None] or x[:, None]",
-    "item": "the scalar tile itself",
-}
 
 
 class Tile(Operators):
@@ -79,14 +71,18 @@ class Tile(Operators):
         if not shape or not isinstance(shape[0], int):
             raise BadTypeError(
                 f"{self._value.type} has no length that is known while tracing. Use `.shape`, "
-                "and loop with `for i in range(...)`."
+                "loop with `for i in range(...)`, and reduce with tkl.sum, tkl.max and the like."
             )
         return shape[0]
 
     def __iter__(self) -> Iterator[Tile]:
         return iter([self[i] for i in range(len(self))])
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> NoReturn:
+        raise BadTypeError(
+            f"a traced {self._value.type} cannot be a key of a dict or a set, because its value "
+            "is not known while tracing. Choose with `if` or tkl.where."
+        )
 
     def _operate(self, name: str, *operands: Any) -> Any:
         return operate(name, *operands)
@@ -107,7 +103,8 @@ class Tile(Operators):
             raise BadTypeError(
                 f"a traced {self._value.type} cannot serve as a Python int. It can index buffers "
                 "and tiles, but not Python lists. `for i in range(...)` over it needs the "
-                "function's source and cannot be a comprehension; otherwise use tkl.for_loop."
+                "function's source and cannot be a comprehension; otherwise use tkl.for_loop. "
+                "A loop over `range(int(B))` is unrolled, if B is a constant."
             )
         return int(known)
 
@@ -129,15 +126,13 @@ class Tile(Operators):
         return np.array(array, dtype)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> NoReturn:
-        refuse_numpy(function.__name__)
+        refuse_function("np", function.__name__)
 
     def __getattr__(self, name: str) -> NoReturn:
-        from shark_tk import lang
-
-        if name in _METHOD_ADVICE or (name in lang.__all__ and name.islower()):
-            advice = _METHOD_ADVICE.get(name, f"tkl.{name}(x, ...)")
-            raise NoSuchMethodError(f"a tile has no method `{name}`. Use {advice}.")
-        raise NoSuchMethodError(f"a tile has no attribute `{name}`")
+        advice = equivalent_of(name)
+        raise NoSuchNameError(
+            f"a tile has no attribute `{name}`" + (f". Use {advice}." if advice else "")
+        )
 
     def __repr__(self) -> str:
         array = self._array()
@@ -149,7 +144,10 @@ class Tile(Operators):
 
     def __format__(self, spec: str) -> str:
         array = self._array()
-        return format(array.item(), spec) if spec and array is not None else str(self)
+        if not spec or array is None:
+            return str(self)
+        numbers = array.astype(dtypes.arithmetic_dtype(self.dtype).numpy)
+        return np.array2string(numbers, formatter={"all": lambda x: format(x, spec)})
 
     def _array(self) -> Array | None:
         return self._builder.array_of(self._value)
@@ -166,10 +164,6 @@ class Tile(Operators):
         return known
 
 
-class NoSuchMethodError(BadTypeError, AttributeError):
-    """Also an AttributeError, so that `hasattr` works on tiles and buffers."""
-
-
 Operand: TypeAlias = Tile | Expr | Number
 
 
@@ -181,8 +175,8 @@ def value_of(tile: Tile) -> Value:
     origin = f", made at {made}," if made else ""
     raise BadValueError(
         f"this {tile._value.type}{origin} has leaked out of the loop, branch or launch that made "
-        "it. Carry it out in a variable that is set before the loop, or return it from the "
-        "tkl.for_loop body."
+        "it. Carry it out by assigning, in the loop or branch itself, to a variable that is set "
+        "beforehand, or return it from the tkl.for_loop body."
     )
 
 
@@ -219,10 +213,11 @@ def _describe_misfit(value: object) -> str:
     if isinstance(value, BufferRef):
         return value.load_advice()
     if isinstance(value, tuple):
-        return "a tuple. tkl.for_loop gives a tuple even for one value: take `result[0]`."
+        return "a tuple. If it comes from tkl.for_loop, which always gives one, take `result[0]`."
     if isinstance(value, list) or hasattr(value, "__dlpack__"):
-        return f"a {type(value).__name__}. Pass arrays to the kernel as buffer parameters."
-    return repr(value)
+        kind = "a list" if isinstance(value, list) else "an array"
+        return f"{kind}. Pass arrays to the kernel as buffer parameters."
+    return "None. Does a function lack a `return`?" if value is None else repr(value)
 
 
 def as_tile(value: object) -> Tile:
@@ -290,6 +285,9 @@ def operate(name: str, *values: object) -> Tile:
         dtype = dtypes.i8  # as in NumPy
     if dtype.kind not in function.domain.value:
         advice = "`^` or `~`" if dtype is dtypes.bool else "tkl.to_dtype or tkl.bitcast first"
+        if name in ("and", "or"):
+            advice = f"parentheses round comparisons, as in `(a < b) {function.spelling} (b < c)`"
+            advice += ", or tkl.bitcast first"
         raise BadTypeError(f"`{function.spelling}` does not take {dtype}. Use {advice}.")
     wide = widen(operands, dtype)
     if name == "pow" and not isinstance(operands[1], Tile):

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Any
 
-from shark_tk.errors import BadTypeError, BadValueError, Error, LimitError, Location, is_internal
+from shark_tk.errors import BadTypeError
 from shark_tk.ir import dtypes, ops, symbolic
 from shark_tk.ir.core import Buffer, Program, Scalar
 from shark_tk.ir.dtypes import DType
 from shark_tk.ir.symbolic import Shape, Symbol
 from shark_tk.lang.buffer_types import DTypeVar
 from shark_tk.lang.builder import Builder
+from shark_tk.lang.explaining import explain
 from shark_tk.lang.flow.functions import traceable
 from shark_tk.lang.grid import GridType
 from shark_tk.lang.indexing import IndexingContext
@@ -81,7 +80,7 @@ class Invocation:
             with self.context:
                 result = traceable(self.variant.function)(*args, **kwargs)
         except Exception as error:
-            explained = _explain(error, builder)
+            explained = explain(error, builder)
             if explained is error:
                 raise
             raise explained.with_traceback(error.__traceback__) from None
@@ -107,8 +106,10 @@ def trace(invocation: Invocation) -> tuple[Program, Watch]:
     """The program, and the Python state that it was made from."""
     variant = invocation.variant
     builder = Builder(invocation.grid, variant.constants, variant.workload)
+    watch = builder.watch = Watch()
     with builder.activate() as scope:
         invocation.run(builder)
+    watch.finish()
     declared = invocation.declared.values()
     program = Program(
         name=variant.function.__name__,
@@ -118,39 +119,4 @@ def trace(invocation: Invocation) -> tuple[Program, Watch]:
         body=scope.region,
         workload=symbolic.by_name(variant.workload),
     )
-    return program, Watch(builder.functions)
-
-
-def _explain(error: Exception, builder: Builder) -> Exception:
-    """Put an error on the user's line, and in the kernel's terms where Python's would mislead."""
-    location, is_raised_by_user = _innermost_user_line(error.__traceback__)
-    if isinstance(error, Error):
-        error.location = error.location or location
-    elif isinstance(error, NameError):
-        name = re.search(r"variable '(\w+)'", str(error))
-        if name and name[1] in builder.lost:
-            return BadValueError(builder.lost[name[1]][1], location)
-    elif isinstance(error, RecursionError):
-        return LimitError(
-            "the kernel exceeds Python's recursion limit while tracing. Both sides of a traced "
-            "`if` are traced, so recursion must end on Python values. Use a loop.",
-            location,
-        )
-    elif isinstance(error, TypeError) and is_raised_by_user and _TRACED_TYPES.search(str(error)):
-        return BadTypeError(f"{error}. Traced values work with operators and tkl.", location)
-    return error
-
-
-_TRACED_TYPES = re.compile(r"\b(Tile|Expr|BufferRef)\b")
-
-
-def _innermost_user_line(traceback: TracebackType | None) -> tuple[Location | None, bool]:
-    location, is_last = None, False
-    while traceback is not None:
-        code = traceback.tb_frame.f_code
-        library = str(traceback.tb_frame.f_globals.get("__name__")).partition(".")[0]
-        is_last = not is_internal(code.co_filename) and library not in ("numpy", "contextlib")
-        if is_last:
-            location = Location(code, traceback.tb_lineno, traceback.tb_lasti)
-        traceback = traceback.tb_next
-    return location, is_last
+    return program, watch

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -76,6 +77,10 @@ class Executor(Builder):
         datum = self._data.get(value)
         return datum.array if datum and self.is_running else None
 
+    def value_of(self, dim: Dim) -> int | None:
+        known = symbolic.substitute(dim, self.constants | self._symbols)
+        return known if isinstance(known, int) else None
+
     def copy_of(self, value: Value) -> Value:
         """The same elements with no history, as a region's argument or result has."""
         copy = Value(value.type)
@@ -93,6 +98,8 @@ class Executor(Builder):
         if site not in rehearsals:
             self.is_rehearsing = True
             pending, self.after_iteration = self.after_iteration, []
+            stepper = sys.gettrace()
+            sys.settrace(None)  # pdb should not stop in code that has no values
             try:
                 with self.recording(), self.inside(Scope()):
                     rehearsals[site] = trace()
@@ -100,6 +107,7 @@ class Executor(Builder):
                 rehearsals[site] = None
             finally:
                 self.is_rehearsing, self.after_iteration = False, pending
+                sys.settrace(stepper)
         result: Result | None = rehearsals[site]
         return result
 
@@ -166,7 +174,8 @@ class Executor(Builder):
             )
             self._data[op.result] = _Datum(values, padding.combine(taints, found, op.location))
             return
-        self._warn_of_padding(op, kind, addressing[active], levels[-1][active], taints)
+        written = np.concatenate([levels[-1][active], levels[-2][inside]])  # and the mask
+        self._warn_of_padding(op, kind, addressing[active], written, taints)
         if isinstance(kind, Atomic):
             old = np.zeros_like(values)
             old[active] = memory.update(kind.combine, positions[active], values[active], *who)

@@ -33,7 +33,7 @@ def run_programs(
             launch.warn(
                 f"the OutputBuffer `{name}` is left partly unwritten: {memory.written} of its "
                 f"{memory.array.size} elements were written, and `{name}{list(first)}` was not. "
-                "Check the grid, or annotate it as a KernelBuffer if that is intended.",
+                "Check the grid. If that is intended, store zeros first, or use a KernelBuffer.",
                 definition_of(invocation.variant.function),
             )
     for name, memory in memories.items():

@@ -19,6 +19,7 @@ from shark_tk.ir.dtypes import Array
 from shark_tk.ir.memory_ops import Take
 
 CLEAN, PADDING, SPOILED = np.uint8(0), np.uint8(1), np.uint8(2)
+_ACCUMULATING = ("add", "sub", "maximum", "minimum", "and", "or", "xor")
 
 
 class Taint(NamedTuple):
@@ -53,10 +54,13 @@ def propagate(
                 found = np.where(
                     (array == (kind == ops.Elementwise("or"))) & (level == 0), 0, found
                 )
+        elif isinstance(kind, ops.Elementwise) and kind.name in _ACCUMULATING:
+            for array, level in zip(arrays, levels, strict=True):
+                found = np.where(_absorbs(array, level, result) & (found == PADDING), 0, found)
     elif isinstance(kind, ops.Reducing):
         found = _of_reduction(kind, env, arrays, levels, result)
     elif isinstance(kind, ops.Dot):
-        found = _of_dot(arrays, levels)
+        found = _of_dot(arrays, levels, result)
     elif isinstance(kind, Take):
         found = functools.reduce(
             np.maximum, levels[:-1], kind.evaluate(env, *arrays[:-1], levels[-1])
@@ -106,13 +110,26 @@ def _of_reduction(
     return of_lines(level, kind.axes, is_changed)
 
 
-def _of_dot(arrays: Sequence[Array], levels: Sequence[Array]) -> Array:
+def _of_dot(arrays: Sequence[Array], levels: Sequence[Array], result: Array) -> Array:
     a, b = (x.astype(np.float64) != 0 for x in arrays[:2])
     rows, columns = of_lines(levels[0], (1,), False), of_lines(levels[1], (0,), False)
     whole = np.maximum(rows[:, None], columns)
     count = functools.partial(np.matmul, dtype=np.float32)
     padded_terms = count(a & (levels[0] > 0), b) + count(a, b & (levels[1] > 0))
-    return np.maximum(np.where((whole == 0) & (padded_terms > 0), SPOILED, whole), levels[2])
+    product = np.where((whole == 0) & (padded_terms > 0), SPOILED, whole)
+    found = np.maximum(product, levels[2])
+    is_harmless = _absorbs(arrays[2], levels[2], result) | ((product == 0) & (arrays[2] == 0))
+    return np.where(is_harmless & (found == PADDING), CLEAN, found)
+
+
+def _absorbs(array: Array, level: Array, result: Array) -> Array:
+    """Where real data came through unchanged, as in `total += tile` on the last, ragged tile.
+
+    A broadcast operand, such as a mean, is not the data of any one lane.
+    """
+    pairs = zip(array.shape, array.strides, strict=True)
+    is_full = array.shape == result.shape and all(stride or size == 1 for size, stride in pairs)
+    return np.asarray((array == result) & (level == CLEAN) & (is_full and result.size > 1))
 
 
 def _differs(a: Array, b: Array) -> Array:

@@ -15,7 +15,7 @@ from shark_tk.lang.arguments import as_scalar_index
 from shark_tk.lang.builder import current_builder
 from shark_tk.lang.flow import carried, regions, running
 from shark_tk.lang.flow.functions import traceable
-from shark_tk.lang.flow.variables import Variable
+from shark_tk.lang.flow.variables import Variable, nonlocals_of
 from shark_tk.lang.signature import definition_of
 from shark_tk.lang.tile import Operand, Tile, as_tile, known_value
 
@@ -76,7 +76,7 @@ def for_loop(
                 variable.set(value)
             return []
 
-        loop(ops.For(), bounds, body, variables)
+        loop(ops.For(), bounds, body, [*variables, *nonlocals_of(function)])
         values = (variable.get() for variable in variables)
         return tuple(x if isinstance(x, tuple | list | dict) else as_tile(x) for x in values)
 

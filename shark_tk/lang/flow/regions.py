@@ -11,7 +11,7 @@ from shark_tk.ir import ops
 from shark_tk.ir.core import Region, Value
 from shark_tk.lang.builder import Scope, current_builder
 from shark_tk.lang.flow import carried
-from shark_tk.lang.flow.carried import ANYTHING, Firmness, Fixed, Layout, Lost, MismatchError
+from shark_tk.lang.flow.carried import ANYTHING, Firmness, Fixed, Layout, Lost, MismatchError, Slot
 from shark_tk.lang.flow.variables import PREFIX, RETURNED, Variable, jumps_taken, read, write
 from shark_tk.lang.tile import Tile, value_of
 
@@ -77,7 +77,7 @@ def trace_body(
     """Trace until the variables leave the body with the types that they entered with."""
     builder, entry = current_builder(), read(variables)
     layouts = [carried.map_leaves(carried.as_slot, taken) for taken in entry]
-    is_first = True
+    attempt = 0
     while True:
         counters = [Value(ops.INDEX) for _ in range(kind.leading()[1])]
         arguments = [Value(slot.type) for slot in carried.slots(layouts)]
@@ -87,8 +87,11 @@ def trace_body(
             before = read(variables)
             leading = body(*map(Tile, counters))
             after = read(variables)
-        joined = join_trip(variables, layouts, after)
-        if is_first:
+        grown = layouts
+        if attempt <= len(arguments):  # enough for a type to pass from each number to the next
+            grown = list(map(functools.partial(carried.map_leaves, _grow), layouts, entry, after))
+        joined = join_trip(variables, grown, after)
+        if not attempt:
             columns = zip(joined, entry, before, after, strict=True)
             joined = [carried.map_leaves(_keep_unchanged_number, *column) for column in columns]
         if joined == layouts:
@@ -98,7 +101,16 @@ def trace_body(
                     scope.region.yields = [*map(value_of, leading), *carried.pack(joined, after)]
                 return joined, scope.region
             joined = settled
-        layouts, is_first = joined, False
+        layouts, attempt = joined, attempt + 1
+
+
+def _grow(layout: Layout, entry: Layout, after: Layout) -> Layout:
+    """A number's type may widen again, once the numbers that it is computed from have theirs."""
+    old, new = layout, carried.as_slot(after)
+    if not (carried.is_unsettled(entry) and isinstance(old, Slot) and isinstance(new, Slot)):
+        return layout
+    is_typed = old.firmness is new.firmness is Firmness.TYPED
+    return new if is_typed and ops.broadcasts_to(old.type.shape, new.type.shape) else layout
 
 
 def _keep_unchanged_number(joined: Layout, entry: Layout, before: Layout, after: Layout) -> Layout:

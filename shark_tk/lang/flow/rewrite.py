@@ -26,7 +26,7 @@ def can_rewrite(node: Definition) -> bool:
     for part in syntax.walk_scope(body):
         if isinstance(part, ast.Yield | ast.YieldFrom | ast.Await | ast.TryStar):
             return False
-        if isinstance(part, ast.Name) and part.id in ("super", "locals", "eval", "exec"):
+        if isinstance(part, ast.Name) and part.id in ("locals", "eval", "exec"):
             return False
         jumps = ast.Return, ast.Break, ast.Continue
         if isinstance(part, ast.Try) and syntax.contains(part.finalbody, *jumps):
@@ -58,6 +58,8 @@ class _Function:
     globals: set[str]
     rebound_by_closures: set[str]
     stops: dict[ast.stmt, list[str]]
+    first_argument: str | None
+    updated_by_closures: set[syntax.Place]
 
     def declarations(self, *, is_nested: bool) -> list[ast.stmt]:
         # A nested function declares every variable, not only those that it assigns, so that
@@ -80,12 +82,14 @@ class _Rewriter(ast.NodeTransformer):
         nonlocals = {name for x in parts if isinstance(x, ast.Nonlocal) for name in x.names}
         globals_ = {name for x in parts if isinstance(x, ast.Global) for name in x.names}
         rebound = {n for x in ast.walk(node) if isinstance(x, ast.Nonlocal) for n in x.names}
-        arguments = {x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg)}
+        arguments = syntax.argument_names(node)
         own = syntax.assigned_names(node.body)
+        updated = syntax.updated_by_closures(node)
         jumps = JumpRemover()
         body = jumps.function_body(node, _runtime("NOT_RETURNED"))
         own = (own | syntax.assigned_names(body) | arguments) - nonlocals - globals_
-        function = _Function(own, nonlocals, globals_, rebound & own, jumps.stops)
+        first = next((x.arg for x in [*node.args.posonlyargs, *node.args.args]), None)
+        function = _Function(own, nonlocals, globals_, rebound & own, jumps.stops, first, updated)
         self._functions.append(function)
         # A bare annotation makes a name local without giving it a value.
         prologue = function.declarations(is_nested=False) + [
@@ -144,8 +148,18 @@ class _Rewriter(ast.NodeTransformer):
         node.test = placed(_call("asserted", self._test(node.test)), node.test)
         return node
 
+    def visit_Raise(self, node: ast.Raise) -> ast.AST:
+        self.generic_visit(node)
+        node.exc = node.exc and placed(_call("raised", node.exc), node.exc)
+        return node
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
+        if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args:
+            # Without arguments it reads its caller's frame, which may now be an arm's.
+            if self._functions and (first := self._functions[-1].first_argument):
+                node.args = [placed(load(name), node) for name in ("__class__", first)]
+            return node
         node.func = placed(_call("callee", node.func), node.func)
         return node
 
@@ -167,14 +181,15 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
+            test = _call("contains", node.left, *node.comparators)
+            return placed(test if isinstance(node.ops[0], ast.In) else _call("not_", test), node)
         if len(node.ops) == 1 or syntax.contains(node.comparators, ast.NamedExpr):
             return node
         links = []
         for op, right in zip(node.ops, node.comparators, strict=True):
-            test = ast.Lambda(
-                syntax.parameters("a", "b"), ast.Compare(load("a"), [op], [load("b")])
-            )
-            links.append(tuple_of([test, thunk(right)]))
+            link = ast.Compare(load("a"), [op], [load("b")])
+            links.append(tuple_of([ast.Lambda(syntax.parameters("a", "b"), link), thunk(right)]))
         return placed(_call("compare", node.left, *links), node)
 
     def _test(self, node: ast.expr) -> ast.expr:
@@ -213,8 +228,16 @@ class _Rewriter(ast.NodeTransformer):
 
     def _variables(self, nodes: Sequence[ast.AST]) -> ast.expr:
         assigned = self._assigned(nodes)
-        updated = syntax.subscripted_names(nodes) & self._functions[-1].own - assigned
-        return thunk(_call("locals_of", _mentioning(assigned), _mentioning(updated)))
+        # What belongs to the world outside the kernel is left to plain Python.
+        roots = set().union(*(function.own for function in self._functions)) - assigned
+        updated = syntax.updated_places(nodes) | self._functions[-1].updated_by_closures
+        places = []
+        for path, is_item in sorted(updated):
+            if path[0] in roots and not (is_item and (path, False) in updated):
+                owner = thunk(syntax.load_path(path if is_item else path[:-1]))
+                finder = "items_of" if is_item else "attribute_of"
+                places.append(_call(finder, ast.Constant(".".join(path)), owner))
+        return thunk(_call("variables_of", _mentioning(assigned), *places))
 
     def _defined_by(self, arm: list[ast.stmt]) -> ast.expr:
         names = self._assigned(arm)

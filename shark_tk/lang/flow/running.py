@@ -1,7 +1,7 @@
 """Runs loops and branches in the debugger, with the types that tracing would give them.
 
-The type of a Python number can depend on code that does not run, as in a loop of no trips. So
-the first time that a number passes through a loop or branch, that code is traced aside.
+The type of a variable can depend on code that does not run, as in a loop of no trips. So the first
+time that a number passes through a loop, or any value through a branch, that code is traced aside.
 """
 
 from __future__ import annotations
@@ -14,9 +14,10 @@ from shark_tk.ir.core import Value
 from shark_tk.lang.builder import Scope, current_builder
 from shark_tk.lang.debugger.executor import Executor
 from shark_tk.lang.flow import carried, regions
-from shark_tk.lang.flow.carried import Layout, Lost, Slot
+from shark_tk.lang.flow.carried import Fixed, Layout, Lost, Slot
 from shark_tk.lang.flow.regions import Arm, Body
-from shark_tk.lang.flow.variables import Variable, read, write
+from shark_tk.lang.flow.variables import Local, Variable, read, write
+from shark_tk.lang.symbols import Expr
 from shark_tk.lang.tile import Tile
 
 
@@ -36,15 +37,17 @@ def run_branch(
     layouts: list[Layout] = []
     for variable, before, taken in zip(variables, entry, after, strict=True):
         elsewhere = defined[1 - side]
-        if isinstance(before, Lost) and elsewhere is not None and variable.name not in elsewhere:
-            is_new = not isinstance(taken, Lost)
-            layouts.append(regions.only_one_path(variable, is_loop=False) if is_new else taken)
+        is_unset = isinstance(variable, Local) and isinstance(before, Lost)
+        is_set_here = not isinstance(taken, Lost)
+        if is_unset and elsewhere is not None and is_set_here != (variable.name in elsewhere):
+            layouts.append(regions.only_one_path(variable, is_loop=False))
         else:
             layouts.append(carried.map_leaves(carried.as_slot, taken))
     write(variables, entry)
-    layouts = _with_traced_types(
-        site, layouts, after, variables, lambda: regions.trace_arms(arms, variables)[0]
-    )
+    if carried.slots(layouts):  # the arm not taken may give another type, which is an error
+        layouts = _with_traced_types(
+            site, layouts, after, variables, lambda: regions.trace_arms(arms, variables)[0]
+        )
     layouts = [carried.settle(layout, carried.Firmness.NUMBER) for layout in layouts]
     with executor.inside(scope):
         values = carried.pack(layouts, after)
@@ -55,17 +58,15 @@ def run_loop(
     kind: ops.Loop, header: Sequence[Tile], body: Body, variables: Sequence[Variable]
 ) -> None:
     executor, site, entry = _executor(), _next_site(), read(variables)
-    layouts = _with_traced_types(
-        site,
-        [carried.map_leaves(carried.as_slot, taken) for taken in entry],
-        entry,
-        variables,
-        lambda: regions.trace_body(kind, body, variables)[0],
-    )
+    layouts = [carried.map_leaves(carried.as_slot, taken) for taken in entry]
+    if any(map(_needs_a_type, carried.leaves(entry))):
+        layouts = _with_traced_types(
+            site, layouts, entry, variables, lambda: regions.trace_body(kind, body, variables)[0]
+        )
     values = carried.pack(layouts, entry)
-    goes_on = [int(header[0])]
+    goes_on, unrolled = [int(header[0])], executor.iterations
     for counters in _trips(kind, header, goes_on):
-        scope = Scope(path=site)
+        scope, executor.iterations = Scope(path=site), unrolled  # a trace has just one trip
         with executor.inside(scope):
             write(variables, layouts, map(executor.copy_of, values))
             goes_on[:] = map(int, body(*map(Tile, counters)))
@@ -73,6 +74,9 @@ def run_loop(
         layouts = regions.join_trip(variables, layouts, after)
         with executor.inside(scope):
             values = carried.pack(layouts, after)
+    for position, variable in enumerate(variables):
+        if isinstance(layout := layouts[position], Lost) and not layout.message:  # after no trips
+            layouts[position] = regions.only_one_path(variable, is_loop=True)
     write(variables, [carried.settle(x) for x in layouts], map(executor.copy_of, values))
 
 
@@ -95,14 +99,12 @@ def _with_traced_types(
 ) -> list[Layout]:
     pairs = zip(variables, layouts, strict=True)
     layouts = [carried.settle(x) if variable.is_flag else x for variable, x in pairs]
-    if not any(map(carried.is_unsettled, carried.leaves(layouts))):
-        return layouts
     traced = _executor().rehearse(site, trace)
     if traced is None or len(traced) != len(layouts):
         return layouts
 
     def adopt(leaf: Layout, taken: Layout, known: Layout) -> Layout:
-        if not carried.is_unsettled(leaf):
+        if not (carried.is_unsettled(leaf) or _is_expression(taken)):
             return leaf
         return known if isinstance(known, Slot) else taken  # else it is the same on every path
 
@@ -111,6 +113,14 @@ def _with_traced_types(
         known if isinstance(known, Lost) else carried.map_leaves(adopt, layout, taken, known)
         for layout, taken, known in columns
     ]
+
+
+def _needs_a_type(leaf: Layout) -> bool:
+    return carried.is_unsettled(leaf) or _is_expression(leaf)
+
+
+def _is_expression(leaf: Layout) -> bool:
+    return isinstance(leaf, Fixed) and isinstance(leaf.value, Expr)
 
 
 def _next_site() -> Hashable:

@@ -8,10 +8,13 @@ import copy
 import dis
 import functools
 import linecache
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, TypeAlias
+
+from shark_tk.lang.flow.syntax import copy_tree
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
@@ -22,7 +25,7 @@ def find_definition(code: CodeType, module_globals: dict[str, Any]) -> Definitio
         source = "".join(linecache.getlines(code.co_filename, module_globals))
         for node in _definitions(source).get((code.co_name, code.co_firstlineno), []):
             if _is_source_of(node, code):
-                return copy.deepcopy(node)
+                return copy_tree(node)  # type: ignore[no-any-return]
         linecache.checkcache(code.co_filename)  # the module may have been reloaded
     return None
 
@@ -38,16 +41,22 @@ def compile_definition(node: Definition, like: CodeType, extra: Sequence[str] = 
         inner = node
     else:
         inner = ast.Expr(node)
-    module = ast.parse(f"def wrapper({', '.join([*like.co_freevars, *extra])}): pass")
-    wrapper = module.body[0]
-    assert isinstance(wrapper, ast.FunctionDef)
-    wrapper.body = [inner]
+    # A class of the original's name gives `self.__private` and `super()` their meaning.
+    classes = re.findall(r"(\w+)\.(?!<locals>)", like.co_qualname)
+    scopes = [f"def wrapper({', '.join([*like.co_freevars, *extra])}):"]
+    # The underscore, which mangling ignores, keeps that class from hiding the real one.
+    scopes += [f" class _{name}:" for name in classes[-1:]]
+    module = ast.parse("\n".join([*scopes, "  pass"]))
+    innermost: Any = module
+    for _ in scopes:
+        innermost = innermost.body[0]
+    innermost.body = [inner]
     flags = like.co_flags & __future__.annotations.compiler_flag
     with warnings.catch_warnings(action="ignore"):  # Python gave them when it first read the file
         code: CodeType = compile(
             ast.fix_missing_locations(module), like.co_filename, "exec", flags, dont_inherit=True
         )
-    for _ in range(2):
+    for _ in range(len(scopes) + 1):
         (code,) = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
 
@@ -58,6 +67,11 @@ def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from instructions_of(constant)
+
+
+@functools.lru_cache(maxsize=1024)
+def assigned_cells(code: CodeType) -> frozenset[str]:
+    return frozenset(x.argval for x in instructions_of(code) if x.opname == "STORE_DEREF")
 
 
 @functools.lru_cache(maxsize=32)
@@ -98,18 +112,19 @@ def _is_source_of(node: Definition, code: CodeType) -> bool:
     return _fingerprint(candidate, skipped) == _fingerprint(code, skipped)
 
 
-def _fingerprint(code: CodeType, skipped: set[int]) -> set[tuple[int, str]]:
-    """The names, numbers and operators on each line. Whole bytecode varies with its context."""
+def _fingerprint(code: CodeType, skipped: set[int]) -> set[tuple[int, int | None, str]]:
+    """The names, numbers and operators, and where they stand. Bytecode varies with its context."""
     marks = set()
     for instruction in instructions_of(code):
         name, value = instruction.opname, instruction.argval
-        line = instruction.positions.lineno if instruction.positions else None
+        line, _, column, _ = instruction.positions or (None,) * 4
         is_name = name.startswith(("LOAD_", "STORE_")) and "CONST" not in name
         if line is None or line in skipped or name == "LOAD_CLOSURE":
             continue
         if name in ("BINARY_OP", "COMPARE_OP"):
-            marks.add((line, instruction.argrepr))
+            marks.add((line, column, instruction.argrepr))
         elif is_name or ("CONST" in name and isinstance(value, int | float)):
             parts = value if isinstance(value, tuple) else (value,)
-            marks.update((line, repr(part)) for part in parts if part is not None)
+            column = None if name in ("LOAD_ATTR", "LOAD_METHOD") else column
+            marks.update((line, column, repr(part)) for part in parts if part is not None)
     return marks

@@ -7,24 +7,32 @@ from __future__ import annotations
 
 import builtins
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
+from types import BuiltinFunctionType
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from shark_tk.errors import BadTypeError
 from shark_tk.ir import dtypes, ops
 from shark_tk.lang import pointwise
+from shark_tk.lang.advice import refuse_function
+from shark_tk.lang.arguments import as_sequence
 from shark_tk.lang.builder import active_builder, current_builder
 from shark_tk.lang.flow import functions, loops, regions, running
 from shark_tk.lang.flow.carried import ANYTHING as NOT_RETURNED
 from shark_tk.lang.flow.regions import Arm
-from shark_tk.lang.flow.variables import Variable, locals_of
+from shark_tk.lang.flow.variables import Variable, attribute_of, items_of, variables_of
 from shark_tk.lang.symbols import Expr
 from shark_tk.lang.tile import Tile, as_tile, cast, known_value, require_scalar_condition
 
-__all__ = ["NOT_RETURNED", "locals_of"]
+__all__ = ["NOT_RETURNED", "attribute_of", "items_of", "variables_of"]
 
 Thunk: TypeAlias = Callable[[], Any]
 Variables: TypeAlias = Callable[[], list[Variable]]  # gathered only if a region is built
+
+_ARRAY_MAKERS = np.arange, np.empty, np.full, np.ones, np.zeros
 
 
 def _is_traced(value: object) -> bool:
@@ -88,6 +96,12 @@ def compare(left: Any, *links: tuple[Callable[[Any, Any], Any], Thunk]) -> Any:
     return and_(result, lambda: compare(right, *rest)) if rest else result
 
 
+def contains(item: Any, container: Any) -> Any:
+    if _is_traced(item) and isinstance(container, tuple | list | set | builtins.range):
+        return _quantified(any, (item == other for other in container))
+    return item in container
+
+
 def asserted(test: Any) -> bool:
     condition = _decided(test)
     if isinstance(condition, bool):
@@ -99,6 +113,21 @@ def asserted(test: Any) -> bool:
             "the decorator, or put the assertion under `if tk.DEBUG:`."
         )
     return builder.is_rehearsing or bool(int(condition))
+
+
+def raised(error: Any) -> Any:
+    """An exception may be a check of Python values, so it stays what it is, with a note."""
+    builder = active_builder()
+    if builder is None or builder.is_running or len(builder.scopes) == 1:
+        return error
+    error = error() if isinstance(error, type) else error
+    if isinstance(error, BaseException):
+        error.add_note(
+            "This was raised while tracing, which runs both sides of a traced `if` and the body "
+            "of every loop. A compiled kernel cannot raise: check symbols with `requires=` on the "
+            "decorator, or put the check under `if tk.DEBUG:`."
+        )
+    return error
 
 
 def for_(iterable: Any, body: Callable[[Any], None], variables: Variables, stops: Thunk) -> None:
@@ -117,6 +146,7 @@ def while_(test: Thunk, body: Arm, variables: Variables, stops: Thunk) -> None:
 
     # Trips are unrolled until the test is traced, as after a traced `break` in `while True`.
     while (condition := goes_on()) is True:
+        _count_unrolled()
         _iterate(body)
     if condition is not False:
         loops.loop(
@@ -129,10 +159,15 @@ def _unroll(
 ) -> None:
     stopped: Any = False
     for item in items:
+        _count_unrolled()
         if_(stopped, (lambda: None, functools.partial(_iterate, body, item)), variables)
-        stopped = _decided(_any_set(stops))
-        if stopped is True or (stopped is not False and _is_running() and int(stopped)):
+        if (stopped := _decided(_any_set(stops))) is True:
             return
+
+
+def _count_unrolled() -> None:
+    if builder := active_builder():
+        builder.count_iteration()
 
 
 def _loop_with_exit(
@@ -154,7 +189,6 @@ def _iterate(body: Callable[..., None], *item: Any) -> Any:
     builder = active_builder()
     if builder is None:
         return body(*item)
-    builder.count_iteration()
     outer, builder.after_iteration = builder.after_iteration, []
     try:
         body(*item)
@@ -170,16 +204,20 @@ def _any_set(stops: Thunk) -> Any:
     return any(flag is True for flag in flags) or functools.reduce(lambda a, b: b | a, flags, False)
 
 
-def _is_running() -> bool:
-    return current_builder().is_running
-
-
 def callee(function: Any) -> Any:
     """What a call in a rewritten function really calls."""
     if function is builtins.range:
         return _range
     if function is builtins.min or function is builtins.max:
         return functools.partial(_extreme, function)
+    if function is builtins.any or function is builtins.all:
+        return functools.partial(_quantified, function)
+    if function is builtins.map or function is functools.reduce:
+        return lambda applied, *args, **options: function(callee(applied), *args, **options)
+    if type(function) is BuiltinFunctionType and function.__self__ is math:
+        return functools.partial(_on_numbers, "math", function)
+    if any(function is maker for maker in _ARRAY_MAKERS):
+        return functools.partial(_on_numbers, "np", function)
     if function is builtins.bool:
         return lambda value=False: _decided(value)
     if function is builtins.print or function is builtins.breakpoint:
@@ -190,6 +228,28 @@ def callee(function: Any) -> Any:
 
 def _range(*bounds: Any) -> Any:
     return loops.range(*bounds) if any(map(_is_traced, bounds)) else builtins.range(*bounds)
+
+
+def _quantified(function: Callable[..., Any], items: Iterable[Any]) -> Any:
+    """`any` or `all`. After a traced item, the rest are evaluated whatever its value."""
+    decisive = function is any
+    result: Any = not decisive
+    for item in items:
+        condition = _decided(item)
+        if condition is decisive:
+            return decisive
+        if isinstance(condition, Tile):
+            result = result | condition if decisive else result & condition
+    return result
+
+
+def _on_numbers(library: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """The debugger could run these on traced values, but the same kernel would not compile."""
+    if function is not math.prod:
+        items = (x for arg in args for x in as_sequence(arg))
+        if any(_is_traced(x) and known_value(as_tile(x)) is None for x in items):
+            refuse_function(library, function.__name__)
+    return function(*args, **options)
 
 
 def _extreme(function: Callable[..., Any], *args: Any, **options: Any) -> Any:

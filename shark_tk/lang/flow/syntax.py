@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+import copy
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 Node = TypeVar("Node", bound=ast.AST)
+Path: TypeAlias = tuple[str, ...]  # a dotted name
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
@@ -40,17 +42,56 @@ def assigned_names(nodes: Iterable[ast.AST]) -> set[str]:
     return {name for name in names if name}
 
 
-def subscripted_names(nodes: Iterable[ast.AST]) -> set[str]:
-    """Each `name` in an assignment to `name[...]`."""
-    names = set()
+class Place(NamedTuple):
+    """An assignment to `a.b`, or to an item `a.b[...]`."""
+
+    path: Path
+    is_item: bool
+
+
+def updated_places(nodes: Iterable[ast.AST]) -> set[Place]:
+    places = set()
     for node in walk_scope(nodes):
-        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-            base = node.value
+        if isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            base: ast.expr = node
             while isinstance(base, ast.Subscript):
                 base = base.value
-            if isinstance(base, ast.Name):
-                names.add(base.id)
-    return names
+            if path := _path_of(base):
+                places.add(Place(path, base is not node))
+    return places
+
+
+def updated_by_closures(function: ast.FunctionDef) -> set[Place]:
+    """What the functions nested in one update, through names that are not their own."""
+    places = set()
+    for node in walk_scope(function.body):
+        if isinstance(node, ast.FunctionDef):
+            own = assigned_names(node.body) | argument_names(node)
+            found = updated_places(node.body) | updated_by_closures(node)
+            places |= {place for place in found if place.path[0] not in own}
+    return places
+
+
+def argument_names(function: ast.FunctionDef) -> set[str]:
+    return {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+
+
+def _path_of(node: ast.expr) -> Path:
+    if isinstance(node, ast.Attribute) and (owner := _path_of(node.value)):
+        return *owner, node.attr
+    return (node.id,) if isinstance(node, ast.Name) else ()
+
+
+def copy_tree(node: Any) -> Any:
+    """Like `copy.deepcopy`, which is slower and runs out of stack on a sum of 200 terms."""
+    if isinstance(node, list):
+        return list(map(copy_tree, node))
+    if not isinstance(node, ast.AST):
+        return node
+    result = copy.copy(node)
+    for name, value in ast.iter_fields(node):
+        setattr(result, name, copy_tree(value))
+    return result
 
 
 def contains(nodes: Iterable[ast.AST], *kinds: type[ast.AST]) -> bool:
@@ -70,6 +111,11 @@ def placed(node: Node, at: ast.AST) -> Node:
 
 def load(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
+
+
+def load_path(path: Path) -> ast.expr:
+    *owner, last = path
+    return ast.Attribute(load_path(tuple(owner)), last, ast.Load()) if owner else load(last)
 
 
 def assign(name: str, value: ast.expr | bool, at: ast.AST) -> ast.stmt:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
-from types import CellType
+from types import CellType, FunctionType
 from typing import Any
 
-from shark_tk.errors import BadValueError
+from shark_tk.errors import BadVariableError
 from shark_tk.ir.core import Value
 from shark_tk.lang.builder import current_builder
 from shark_tk.lang.flow import carried
 from shark_tk.lang.flow.carried import Fixed, Layout, Lost
+from shark_tk.lang.flow.source import assigned_cells
+from shark_tk.lang.operators import Operators
 
 # The variables that stand in for `return`, `break` and `continue`.
 PREFIX = "_tk_"
@@ -38,7 +42,7 @@ class Variable:
         self.value = value
 
     def lose(self, message: str) -> None:
-        raise BadValueError(message)
+        raise BadVariableError(message)
 
 
 class Local(Variable):
@@ -69,8 +73,8 @@ class Item(Variable):
     """An entry of a list or dict that is updated in place, as in `sums[j] += x`."""
 
     def __init__(self, name: str, container: Any, key: Any) -> None:
-        super().__init__(f"`{name}[{key!r}]`")
-        self.name, self._container, self._key = name, container, key
+        super().__init__(f"`{name}`")
+        self._container, self._key = container, key
 
     def get(self) -> Any:
         return self._container[self._key]
@@ -79,19 +83,68 @@ class Item(Variable):
         self._container[self._key] = value
 
 
-def locals_of(assigned: Callable[[], Any], updated: Callable[[], Any]) -> list[Variable]:
-    """The variables that two functions mention: those rebound, and those subscripted."""
-    variables: list[Variable] = [*_cells(assigned)]
-    for local in _cells(updated):
-        container = local.get()
-        if isinstance(container, list | dict):
-            keys = range(len(container)) if isinstance(container, list) else container
-            variables += [Item(local.name, container, key) for key in keys]
-    return variables
+class Attribute(Variable):
+    """An attribute that is assigned, as in `self.total += x`."""
+
+    def __init__(self, name: str, owner: Any) -> None:
+        super().__init__(f"`{name}`")
+        self._owner, self._attribute = owner, name.rpartition(".")[2]
+
+    def get(self) -> Any:
+        owner, message = current_builder().lost.get(self._attribute, (None, ""))
+        return getattr(self._owner, self._attribute, Lost(message if owner is self._owner else ""))
+
+    def set(self, value: Any) -> None:
+        setattr(self._owner, self._attribute, value)
+
+    def lose(self, message: str) -> None:
+        if message:
+            current_builder().lost[self._attribute] = self._owner, message
+        with contextlib.suppress(AttributeError):
+            delattr(self._owner, self._attribute)
+        if hasattr(self._owner, self._attribute):  # the class's value would be read silently
+            super().lose(message)
 
 
-def _cells(function: Any) -> list[Local]:
-    return list(map(Local, function.__code__.co_freevars, function.__closure__ or ()))
+def variables_of(assigned: Any, *places: list[Variable]) -> list[Variable]:
+    """The variables that the function `assigned` mentions, and those of `places`."""
+    cells = map(Local, assigned.__code__.co_freevars, assigned.__closure__ or ())
+    return [*cells, *itertools.chain(*places)]
+
+
+def items_of(name: str, find: Callable[[], Any]) -> list[Variable]:
+    """The entries of a list or dict, and of those nested in it."""
+    return _items(name, _found(find))
+
+
+def attribute_of(name: str, find_owner: Callable[[], Any]) -> list[Variable]:
+    owner = _found(find_owner)
+    return [] if owner is None or isinstance(owner, Operators) else [Attribute(name, owner)]
+
+
+def nonlocals_of(function: Any) -> list[Variable]:
+    """The variables of enclosing functions that a function assigns."""
+    if not isinstance(function, FunctionType):
+        return []
+    assigned = assigned_cells(function.__code__)
+    return [variable for variable in variables_of(function) if variable.name in assigned]
+
+
+def _found(find: Callable[[], Any]) -> Any:
+    try:
+        return find()
+    except (NameError, AttributeError):  # the code that uses it will say so, if it runs
+        return None
+
+
+def _items(name: str, container: Any) -> list[Variable]:
+    if not isinstance(container, list | dict):
+        return []
+    items: list[Variable] = []
+    for key in range(len(container)) if isinstance(container, list) else container:
+        entry = f"{name}[{key!r}]"
+        items += _items(entry, container[key]) or [Item(entry, container, key)]
+    return items
 
 
 def read(variables: Sequence[Variable]) -> list[Layout]:
