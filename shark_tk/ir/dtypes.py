@@ -132,7 +132,7 @@ def convert(array: Array, dtype: DType) -> Array:
         if dtype is i4:
             array = np.asarray(array.astype(np.int8) << np.int8(4) >> np.int8(4))
         if is_narrow_float(dtype) and array.dtype != np.float32:
-            array = _round_to_odd_f32(array.astype(np.float64))
+            array = _round_to_odd_f32(_round_to_odd_f64(array))
         return array.astype(dtype.numpy)
 
 
@@ -142,8 +142,8 @@ def round_number(value: Number, dtype: DType) -> Number:
         return value != 0
     if dtype.is_integer and isinstance(value, int):
         return wrap_integer(int(value), dtype)
-    exact = isinstance(value, int) and -(1 << 63) <= value < 1 << 63
-    rounded = convert(np.array(value, np.int64 if exact else np.float64), dtype)
+    exact = isinstance(value, int) and -(1 << 63) <= value < 1 << 64
+    rounded = convert(np.array(value, None if exact else np.float64), dtype)
     return float(rounded) if dtype.is_float else int(rounded)
 
 
@@ -153,6 +153,15 @@ def _saturate(array: Array, dtype: DType) -> Array:
     too_high = array >= float(greatest + 1)
     inside = np.where(too_high | np.isnan(array), 0, np.maximum(array, float(least)))
     return np.where(too_high, np.array(greatest, wide), inside.astype(wide))
+
+
+def _round_to_odd_f64(array: Array) -> Array:
+    """Only 64-bit integers can be inexact. Their low 11 bits are folded into the next."""
+    nearest = array.astype(np.float64)
+    if array.dtype.kind not in "iu" or array.itemsize < 8:
+        return nearest
+    odd = (array | (array & 0x7FF) + 0x7FF) >> 11 << 11
+    return np.where(np.abs(nearest) < 2.0**53, nearest, odd.astype(np.float64))
 
 
 def _round_to_odd_f32(array: Array) -> Array:

@@ -61,7 +61,16 @@ def _fma(a: Array, b: Array, c: Array) -> Array:
 
     if a.dtype == np.float64:
         return np.asarray(np.vectorize(exactly, otypes=[np.float64])(a, b, c))
-    return _in_f64(lambda x, y, z: x * y + z)(a, b, c)
+    return _in_f64(lambda x, y, z: _sum_rounded_to_odd(x * y, z))(a, b, c)
+
+
+def _sum_rounded_to_odd(a: Array, b: Array) -> Array:
+    """An f64 that rounds to f32 as the exact sum would: where inexact, its last bit is set."""
+    total = np.asarray(a + b)
+    from_b = total - a
+    error = (a - (total - from_b)) + (b - from_b)
+    must_move = np.isfinite(total) & (error != 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(must_move, np.nextafter(total, np.copysign(np.inf, error)), total)
 
 
 def _math(name: str, function: Callable[..., Any], cost: int) -> Function:
@@ -77,9 +86,9 @@ FUNCTIONS: dict[str, Function] = {
     "sub": Function("-", 2, Domain.NUMBER, np.subtract),
     "mul": Function("*", 2, Domain.ANY, np.multiply),
     "div": Function("/", 2, Domain.FLOAT, np.divide, cost=10),
-    "floordiv": Function("//", 2, Domain.NUMBER, np.floor_divide, cost=20),
-    "mod": Function("%", 2, Domain.NUMBER, np.mod, cost=20),
-    "pow": Function("**", 2, Domain.NUMBER, _power, cost=80),
+    "floordiv": Function("//", 2, Domain.NUMBER, np.floor_divide, cost=60),
+    "mod": Function("%", 2, Domain.NUMBER, np.mod, cost=40),
+    "pow": Function("**", 2, Domain.NUMBER, _power, cost=100),
     "neg": Function("-", 1, Domain.NUMBER, np.negative),
     "abs": Function("abs", 1, Domain.ANY, np.abs),
     "and": Function("&", 2, Domain.BITS, np.bitwise_and),
@@ -101,13 +110,13 @@ FUNCTIONS: dict[str, Function] = {
     "ceil": Function("tkl.ceil", 1, Domain.FLOAT, np.ceil),
     "sqrt": _math("sqrt", np.sqrt, 10),
     "rsqrt": _math("rsqrt", lambda x: 1 / np.sqrt(x), 20),
-    "exp": _math("exp", np.exp, 15),
-    "exp2": _math("exp2", np.exp2, 15),
+    "exp": _math("exp", np.exp, 12),
+    "exp2": _math("exp2", np.exp2, 10),
     "log": _math("log", np.log, 25),
     "log2": _math("log2", np.log2, 25),
-    "log1p": _math("log1p", np.log1p, 30),
-    "sin": _math("sin", np.sin, 30),
-    "cos": _math("cos", np.cos, 30),
-    "tanh": _math("tanh", np.tanh, 30),
-    "erf": _math("erf", np.vectorize(math.erf, otypes=[np.float64]), 30),
+    "log1p": _math("log1p", np.log1p, 40),
+    "sin": _math("sin", np.sin, 25),
+    "cos": _math("cos", np.cos, 25),
+    "tanh": _math("tanh", np.tanh, 22),
+    "erf": _math("erf", np.vectorize(math.erf, otypes=[np.float64]), 24),
 }

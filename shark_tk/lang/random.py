@@ -33,7 +33,7 @@ def _unit(word: Tile) -> Tile:
 
 def _halves(value: Operand, what: str) -> tuple[Tile, Tile]:
     operand = as_operand(value)
-    if isinstance(operand, int) and operand < 0:
+    if isinstance(operand, int) and -(1 << 63) <= operand < 0:
         operand += 1 << 64
     if isinstance(operand, float) or (isinstance(operand, Tile) and not operand.dtype.is_integer):
         raise BadTypeError(f"the {what} of a random number must be an integer, but got {value!r}")

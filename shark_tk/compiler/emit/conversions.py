@@ -46,6 +46,9 @@ def _to_f32_for_rounding(x: Num, dtype: DType) -> Num:
     is_safe = not x.dtype.is_float and (x.dtype.bits <= 16 or dtype is not dtypes.bf16)
     if x.dtype is f32 or is_safe:  # integers too large for f32 overflow the narrow type anyway
         return x.to(f32)
+    if x.dtype.is_integer and x.dtype.bits == 64:  # f64 would round too, so the same goes for it
+        is_exact = abs(x.to(f64)) < 2.0**53
+        x = select(is_exact, x, (x | (x & 0x7FF) + 0x7FF) >> 11 << 11)
     wide = x.to(f64)
     nearest = wide.to(f32)
     back = nearest.to(f64)

@@ -1,0 +1,61 @@
+"""Atomic updates on every dtype that a buffer can have."""
+
+import numpy as np
+import pytest
+
+import shark_tk.lang as tkl
+from tests.numerics.checking import DTYPES, launch, operand_pairs
+
+STORED = [dtype for dtype in DTYPES if dtype is not tkl.i4]
+UPDATES = [(tkl.atomic_add, np.add), (tkl.atomic_max, np.maximum), (tkl.atomic_min, np.minimum)]
+
+
+def comparable(x):
+    """NumPy's assertions do not know that NaN is special in ml_dtypes' types."""
+    return x if x.dtype.kind in "biu" else x.astype(np.float64)
+
+
+@pytest.mark.parametrize(("atomic", "reference"), UPDATES, ids=["add", "max", "min"])
+@np.errstate(all="ignore")
+def test_each_dtype_combines_and_returns_the_old_value(mode, atomic, reference):
+    pairs = [operand_pairs(dtype) for dtype in STORED]
+    rows = [np.stack([a, b]) for a, b in pairs]
+
+    def body(*buffers):
+        for buffer in buffers:
+            buffer[1, :] = atomic(buffer, tkl.s_[0, :], buffer[1, :])
+
+    launch(body, [], rows)
+    for dtype, (a, b), (new, old) in zip(STORED, pairs, rows, strict=True):
+        np.testing.assert_array_equal(comparable(new), comparable(reference(a, b)), dtype.name)
+        np.testing.assert_array_equal(old.view(np.uint8), a.view(np.uint8), dtype.name)
+
+
+def test_no_update_is_lost_among_programs(mode):
+    """Neighbouring narrow elements share a word, and every program hits each one several times."""
+    programs = 20_000 if mode == "compiled" else 20
+    dtypes = np.uint8, np.int16, np.int32, np.uint64, np.float32, np.float64
+    counts = [np.zeros(3, dtype) for dtype in dtypes]
+    counter, tickets = np.zeros(1, np.int64), np.zeros(programs, np.int64)
+
+    def body(counter, tickets, *counts):
+        tickets[tkl.program_id(0)] = tkl.atomic_add(counter, 0, 1)
+        for buffer in counts:
+            tkl.atomic_add(buffer, tkl.arange(7) % 3, 1)
+
+    launch(body, [], [counter, tickets, *counts], programs)
+    np.testing.assert_array_equal(np.sort(tickets), np.arange(programs))
+    for count in counts:
+        np.testing.assert_array_equal(count, (np.array([3, 2, 2]) * programs).astype(count.dtype))
+
+
+def test_a_masked_or_out_of_range_update_is_dropped(mode):
+    indices = np.array([0, 1, -1, 3, 2, 1 << 40])
+    memory, old = np.array([9, 10, 20, 30, 9], np.float32), np.full(6, -1, np.float32)
+
+    def body(indices, totals, old):
+        old[:] = tkl.atomic_add(totals, indices[:], 0.5, where=indices[:] != 1)
+
+    launch(body, [indices], [memory[1:4], old])
+    np.testing.assert_array_equal(memory, [9, 10.5, 20, 30.5, 9])
+    np.testing.assert_array_equal(old, [10, 0, 0, 0, 30, 0])
