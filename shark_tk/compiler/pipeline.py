@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import importlib.metadata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shark_tk.compiler import iree_compiler
-from shark_tk.compiler.cpu.layout import Layout, choose_layout
 from shark_tk.compiler.dump import Dump, is_dumping
+from shark_tk.compiler.locking import ProcessLock
 from shark_tk.compiler.passes.accumulate import fuse_accumulators
 from shark_tk.compiler.passes.branches import sink_branch_results
 from shark_tk.compiler.passes.dead_code import remove_dead_code
@@ -20,10 +19,6 @@ from shark_tk.compiler.passes.deduplicate import deduplicate
 from shark_tk.compiler.passes.hoist import hoist_invariants
 from shark_tk.compiler.passes.roles import implicit_constants
 from shark_tk.compiler.passes.specialize import specialize
-from shark_tk.compiler.plan.merging import merge_nests
-from shark_tk.compiler.plan.planner import make_plan
-from shark_tk.compiler.plan.printer import print_plan
-from shark_tk.compiler.plan.statements import Plan
 from shark_tk.compiler.signature import check_dispatch_limits
 from shark_tk.compiler.targets import Target
 from shark_tk.ir.core import Program
@@ -32,7 +27,11 @@ from shark_tk.ir.symbolic import Symbol
 from shark_tk.ir.verifier import verify
 
 if TYPE_CHECKING:
+    from shark_tk.compiler.cpu.layout import Layout
     from shark_tk.compiler.emit.module import Entry
+    from shark_tk.compiler.plan.statements import Plan
+
+_GENERATING = ProcessLock()  # the plan's interned nodes are shared by all threads
 
 SIMPLIFICATIONS = (
     deduplicate,
@@ -93,6 +92,11 @@ class Compilation:
         return self._test_ir
 
     def _plan(self) -> tuple[Plan, Layout]:
+        from shark_tk.compiler.cpu.layout import choose_layout
+        from shark_tk.compiler.plan.merging import merge_nests
+        from shark_tk.compiler.plan.planner import make_plan
+        from shark_tk.compiler.plan.printer import print_plan
+
         if self._planned is None:
             plan = make_plan(self.program)
             merge_nests(plan)
@@ -101,7 +105,11 @@ class Compilation:
         return self._planned
 
     def _emit(self, entry: Entry) -> str:
-        # Imported here, so that a launch from a warm cache never loads IREE's compiler.
+        with _GENERATING:
+            return self._generate(entry)
+
+    def _generate(self, entry: Entry) -> str:
+        # The later stages are imported where used: a launch from a warm cache needs none of them.
         from shark_tk.compiler.cpu.program import CpuBackend
         from shark_tk.compiler.emit.module import InvalidModuleError, emit_module
 
@@ -121,4 +129,4 @@ def _toolchain() -> str:
     digest = hashlib.sha256()
     for path in sorted([*package.glob("compiler/**/*.py"), *package.glob("ir/*.py")]):
         digest.update(path.read_bytes())
-    return f"{importlib.metadata.version('iree-base-compiler')} {digest.hexdigest()}"
+    return f"{iree_compiler.version()} {digest.hexdigest()}"

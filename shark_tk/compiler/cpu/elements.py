@@ -4,39 +4,36 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from shark_tk.compiler.cpu.layout import Layout
+from shark_tk.compiler.cpu.lanes import LaneEvaluator
+from shark_tk.compiler.cpu.layout import CACHE_LINE, Layout, Panels
 from shark_tk.compiler.cpu.memory import Memories
+from shark_tk.compiler.cpu.prefetch import Stream
 from shark_tk.compiler.emit import control
 from shark_tk.compiler.emit.evaluator import Evaluator
 from shark_tk.compiler.emit.numbers import Num, constant
 from shark_tk.compiler.plan import indices
-from shark_tk.compiler.plan.nodes import Axis, Cached, Element, Node, Read, Var
+from shark_tk.compiler.plan.nodes import Cached, Element, Node, Read, Slot, Var
 from shark_tk.compiler.plan.statements import Place, Write
 
 
-class Lanes(NamedTuple):
-    """The vector in hand covers `width` steps of `axis` from `start`."""
+class _Piece(NamedTuple):
+    """One access for some of the lanes: contiguous from a scalar address, or else scattered."""
 
-    axis: Axis
-    width: int
-    start: Num
-    mask: Num | None  # which lanes are within the axis's extent
+    address: Num
+    lanes: range  # in the order that they lie in memory
+
+    def of(self, value: Num) -> Num:
+        is_whole = not value.lanes or self.lanes == range(value.lanes)
+        return value if is_whole else value.shuffle(self.lanes)
 
 
-class ElementEmitter(Evaluator):
+class ElementEmitter(LaneEvaluator):
     def __init__(self, layout: Layout, memories: Memories) -> None:
         super().__init__()
         self.layout, self.memories = layout, memories
-        self.lanes: Lanes | None = None
-        self.assumed: frozenset[Node] = frozenset()  # guards that are known to hold here
-
-    def width_of(self, nodes: Iterable[Node]) -> int:
-        """The lanes of anything that depends on these nodes."""
-        lanes = self.lanes
-        return lanes.width if lanes and any(lanes.axis in node.axes for node in nodes) else 0
 
     def inputs(self, node: Node) -> Sequence[Node]:
         if isinstance(node, Read):
@@ -45,70 +42,65 @@ class ElementEmitter(Evaluator):
 
     def compute(self, node: Node) -> Num:
         if isinstance(node, Read):
-            return self._read(node.element, self.value(node.pad))
+            read = self._read_vector if self.width_of([node]) else self._read_scalar
+            return read(node.element, self.value(node.pad))
         return self._cached(node) if isinstance(node, Cached) else super().compute(node)
 
     def write(self, step: Write) -> None:
+        value = self.value(step.value)
         if step.atomically is None:
-            return self.assign(step.target, self.value(step.value))
+            self.assign(step.target, value)
+            return
         assert isinstance(step.target, Element)
-        memory, combine, value = step.target.memory, step.atomically, self.value(step.value)
-        address = self.value(self.layout.address(step.target))
-        condition = _all(self.values(self._guards(step.target)))
-        nothing = constant(0, memory.dtype)
-
-        def update() -> list[Num]:
-            return [self.memories.update(memory, address, combine, value)]
-
-        (old,) = (
-            update()
-            if condition is None
-            else control.branch(condition, [nothing], update, lambda: [nothing])
-        )
-        return self.assign(step.old, old) if step.old else None
+        memory, address = step.target.memory, self.value(self.layout.address(step.target))
+        update = functools.partial(self.memories.update, memory, address, step.atomically, value)
+        old = control.choose(self._condition(step.target), update, constant(0, memory.dtype))
+        if step.old:
+            self.assign(step.old, old)
 
     def assign(self, place: Place, value: Num) -> None:
         if isinstance(place, Var):
             self.variables[place] = value
             return
-        width = self.lanes.width if self.lanes else 0
         guards = self.values(self._guards(place))
-        mask = self._mask([guard for guard in guards if guard.lanes], width)
-        address, stride = self._start(place, width)
-        value = value.broadcast(width)
-        if stride == 0:  # every lane writes the same element
-            address = address.broadcast(width)
-        elif stride == -1:
-            value, mask = _reversed(value), None if mask is None else _reversed(mask)
-        uniform = _all([guard for guard in guards if not guard.lanes])
-        control.when(uniform, lambda: self.memories.store(place.memory, address, value, mask))
+        mask = self._mask([guard for guard in guards if guard.lanes])
+        vector = value.broadcast(self.lanes.width if self.lanes else 0)
+        pieces = self._pieces(place)
 
-    def _read(self, element: Element, pad: Num) -> Num:
-        guards = self.values(self._guards(element))
-        width = self.width_of(element.indices)
-        address, stride = self._start(element, width)
-        if width and stride != 0:
-            mask = self._mask(guards, width)
-            if stride != -1:
-                return self.memories.load(element.memory, address, width, mask, pad)
-            backward = None if mask is None else _reversed(mask.broadcast(width))
-            return _reversed(
-                self.memories.load(element.memory, address, width, backward, _reversed(pad))
+        def store() -> None:
+            for piece in pieces:
+                part = None if mask is None else piece.of(mask)
+                self.memories.store(place.memory, piece.address, piece.of(vector), part)
+
+        # A branch, because a store with every lane masked off can be very slow on an absent page.
+        control.when(_all([guard for guard in guards if not guard.lanes]), store)
+
+    def prefetch(self, stream: Stream) -> None:
+        """The lines that match the vector in hand."""
+        assert self.lanes
+        ahead = Evaluator()
+        ahead.variables = self.variables
+        ahead.bind(stream.counter, self.value(stream.counter) + stream.step)
+        ahead.bind(stream.run, self.lanes.start)
+        memory, address = stream.element.memory, self.layout.address(stream.element)
+        start = self.memories.at(memory, ahead.value(address))
+        for lane in range(0, self.lanes.width, CACHE_LINE // memory.dtype.itemsize):
+            start.moved(lane).prefetch()
+
+    def _read_scalar(self, element: Element, pad: Num) -> Num:
+        address = self.value(self.layout.address(element))
+        load = functools.partial(self.memories.load, element.memory, address, 0)
+        return control.choose(self._condition(element), load, pad)
+
+    def _read_vector(self, element: Element, pad: Num) -> Num:
+        mask, vectors = self._mask(self.values(self._guards(element))), []
+        for piece in self._pieces(element):
+            part = None if mask is None else piece.of(mask)
+            loaded = self.memories.load(
+                element.memory, piece.address, len(piece.lanes), part, piece.of(pad)
             )
-        if width or any(guard.lanes for guard in guards):  # one element, which some lanes want
-            width = self.lanes.width if self.lanes else 0
-            mask = self._mask(guards, width)
-            return self.memories.load(element.memory, address.broadcast(width), width, mask, pad)
-        condition = _all(guards)
-        if condition is None:
-            return self.memories.load(element.memory, address, 0)
-        (value,) = control.branch(
-            condition,
-            [pad],
-            lambda: [self.memories.load(element.memory, address, 0)],
-            lambda: [pad],
-        )
-        return value
+            vectors.append(piece.of(loaded) if piece.lanes.step < 0 else loaded)
+        return _concatenate(vectors)
 
     def _cached(self, node: Cached) -> Num:
         fits, stored, computed = node.args
@@ -121,39 +113,67 @@ class ElementEmitter(Evaluator):
             with self.scope():
                 return [self.value(source)]
 
-        like = constant(0, node.dtype, self.width_of([node]))
-        return control.branch(self.value(fits), [like], lambda: arm(stored), lambda: arm(computed))[
-            0
-        ]
+        like = [constant(0, node.dtype, self.width_of([node]))]
+        (value,) = control.branch(
+            self.value(fits), like, lambda: arm(stored), lambda: arm(computed)
+        )
+        return value
 
     def _guards(self, element: Element) -> list[Node]:
         return [guard for guard in element.guards if guard not in self.assumed]
 
-    def _mask(self, guards: Sequence[Num], width: int) -> Num | None:
-        within = [self.lanes.mask] if width and self.lanes and self.lanes.mask is not None else []
+    def _condition(self, element: Element) -> Num | None:
+        return _all(self.values(self._guards(element)))
+
+    def _mask(self, guards: Sequence[Num]) -> Num | None:
+        within = [self.lanes.mask] if self.lanes and self.lanes.mask is not None else []
         return _all([*within, *guards])
 
-    def _address(self, element: Element) -> tuple[Node, int | None]:
-        """The address less the lanes' part, and the stride. Or every lane's address, and None."""
+    def _address(self, element: Element) -> tuple[Node, int]:
+        """The address less the lanes' part, and a stride of 1 or -1. Or all of it, and 0."""
         address = self.layout.address(element)
         if self.lanes is None:
             return address, 0
-        stride, rest = indices.split_off(address, self.lanes.axis) or (None, address)
-        return (rest, stride) if stride in (-1, 0, 1) else (address, None)
+        linear = self.layout.address_in_panel(element) if self._panels(element) else address
+        stride, rest = indices.split_off(linear, self.lanes.axis) or (0, address)
+        return (rest, stride) if stride in (-1, 1) else (address, 0)
 
-    def _start(self, element: Element, width: int) -> tuple[Num, int | None]:
-        """The lowest address of a contiguous access, or all the addresses of another."""
+    def _panels(self, element: Element) -> Panels | None:
+        """The element's panels, if the lanes run straight across them."""
+        storage, lanes = element.memory.storage, self.lanes
+        panels = self.layout.panels.get(storage) if isinstance(storage, Slot) else None
+        if not (lanes and panels) or element.indices[panels.axis] is not lanes.axis:
+            return None
+        return None if lanes.axis in element.indices[1 - panels.axis].axes else panels
+
+    def _pieces(self, element: Element) -> list[_Piece]:
         node, stride = self._address(element)
-        address = self.value(node)
-        if stride and self.lanes:
-            start = self.lanes.start
-            address = address + start if stride == 1 else address - start - (width - 1)
-        return address, stride
+        address, width = self.value(node), self.lanes.width if self.lanes else 0
+        if not (stride and self.lanes):
+            return [_Piece(address.broadcast(width), range(width))]
+        start = self.lanes.start
+        if stride < 0:
+            return [_Piece(address - start - (width - 1), range(width)[::-1])]
+        if not (panels := self._panels(element)):
+            return [_Piece(address + start, range(width))]
+        # The vector may span panels. A single register of it, being aligned, cannot.
+        size = min(width, self.layout.target.vector_bytes // element.memory.dtype.itemsize)
+        pieces = []
+        for lane in range(0, width, size):
+            column = start + lane
+            jumps = (column >> panels.width.bit_length() - 1) * (panels.size - panels.width)
+            pieces.append(_Piece(address + column + jumps, range(lane, lane + size)))
+        return pieces
 
 
 def _all(conditions: Sequence[Num]) -> Num | None:
     return functools.reduce(operator.and_, conditions) if conditions else None
 
 
-def _reversed(value: Num) -> Num:
-    return value.shuffle(range(value.lanes - 1, -1, -1)) if value.lanes else value
+def _concatenate(vectors: Sequence[Num]) -> Num:
+    """A power of two of equal vectors, as one."""
+    if len(vectors) == 1:
+        return vectors[0]
+    half = len(vectors) // 2
+    low, high = _concatenate(vectors[:half]), _concatenate(vectors[half:])
+    return low.shuffle(range(2 * low.lanes), high)

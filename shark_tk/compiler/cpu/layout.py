@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from shark_tk import limits
 from shark_tk.compiler.cpu.vectorize import Vectorizer
-from shark_tk.compiler.plan import indices
+from shark_tk.compiler.plan import indices, nodes
 from shark_tk.compiler.plan.lifetimes import lifetimes
-from shark_tk.compiler.plan.nodes import Array, Element, Node, Slot
+from shark_tk.compiler.plan.nodes import Array, Element, Node, Read, Slot
 from shark_tk.compiler.plan.statements import Contraction, Loop, Nest, Plan, Statement, effects_of
 from shark_tk.compiler.targets import Target
 from shark_tk.errors import LimitError
 from shark_tk.ir.dtypes import DType
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _ASSUMED_TRIPS = 8
+
+
+class Panels(NamedTuple):
+    """A matrix cut along its contiguous `axis` into strips of `width`, each contiguous itself."""
+
+    axis: int
+    width: int
+    size: int  # of one strip
 
 
 class Layout:
@@ -26,6 +35,7 @@ class Layout:
         self.target, self.is_flipped = target, is_flipped
         self.exceptions: set[Slot] = set()  # matrices that are held the other way round
         self.arenas: dict[DType, int] = {}  # the elements of scratch for each dtype
+        self.panels: dict[Slot, Panels] = {}
         self._offsets: dict[Slot, int] = {}
         # A product reads and writes these in whole vectors.
         self.streamed = {x.result.memory.storage for x in products}
@@ -40,10 +50,22 @@ class Layout:
         return (product.right, product.left) if self.is_flipped else (product.left, product.right)
 
     def vectorizer(self) -> Vectorizer:
-        return Vectorizer(self.target.vector_bytes // 4, self.address)
+        return Vectorizer(self.target.vector_bytes // 4, self.address_in_panel)
+
+    def block_width(self, dtype: DType) -> int:
+        """The most columns of a product that are held in registers at once."""
+        return self.target.registers // 8 * self.target.vector_bytes // dtype.itemsize
 
     def address(self, element: Element) -> Node:
         """In elements, from the start of the array or of the dtype's scratch."""
+        address, storage = self.address_in_panel(element), element.memory.storage
+        if not isinstance(storage, Slot) or not (panels := self.panels.get(storage)):
+            return address
+        panel, _ = indices.divide(element.indices[panels.axis], panels.width)
+        return indices.add(address, indices.mul(panel, panels.size - panels.width))
+
+    def address_in_panel(self, element: Element) -> Node:
+        """The address without the jumps from one panel to the next."""
         memory = element.memory.storage
         if isinstance(memory, Array):
             return indices.flatten(element.indices, memory.extents)
@@ -64,17 +86,21 @@ class Layout:
 
     def _pitch(self, slot: Slot, length: int) -> int:
         itemsize = slot.dtype.itemsize
+        if slot in self.panels:
+            return self.panels[slot].width
         if slot in self.streamed:
             length = _round_up(length, self.target.vector_bytes // itemsize)
         # Rows a power of two apart would all fall in the same few cache sets.
-        return length + _CACHE_LINE // itemsize if length * itemsize % 512 == 0 else length
+        return length + CACHE_LINE // itemsize if length * itemsize % 512 == 0 else length
 
     def allocate(self, plan: Plan) -> None:
         """First fit, among the slots of one dtype that are live together."""
         live: list[tuple[Slot, range, int]] = []
         for slot, span in lifetimes(plan).items():
-            line = _CACHE_LINE // slot.dtype.itemsize
+            line = CACHE_LINE // slot.dtype.itemsize
             extent = max(map(math.prod, zip(self.strides(slot), slot.capacity, strict=True)))
+            if panels := self.panels.get(slot):
+                extent = panels.size * math.ceil(slot.capacity[panels.axis] / panels.width)
             size = _round_up(max(extent, 1), line)
             live = [entry for entry in live if entry[2] > span.start]
             offset = 0
@@ -83,8 +109,8 @@ class Layout:
                     offset = max(offset, taken.stop)
             self._offsets[slot] = offset
             live.append((slot, range(offset, offset + size), span.stop))
-            # One more line, for a whole vector that starts in the last row.
-            self.arenas[slot.dtype] = max(self.arenas.get(slot.dtype, 0), offset + size + line)
+            # Two more lines: to align the start, and for a whole vector in the last row.
+            self.arenas[slot.dtype] = max(self.arenas.get(slot.dtype, 0), offset + size + 2 * line)
             if self.scratch_bytes > limits.SCRATCH_BYTES:
                 raise _too_large(slot, self.scratch_bytes)
 
@@ -98,6 +124,7 @@ def choose_layout(plan: Plan, target: Target) -> Layout:
         for option in options:
             _turn_broadcast_operands(option, products, weighted)
         layout = min(options, key=lambda option: _cost(option, weighted))
+        _pack_in_panels(layout, products)
     layout.allocate(plan)
     return layout
 
@@ -119,6 +146,23 @@ def _turn_broadcast_operands(
                 layout.exceptions.remove(slot)
 
 
+def _pack_in_panels(layout: Layout, products: Sequence[Contraction]) -> None:
+    """The micro-kernel then reads its vectors in one stream, from few pages."""
+    otherwise = {x.result.memory.storage for x in products}
+    otherwise.update(layout.operands(x)[0].storage for x in products)
+    otherwise.update(
+        x.element.memory.storage
+        for p in products
+        for x in nodes.walk([p.start])
+        if isinstance(x, Read)
+    )
+    for product in products:
+        slot, axis = layout.operands(product)[1].storage, 0 if layout.is_flipped else 1
+        width = layout.block_width(slot.dtype)
+        if slot not in otherwise and slot.capacity[axis] > width:
+            layout.panels[slot] = Panels(axis, width, width * slot.capacity[1 - axis])
+
+
 def _weighted(block: Sequence[Statement], weight: int) -> Iterator[tuple[Statement, int]]:
     for statement in block:
         if not statement.blocks():
@@ -133,7 +177,7 @@ def _cost(layout: Layout, weighted: Sequence[tuple[Statement, int]]) -> float:
     vectorizer, total = layout.vectorizer(), 0.0
     for statement, weight in weighted:
         if isinstance(statement, Nest):
-            total += weight * vectorizer.for_nest(statement).cost
+            total += weight * vectorizer.cost(statement)
         elif isinstance(statement, Contraction):
             (rows, depth), (_, columns) = statement.left.capacity, statement.right.capacity
             across, along = (columns, rows) if layout.is_flipped else (rows, columns)

@@ -2,65 +2,56 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from shark_tk.compiler.cpu import scans
-from shark_tk.compiler.cpu.elements import ElementEmitter, Lanes
+from shark_tk.compiler.cpu import scans, widths
+from shark_tk.compiler.cpu.elements import ElementEmitter
 from shark_tk.compiler.cpu.interior import find_interior
 from shark_tk.compiler.cpu.layout import Layout
 from shark_tk.compiler.cpu.memory import Memories
-from shark_tk.compiler.cpu.vectorize import weight_of
+from shark_tk.compiler.cpu.prefetch import Stream, for_next_rows
 from shark_tk.compiler.emit import control
-from shark_tk.compiler.emit.numbers import Num, iota, lesser, select
+from shark_tk.compiler.emit.numbers import Num, lesser, select
 from shark_tk.compiler.plan import indices, monoids, nodes
-from shark_tk.compiler.plan.nodes import (
-    Apply,
-    Axis,
-    Cached,
-    Element,
-    Fold,
-    Monoid,
-    Node,
-    Pick,
-    Read,
-    Running,
-)
+from shark_tk.compiler.plan.indices import ZERO
+from shark_tk.compiler.plan.nodes import Axis, Element, Fold, Monoid, Node, Pick, Read, Running
 from shark_tk.compiler.plan.statements import Nest, Reduction, Write
 from shark_tk.ir import dtypes
 
-# Unrolling hides latency in a light body. A heavy one has enough to overlap already, and a huge
-# one is emitted only once, with masks, to bound the compile time.
-_UNROLL_BY_WEIGHT = ((64, 4), (160, 2), (600, 1))
 _SUM_BLOCK = 128  # terms that one accumulator takes, so that long float sums stay accurate
+
+_Body = Callable[[], list[Num]]
 
 
 @dataclass(frozen=True)
 class _Work:
-    """What the innermost loop of a nest does."""
+    """What the innermost loop of a nest evaluates and writes, and the axis along the lanes."""
 
     roots: Sequence[Node]
-    targets: Sequence[Element]
+    written: Sequence[Element]
     vector: Axis | None
 
 
 class LoopEmitter(ElementEmitter):
+    """Every loop combines what its body gives by a monoid. For plain writes that is empty."""
+
     def __init__(self, layout: Layout, memories: Memories) -> None:
         super().__init__(layout, memories)
-        self._vectorizer = layout.vectorizer()
-        self._bound: list[Axis] = []
-        self._parts: dict[Node, list[Num]] = {}
+        self.vectorizer = layout.vectorizer()
 
-    def nest(self, nest: Nest) -> None:
-        targets = [target for target in nest.targets() if isinstance(target, Element)]
-        work = _Work(nest.roots(), targets, self._vectorizer.for_nest(nest).axis)
+    def nest(self, nest: Nest, streams: Sequence[Stream] = ()) -> None:
+        written = [target for target in nest.targets() if isinstance(target, Element)]
+        work = _Work(nest.roots(), written, self.vectorizer.for_nest(nest).axis)
+        streams = [*streams, *for_next_rows(nest, work.vector)]
         reductions = [step for step in nest.steps if isinstance(step, Reduction)]
         monoid = monoids.product([step.monoid for step in reductions])
 
         def element() -> list[Num]:
             terms = []
+            for stream in streams if self.lanes and self.lanes.mask is None else ():
+                self.prefetch(stream)
             for step in nest.steps:
                 if isinstance(step, Write):
                     self.write(step)
@@ -75,16 +66,10 @@ class LoopEmitter(ElementEmitter):
             return []
 
         kept = _ordered([axis for axis in nest.axes if axis not in nest.reduced], work)
-        # A cache that does not fit is not filled.
-        shared = set.intersection(*(set(x.guards) for x in targets)) if targets else set()
-        needed = (
-            [guard for guard in targets[0].guards if guard in shared and not guard.axes]
-            if targets and nest.axes and not reductions and not nest.is_atomic
-            else []
-        )
+        needed = _preconditions(nest)
         with self.scope():
             condition = self.value(indices.all_of(needed)) if needed else None
-            with self._assuming(needed):
+            with self.assuming(needed):
                 control.when(condition, lambda: self._loops(kept, work, monoids.NOTHING, line))
 
     def inputs(self, node: Node) -> Sequence[Node]:
@@ -92,163 +77,97 @@ class LoopEmitter(ElementEmitter):
 
     def compute(self, node: Node) -> Num:
         if isinstance(node, Pick):
-            return self._parts[node.args[0]][node.position]
+            return self.components[node.args[0]][node.position]
         if not isinstance(node, Fold):
             return super().compute(node)
         # A fold that differs between the lanes in hand runs in them. Another picks its own.
-        outer = self.lanes
-        vector = None if self.width_of([node]) else self._vectorizer.for_fold(node).axis
-        self.lanes = outer if self.width_of([node]) else None
+        outer, vector = self.lanes, None
+        if not self.width_of([node]):
+            self.lanes, vector = None, self.vectorizer.for_fold(node).axis
         work = _Work(node.values, (), vector)
         results = self._reduce(node.over, work, node.monoid, lambda: self.values(node.values))
-        self.lanes = outer
-        self._parts[node] = results
+        self.lanes, self.components[node] = outer, results
         return results[0]
 
-    def _reduce(
-        self, axes: Sequence[Axis], work: _Work, monoid: Monoid, body: Callable[[], list[Num]]
-    ) -> list[Num]:
+    def _reduce(self, axes: Sequence[Axis], work: _Work, monoid: Monoid, body: _Body) -> list[Num]:
         results = self._loops(_ordered(axes, work), work, monoid, body)
         if work.vector in axes:
             results = [x.lane(0) for x in self._narrow(monoid, results, 1)]
         return results
 
-    def _loops(
-        self, axes: Sequence[Axis], work: _Work, monoid: Monoid, body: Callable[[], list[Num]]
-    ) -> list[Num]:
+    def _loops(self, axes: Sequence[Axis], work: _Work, monoid: Monoid, body: _Body) -> list[Num]:
         """Combine what the body gives over the axes. With a vector axis, lane by lane."""
-        if not axes:
-            with self.scope():
-                return body()
-        axis, inner = axes[0], functools.partial(self._loops, axes[1:], work, monoid, body)
         with self.scope():
-            self._hoist(work.roots)
-            streams = [
-                x for x in nodes.walk(work.roots) if isinstance(x, Running) and x.axis is axis
-            ]
-            if work.vector in axes:
-                width = self._native_width(work)
-            else:
-                width = self.lanes.width if self.lanes else 0
-            total = self._identity(monoid, width)
-            if streams:
-                return self._stream(
-                    axis, streams, width if axis is work.vector else 0, monoid, total, inner
+            if not axes:
+                return body()
+            axis, inner = axes[0], functools.partial(self._loops, axes[1:], work, monoid, body)
+            self.hoist(work.roots)
+            width = self.lanes.width if self.lanes else 0
+            if work.vector and work.vector in axes:
+                width = widths.native_width(
+                    self.layout.target, work.vector, work.roots, work.written
+                )
+            total = self.identity(monoid, width)
+            running = [x for x in nodes.walk(work.roots) if isinstance(x, Running)]
+            if running := [scan for scan in running if scan.axis is axis]:
+                return scans.stream(
+                    self, running, width * (axis is work.vector), monoid, total, inner
                 )
             if axis is work.vector:
-                return self._vector_loop(axis, work, monoid, total, inner)
+                return self._vector_loop(axis, width, work, monoid, inner)
 
             def step(counter: Num) -> list[Num]:
                 with self.at(axis, counter):
                     return inner()
 
-            return self._accumulate(indices.ZERO, axis.extent, 1, monoid, total, step)
+            return self._accumulate((ZERO, axis.extent, 1), monoid, total, step)
 
     def _vector_loop(
-        self,
-        axis: Axis,
-        work: _Work,
-        monoid: Monoid,
-        total: list[Num],
-        body: Callable[[], list[Num]],
+        self, axis: Axis, width: int, work: _Work, monoid: Monoid, body: _Body
     ) -> list[Num]:
-        width, extent = self._native_width(work), axis.extent
-        varying = [node for node in nodes.walk(work.roots) if axis in node.axes]
-        wide = width * self._unrolling(varying, width, extent)
-        start = length = indices.add(0)
-        if wide:
-            elements = [node.element for node in varying if isinstance(node, Read)] + [
-                *work.targets
-            ]
-            guards = [guard for x in elements for guard in x.guards if guard not in self.assumed]
-            interior = find_interior(axis, guards, self._bound)
-            start = _round_down(
-                indices.add(indices.minimum(interior.start, extent), width - 1), width
-            )
-            length = _round_down(indices.maximum(indices.sub(interior.stop, start), 0), wide)
+        varying, guards = widths.interior_body(axis, work.roots)
+        elements = [*work.written, *(x.element for x in varying if isinstance(x, Read))]
+        guards += [guard for element in elements for guard in element.guards]
+        interior = find_interior(axis, [x for x in guards if x not in self.assumed], self.bound)
+        wide = width * widths.unrolling(varying, width, axis)
+        start = _round_down(
+            indices.add(indices.minimum(interior.start, axis.extent), width - 1), width
+        )
+        length = _round_down(indices.maximum(indices.sub(interior.stop, start), 0), wide)
 
-            def interior_step(counter: Num) -> list[Num]:
-                with self._assuming(interior.guards), self.at(axis, counter, wide):
-                    return body()
-
-            if length is not indices.ZERO:
-                empty = self._identity(monoid, wide)
-                total = self._accumulate(
-                    start, indices.add(start, length), wide, monoid, empty, interior_step
-                )
-                total = self._narrow(monoid, total, width)
+        def interior_step(counter: Num) -> list[Num]:
+            with self.assuming(interior.guards), self.at(axis, counter, wide):
+                return body()
 
         # One masked loop covers what lies before the interior and what lies after it.
-        skipped = self.value(length)
-
         def edge_step(counter: Num) -> list[Num]:
-            if start is indices.ZERO:
-                position = counter + skipped
-            else:
-                position = select(counter < self.value(start), counter, counter + skipped)
+            position = counter + self.value(length)
+            if start is not ZERO:
+                position = select(counter < self.value(start), counter, position)
             with self.at(axis, position, width, is_masked=True):
-                return self._masked(body(), monoid)
+                return self.masked(body(), monoid)
 
-        return self._accumulate(
-            indices.ZERO,
-            indices.sub(extent, length),
-            width,
-            monoid,
-            total,
-            edge_step,
-            is_long=not wide or start is not indices.ZERO or bool(interior.guards),
-        )
-
-    def _stream(
-        self,
-        axis: Axis,
-        streams: Sequence[Running],
-        width: int,
-        monoid: Monoid,
-        total: list[Num],
-        body: Callable[[], list[Num]],
-    ) -> list[Num]:
-        """A loop that goes in order, and carries each scan's value so far."""
-        extent, step = self.value(axis.extent), max(width, 1)
-        last = self.value(_round_down(indices.sub(axis.extent, 1), step))
-        starts = [
-            value.broadcast(self.width_of([stream]))
-            for stream in streams
-            for value in self.values(stream.start)
-        ]
-
-        def trip(counter: Num, carried: list[Num]) -> list[Num]:
-            so_far, states, following = carried[: len(total)], iter(carried[len(total) :]), []
-            with self.at(
-                axis, last - counter if streams[0].reverse else counter, width, is_masked=True
-            ):
-                for stream in streams:
-                    state, values = [next(states) for _ in stream.start], self.values(stream.values)
-                    if width:
-                        values = self._masked(values, stream.monoid)
-                        results, state = scans.across_lanes(self, stream, state, values)
-                    else:
-                        results = state = self.combine(stream.monoid, state, values)
-                    self.bind(stream, results[0])
-                    self._parts[stream] = results
-                    following += state
-                terms = self._masked(body(), monoid) if width else body()
-            return [*self.combine(monoid, so_far, terms), *following]
-
-        return control.loop(0, extent, step, [*total, *starts], trip)[: len(total)]
+        total = self.identity(monoid, wide or width)
+        if wide:
+            bounds = start, indices.add(start, length), wide
+            total = self._narrow(
+                monoid, self._accumulate(bounds, monoid, total, interior_step), width
+            )
+        bounds = ZERO, indices.sub(axis.extent, length), width
+        is_tail = bool(wide) and not interior.guards
+        return self._accumulate(bounds, monoid, total, edge_step, is_short=is_tail)
 
     def _accumulate(
         self,
-        start: Node,
-        stop: Node,
-        step: int,
+        bounds: tuple[Node, Node, int],
         monoid: Monoid,
         total: list[Num],
         body: Callable[[Num], list[Num]],
         *,
-        is_long: bool = True,
+        is_short: bool = False,
     ) -> list[Num]:
-        length = nodes.static_value(indices.sub(stop, start))
+        start, stop, step = bounds
+        length, block = nodes.static_value(indices.sub(stop, start)), step * _SUM_BLOCK
         if length is not None and length <= 0:
             return total
         first, last = self.values((start, stop))
@@ -257,70 +176,15 @@ class LoopEmitter(ElementEmitter):
             with self.scope():
                 return self.combine(monoid, so_far, body(counter))
 
-        block = step * _SUM_BLOCK
-        if not (monoid.rounds and is_long) or (length is not None and length <= 2 * block):
-            return control.loop(first, last, step, total, add)
-
         def add_block(counter: Num, so_far: list[Num]) -> list[Num]:
             with self.scope():
-                empty = self._identity(monoid, total[0].lanes)
-                part = control.loop(
-                    counter, counter + lesser(last - counter, block), step, empty, add
-                )
+                end = counter + lesser(last - counter, block)
+                part = control.loop(counter, end, step, self.identity(monoid, total[0].lanes), add)
                 return self.combine(monoid, so_far, part)
 
+        if is_short or not monoid.rounds or (length is not None and length <= 2 * block):
+            return control.loop(first, last, step, total, add)
         return control.loop(first, last, block, total, add_block)
-
-    @contextlib.contextmanager
-    def at(
-        self, axis: Axis, start: Num, width: int = 0, *, is_masked: bool = False
-    ) -> Iterator[None]:
-        """Inside one iteration: at one step of the axis, or with `width` at a vector of them."""
-        outer = self.lanes
-        with self.scope():
-            if width:
-                known = nodes.static_value(axis.extent)
-                mask = None
-                if is_masked and (known is None or known % width):
-                    narrow = dtypes.i32 if width <= 16 else dtypes.i8
-                    left = lesser(self.value(axis.extent) - start, width)
-                    mask = iota(width, narrow) < left.to(narrow)
-                self.lanes = Lanes(axis, width, start, mask)
-            self.bind(axis, start + iota(width) if width else start)
-            self._bound.append(axis)
-            yield
-            self._bound.pop()
-        self.lanes = outer
-
-    @contextlib.contextmanager
-    def _assuming(self, guards: Sequence[Node] | frozenset[Node]) -> Iterator[None]:
-        outer, self.assumed = self.assumed, self.assumed.union(guards)
-        yield
-        self.assumed = outer
-
-    def _hoist(self, roots: Sequence[Node]) -> None:
-        """Emit, ahead of a loop, all that does not depend on it."""
-        bound = frozenset(self._bound)
-
-        def is_ready(node: Node) -> bool:
-            return node.axes <= bound
-
-        def children(node: Node) -> Sequence[Node]:
-            if is_ready(node):
-                return ()
-            return (node.args[0], node.args[2]) if isinstance(node, Cached) else node.args
-
-        self.values(filter(is_ready, nodes.walk(roots, children)))
-
-    def _identity(self, monoid: Monoid, width: int) -> list[Num]:
-        return [value.broadcast(width) for value in self.values(monoid.identity)]
-
-    def _masked(self, values: Sequence[Num], monoid: Monoid) -> list[Num]:
-        assert self.lanes
-        mask, width = self.lanes.mask, self.lanes.width
-        if mask is None:
-            return [value.broadcast(width) for value in values]
-        return list(map(functools.partial(select, mask), values, self.values(monoid.identity)))
 
     def _narrow(self, monoid: Monoid, values: list[Num], width: int) -> list[Num]:
         """Combine the halves of the vectors until `width` lanes are left."""
@@ -330,34 +194,17 @@ class LoopEmitter(ElementEmitter):
             values = self.combine(monoid, low, high)
         return values
 
-    def _native_width(self, work: _Work) -> int:
-        assert work.vector
-        parts = [x for x in nodes.walk(work.roots) if work.vector in x.axes and _is_data(x)]
-        sizes = [x.dtype.itemsize for x in parts] + [x.memory.dtype.itemsize for x in work.targets]
-        width = self.layout.target.vector_bytes // min(max(sizes, default=4), 4)
-        known = nodes.static_value(work.vector.extent)
-        return width if known is None else min(width, 1 << max(known - 1, 1).bit_length())
 
-    def _unrolling(self, varying: Sequence[Node], width: int, extent: Node) -> int:
-        """How many native vectors the interior takes at once, or 0 for no interior."""
-        data = list(filter(_is_data, varying))
-        weight = sum(map(weight_of, data))
-        factor = next((factor for limit, factor in _UNROLL_BY_WEIGHT if weight <= limit), 0)
-        if factor > 1 and any(x.dtype.itemsize == 8 and x.dtype is not dtypes.index for x in data):
-            factor //= 2
-        known = nodes.static_value(extent)
-        while factor and known is not None and known < width * factor:
-            factor //= 2
-        return factor
-
-
-def _is_data(node: Node) -> bool:
-    return isinstance(node, Read | Pick) or (isinstance(node, Apply) and node.name != "in_range")
+def _preconditions(nest: Nest) -> list[Node]:
+    """Without these the nest writes nothing, as when a cache does not fit."""
+    guards = [getattr(target, "guards", ()) for target in nest.targets()]
+    return [x for x in guards[0] if not x.axes and all(x in other for other in guards)]
 
 
 def _round_down(value: Node, multiple: int) -> Node:
-    """The multiple is a power of two."""
-    if (known := nodes.static_value(value)) is not None:
+    """The multiple is a power of two, or 0, which gives 0."""
+    known = nodes.static_value(value) if multiple else 0
+    if known is not None:
         return nodes.const(known & -multiple)
     return nodes.apply("and", dtypes.index, value, nodes.const(-multiple))
 

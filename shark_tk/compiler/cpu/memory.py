@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
-from shark_tk.compiler.cpu.layout import Layout
+from shark_tk.compiler.cpu.layout import CACHE_LINE, Layout
 from shark_tk.compiler.emit import arithmetic, conversions, mlir
 from shark_tk.compiler.emit.numbers import Num, constant, from_index
 from shark_tk.compiler.plan.nodes import Array, Memory
@@ -15,6 +15,41 @@ from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType
 
 _ATOMIC_ADD_INTEGERS = 1  # arith::AtomicRMWKind::addi
+
+
+class Pointer(NamedTuple):
+    """A place in memory. Unlike an index, LLVM folds a constant step from it into the access."""
+
+    value: Any
+    dtype: DType
+
+    def moved(self, elements: Num | int) -> Pointer:
+        if isinstance(elements, int):
+            return (
+                Pointer(_offset(self.value, self.dtype, constant(elements)), self.dtype)
+                if elements
+                else self
+            )
+        return Pointer(_offset(self.value, self.dtype, elements), self.dtype)
+
+    def load(self, lanes: int = 0) -> Num:
+        type, alignment = _stored_type(self.dtype, lanes), mlir.integer(self.dtype.itemsize)
+        return _loaded(
+            mlir.value("llvm.load", [self.value], type, alignment=alignment), self.dtype, lanes
+        )
+
+    def store(self, value: Num) -> None:
+        alignment = mlir.integer(self.dtype.itemsize)
+        mlir.create("llvm.store", [_stored(value).value, self.value], alignment=alignment)
+
+    def prefetch(self) -> None:
+        """Into the second-level cache. Any address is safe."""
+        for_reading, locality, is_data = (
+            mlir.integer(x, mlir.register_type(dtypes.i32)) for x in (0, 2, 1)
+        )
+        mlir.create(
+            "llvm.intr.prefetch", [self.value], rw=for_reading, hint=locality, cache=is_data
+        )
 
 
 class Memories:
@@ -27,10 +62,15 @@ class Memories:
                 "memref.alloc",
                 [],
                 ir.MemRefType.get([count], _stored_type(dtype), memory_space=space),
-                alignment=mlir.integer(64),
+                alignment=mlir.integer(16),
                 operandSegmentSizes=mlir.segments(0, 0),
             )
             for dtype, count in layout.arenas.items()
+        }
+        # On the calling thread IREE aligns it no further, and every vector would straddle lines.
+        self._skews = {
+            dtype: (-_base_address(memref) & CACHE_LINE - 1) / dtype.itemsize
+            for dtype, memref in self._scratch.items()
         }
 
     def load(
@@ -42,7 +82,7 @@ class Memories:
         pad: Num | None = None,
     ) -> Num:
         """Contiguous from a scalar address, or gathered from a vector of them."""
-        type, memref = _stored_type(memory.dtype, lanes), self._memref(memory)
+        type, (memref, address) = _stored_type(memory.dtype, lanes), self._locate(memory, address)
         if mask is None and not address.lanes:
             name = "vector.load" if lanes else "memref.load"
             return _loaded(
@@ -51,7 +91,11 @@ class Memories:
         fill = _stored(constant(0, memory.dtype) if pad is None else pad).broadcast(lanes).value
         if address.lanes:
             # Not vector.gather, which IREE turns into a branch for each lane.
-            operands = [self._pointers(memory, address), _mask(mask, lanes), fill]
+            operands = [
+                _offset(_base_pointer(memref), memory.dtype, address),
+                _mask(mask, lanes),
+                fill,
+            ]
             value = mlir.value("llvm.intr.masked.gather", operands, type)
         else:
             operands = [memref, address.as_index(), _mask(mask, lanes), fill]
@@ -59,7 +103,7 @@ class Memories:
         return _loaded(value, memory.dtype, lanes)
 
     def store(self, memory: Memory, address: Num, value: Num, mask: Num | None = None) -> None:
-        memref, stored = self._memref(memory), _stored(value).value
+        (memref, address), stored = self._locate(memory, address), _stored(value).value
         if address.lanes:
             operands = [memref, constant(0).as_index(), address.value, _mask(mask, value.lanes)]
             mlir.create("vector.scatter", [*operands, stored])
@@ -73,7 +117,8 @@ class Memories:
     def update(self, memory: Memory, address: Num, combine: str, value: Num) -> Num:
         """Atomically combine one element with a value, and give what it was."""
         dtype, type = memory.dtype, _stored_type(memory.dtype)
-        place = [self._memref(memory), address.as_index()]
+        memref, address = self._locate(memory, address)
+        place = [memref, address.as_index()]
         if combine == "add" and dtype.is_integer:
             kind = mlir.integer(_ATOMIC_ADD_INTEGERS)
             return Num(
@@ -87,20 +132,34 @@ class Memories:
             mlir.create("memref.atomic_yield", [_stored(result).value])
         return _loaded(op.result, dtype, 0)
 
-    def _memref(self, memory: Memory) -> Any:
-        return self._arrays[memory] if isinstance(memory, Array) else self._scratch[memory.dtype]
+    def at(self, memory: Memory, address: Num) -> Pointer:
+        memref, address = self._locate(memory, address)
+        return Pointer(_offset(_base_pointer(memref), memory.dtype, address), memory.dtype)
 
-    def _pointers(self, memory: Memory, addresses: Num) -> Any:
-        name = "memref.extract_aligned_pointer_as_index"
-        base = from_index(mlir.value(name, [self._memref(memory)], mlir.index_type()))
-        pointer = ir.Type.parse("!llvm.ptr")
-        return mlir.value(
-            "llvm.getelementptr",
-            [mlir.value("llvm.inttoptr", [base.value], pointer), addresses.value],
-            ir.VectorType.get([addresses.lanes], pointer),
-            elem_type=ir.TypeAttr.get(_stored_type(memory.dtype)),
-            rawConstantIndices=ir.DenseI32ArrayAttr.get([-(1 << 31)]),  # "the index is an operand"
-        )
+    def _locate(self, memory: Memory, address: Num) -> tuple[Any, Num]:
+        if isinstance(memory, Array):
+            return self._arrays[memory], address
+        return self._scratch[memory.dtype], address + self._skews[memory.dtype]
+
+
+def _base_address(memref: Any) -> Num:
+    name = "memref.extract_aligned_pointer_as_index"
+    return from_index(mlir.value(name, [memref], mlir.index_type()))
+
+
+def _base_pointer(memref: Any) -> Any:
+    return mlir.value("llvm.inttoptr", [_base_address(memref).value], ir.Type.parse("!llvm.ptr"))
+
+
+def _offset(pointer: Any, dtype: DType, elements: Num) -> Any:
+    """With a vector of offsets, a vector of pointers."""
+    return mlir.value(
+        "llvm.getelementptr",
+        [pointer, elements.value],
+        ir.VectorType.get([elements.lanes], pointer.type) if elements.lanes else pointer.type,
+        elem_type=ir.TypeAttr.get(_stored_type(dtype)),
+        rawConstantIndices=ir.DenseI32ArrayAttr.get([-(1 << 31)]),  # "the index is an operand"
+    )
 
 
 def _mask(mask: Num | None, lanes: int) -> Any:

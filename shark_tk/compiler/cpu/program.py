@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shark_tk.compiler.cpu import dot
+from shark_tk.compiler.cpu import dot, prefetch, transpose
 from shark_tk.compiler.cpu.layout import Layout
 from shark_tk.compiler.cpu.loops import LoopEmitter
 from shark_tk.compiler.cpu.memory import Memories
@@ -20,6 +20,9 @@ from shark_tk.ir import dtypes
 # Enough to balance many cores, and few enough that tiny programs stay cheap. One flat axis also
 # avoids IREE's third, which has only 16 bits.
 _MAX_WORKGROUPS = 256
+# IREE's workers claim this many workgroups at a time. Long programs would then balance badly, so
+# each stretch of them is followed by workgroups that do nothing.
+_CLAIM = 8
 
 
 class CpuBackend:
@@ -30,9 +33,11 @@ class CpuBackend:
         self._plan, self._layout, self.target = plan, layout, layout.target
         self._programs = functools.reduce(indices.mul, plan.grid)
         self._stretch = indices.ceil_divide(self._programs, _MAX_WORKGROUPS)
+        has_loop = any(isinstance(x, st.Loop | st.Contraction) for x in st.flattened(plan.body))
+        self._spacing = _CLAIM if has_loop else 1
 
     def workgroups(self) -> Node:
-        return indices.ceil_divide(self._programs, self._stretch)
+        return indices.mul(indices.ceil_divide(self._programs, self._stretch), self._spacing)
 
     def emit(self, variables: dict[Node, Num], memrefs: Mapping[Array, Any]) -> None:
         emitter = self._emitter = LoopEmitter(self._layout, Memories(self._layout, memrefs))
@@ -42,10 +47,14 @@ class CpuBackend:
             "stream.dispatch.workgroup.id", [], mlir.index_type(), dimension=dimension
         )
         order = self._fastest_first()
+        self._prefetches = prefetch.for_next_program(
+            self._plan.body, self._plan.program_ids[order[0]]
+        )
         with emitter.scope():
             programs, stretch = emitter.values((self._programs, self._stretch))
             sizes = emitter.values(indices.maximum(self._plan.grid[axis], 1) for axis in order)
-        first = from_index(group) * stretch
+        number = from_index(group)
+        first = select(number % self._spacing == 0, number / self._spacing * stretch, programs)
         position, rest = [], first
         for size in sizes[:-1]:
             position.append(rest % size)
@@ -77,7 +86,7 @@ class CpuBackend:
             with mlir.located(statement.location):
                 match statement:
                     case st.Nest():
-                        self._emitter.nest(statement)
+                        self._nest(statement)
                     case st.Contraction():
                         dot.emit_product(self._emitter, statement)
                     case st.For():
@@ -86,6 +95,12 @@ class CpuBackend:
                         self._while(statement)
                     case st.Branch():
                         self._branch(statement)
+
+    def _nest(self, nest: st.Nest) -> None:
+        if squares := self._emitter.vectorizer.transposition(nest):
+            transpose.emit_in_squares(self._emitter, nest, squares)
+        else:
+            self._emitter.nest(nest, self._prefetches.get(nest, ()))
 
     def _scalars(self, roots: Sequence[Node]) -> list[Num]:
         with self._emitter.scope():
@@ -100,18 +115,16 @@ class CpuBackend:
         return self._scalars([carry.following for carry in loop.carried])
 
     def _for(self, loop: st.For) -> None:
-        start, stop, step = loop.bounds
-        is_upward = (nodes.static_value(step) or 0) > 0
-        trips = indices.ceil_divide(indices.sub(stop, start), step)  # 0 for a step of 0
-        bounds = self._scalars(loop.bounds if is_upward else (indices.ZERO, trips, indices.ONE))
-        first, stride = self._scalars((start, step))
+        start, stop, step = self._scalars(loop.bounds)
+        is_unit = nodes.static_value(loop.bounds[2]) == 1  # any other step could wrap the counter
+        first, last = (start, stop) if is_unit else (constant(0), _trips(start, stop, step))
 
         def trip(counter: Num, carried: list[Num]) -> list[Num]:
-            self._set([loop.counter], [counter if is_upward else first + counter * stride])
+            self._set([loop.counter], [counter if is_unit else start + counter * step])
             return self._trip(loop, carried)
 
         initial = self._scalars([carry.initial for carry in loop.carried])
-        results = control.loop(bounds[0], bounds[1], bounds[2], initial, trip)
+        results = control.loop(first, last, 1, initial, trip)
         self._set([carry.var for carry in loop.carried], results)
 
     def _while(self, loop: st.While) -> None:
@@ -128,6 +141,14 @@ class CpuBackend:
         variables = [var for var, _, _ in branch.results]
         like = [constant(0, var.dtype) for var in variables]
         self._set(variables, control.branch(condition, like, lambda: arm(0), lambda: arm(1)))
+
+
+def _trips(start: Num, stop: Num, step: Num) -> Num:
+    """`len(range(start, stop, step))`, or 0 for a step of 0. Unsigned, as the span may be huge."""
+    low, high = select(step > 0, start, stop), select(step > 0, stop, start)
+    span, stride = (x.bitcast(dtypes.u64) for x in (high - low, select(step == 0, 1, abs(step))))
+    count = lesser((span - 1) / stride + 1, (1 << 63) - 1).bitcast(dtypes.index)
+    return select((low < high) & (step != 0), count, 0)
 
 
 def _advance(ids: Sequence[Num], sizes: Sequence[Num]) -> list[Num]:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from shark_tk.compiler.plan import indices, nodes
-from shark_tk.compiler.plan.nodes import Apply, Axis, Element, Fold, Node, Read, Running
-from shark_tk.compiler.plan.statements import Nest
+from shark_tk.compiler.plan.nodes import Apply, Axis, Cached, Element, Fold, Node, Read, Running
+from shark_tk.compiler.plan.statements import Nest, Write
 from shark_tk.ir.elementwise import FUNCTIONS
 
 _ASSUMED_EXTENT = 256
+_LIGHT_WEIGHT = 16  # a body that may be repeated for each row of a square
 _GATHER_COST = 1.5  # per lane
 _ACROSS_LANES_COST = 16  # to combine the lanes of one vector
 
@@ -19,6 +20,12 @@ _ACROSS_LANES_COST = 16  # to combine the lanes of one vector
 class Choice(NamedTuple):
     cost: float
     axis: Axis | None
+
+
+class Transposition(NamedTuple):
+    along: Axis  # the result is contiguous along this
+    across: Axis  # and the `reads` along this
+    reads: list[Read]
 
 
 def stride_along(address: Node, axis: Axis) -> int | None:
@@ -40,6 +47,39 @@ class Vectorizer:
         targets = [target for target in nest.targets() if isinstance(target, Element)]
         candidates = () if nest.is_atomic else nest.axes  # no CPU has vector atomics
         return self._best(candidates, nest.roots(), targets, nest.reduced, frozenset(nest.axes))
+
+    def transposition(self, nest: Nest) -> Transposition | None:
+        """How a light nest that reads columns and writes rows can go square by square."""
+        (step, *others), parts = nest.steps, list(nodes.walk(nest.roots()))
+        sizes = [nodes.static_value(axis.extent) for axis in nest.axes]
+        if others or len(sizes) != 2 or any(not size or size % self._lanes for size in sizes):
+            return None
+        if not isinstance(step, Write) or not isinstance(step.target, Element) or step.atomically:
+            return None
+        weight = sum(
+            weight_of(x) for x in parts if x.axes and isinstance(x, Apply) and x.name != "in_range"
+        )
+        if weight > _LIGHT_WEIGHT or any(isinstance(x, Fold | Running | Cached) for x in parts):
+            return None
+        for along, across in (nest.axes, nest.axes[::-1]):
+            reads = [
+                x
+                for x in parts
+                if isinstance(x, Read) and not self._is_contiguous(x.element, along)
+            ]
+            if reads and stride_along(self._address(step.target), along) == 1:
+                is_across = all(stride_along(self._address(x.element), across) == 1 for x in reads)
+                return Transposition(along, across, reads) if is_across else None
+        return None
+
+    def cost(self, nest: Nest) -> float:
+        if squares := self.transposition(nest):
+            shuffles = len(squares.reads) * math.log2(self._lanes)
+            return (3 + shuffles) * self._executions(frozenset(nest.axes), squares.along)
+        return self.for_nest(nest).cost
+
+    def _is_contiguous(self, element: Element, axis: Axis) -> bool:
+        return stride_along(self._address(element), axis) in (-1, 0, 1)
 
     def for_fold(self, fold: Fold) -> Choice:
         if fold not in self._folds:
@@ -88,7 +128,7 @@ class Vectorizer:
     def _access_cost(self, element: Element, axis: Axis | None) -> float:
         address = self._address(element)
         count = self._executions(address.axes, axis)
-        if axis is None or stride_along(address, axis) in (-1, 0, 1):
+        if axis is None or self._is_contiguous(element, axis):
             return count
         return count * _GATHER_COST * min(self._lanes, _extent(axis))
 

@@ -48,6 +48,13 @@ def branch(
     return _like(op.results, like)
 
 
+def choose(condition: Num | None, compute: Callable[[], Num], otherwise: Num) -> Num:
+    """With no condition, always the computed value."""
+    if condition is None:
+        return compute()
+    return branch(condition, [otherwise], lambda: [compute()], lambda: [otherwise])[0]
+
+
 def when(condition: Num | None, action: Callable[[], object]) -> None:
     """With no condition, always."""
 

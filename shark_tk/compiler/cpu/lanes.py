@@ -1,0 +1,92 @@
+"""Where emission is in a loop nest: the axes that are bound, and the vector in hand."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from shark_tk.compiler.emit.evaluator import Evaluator
+from shark_tk.compiler.emit.numbers import Num, iota, lesser, select
+from shark_tk.compiler.plan import nodes
+from shark_tk.compiler.plan.nodes import Axis, Cached, Monoid, Node
+from shark_tk.ir import dtypes
+
+
+class Lanes(NamedTuple):
+    """The vector in hand covers `width` steps of `axis` from `start`."""
+
+    axis: Axis
+    width: int
+    start: Num
+    mask: Num | None  # which lanes are within the axis's extent
+
+
+class LaneEvaluator(Evaluator):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lanes: Lanes | None = None
+        self.bound: list[Axis] = []
+        self.assumed: frozenset[Node] = frozenset()  # guards that are known to hold here
+        self.components: dict[Node, list[Num]] = {}  # of each fold and scan
+
+    def width_of(self, parts: Iterable[Node]) -> int:
+        """The lanes of anything that depends on these nodes."""
+        lanes = self.lanes
+        return lanes.width if lanes and any(lanes.axis in node.axes for node in parts) else 0
+
+    @contextlib.contextmanager
+    def at(
+        self, axis: Axis, start: Num, width: int = 0, *, is_masked: bool = False
+    ) -> Iterator[None]:
+        """Inside one iteration: at one step of the axis, or with `width` at a vector of them."""
+        outer = self.lanes
+        with self.scope():
+            if width:
+                mask = self._within(axis, start, width) if is_masked else None
+                self.lanes = Lanes(axis, width, start, mask)
+            self.bind(axis, start + iota(width) if width else start)
+            self.bound.append(axis)
+            yield
+            self.bound.pop()
+        self.lanes = outer
+
+    @contextlib.contextmanager
+    def assuming(self, guards: Iterable[Node]) -> Iterator[None]:
+        outer, self.assumed = self.assumed, self.assumed.union(guards)
+        yield
+        self.assumed = outer
+
+    def hoist(self, roots: Sequence[Node]) -> None:
+        """Emit, ahead of a loop, all that does not depend on it."""
+        bound = frozenset(self.bound)
+
+        def is_ready(node: Node) -> bool:
+            return node.axes <= bound
+
+        def children(node: Node) -> Sequence[Node]:
+            if is_ready(node):
+                return ()
+            return (node.args[0], node.args[2]) if isinstance(node, Cached) else node.args
+
+        self.values(filter(is_ready, nodes.walk(roots, children)))
+
+    def identity(self, monoid: Monoid, width: int) -> list[Num]:
+        return [value.broadcast(width) for value in self.values(monoid.identity)]
+
+    def masked(self, values: Sequence[Num], monoid: Monoid) -> list[Num]:
+        """The values in every lane, with the identity in those past the extent."""
+        assert self.lanes
+        mask, width = self.lanes.mask, self.lanes.width
+        if mask is None:
+            return [value.broadcast(width) for value in values]
+        pairs = zip(values, self.values(monoid.identity), strict=True)
+        return [select(mask, value, neutral) for value, neutral in pairs]
+
+    def _within(self, axis: Axis, start: Num, width: int) -> Num | None:
+        known = nodes.static_value(axis.extent)
+        if known is not None and known % width == 0:
+            return None
+        narrow = dtypes.i32 if width <= 16 else dtypes.i8  # so that the comparison is one register
+        mask: Num = iota(width, narrow) < lesser(self.value(axis.extent) - start, width).to(narrow)
+        return mask
