@@ -1,0 +1,1 @@
+"""Random kernels, compiled and compared with the debugger. `python -m tests.fuzz` runs many."""

@@ -1,0 +1,43 @@
+"""The long run: `python -m tests.fuzz [--kernels N] [--seed S]`."""
+
+import argparse
+import random
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from tests.fuzz.campaign import distinct_scripts, kind_of, tally
+from tests.fuzz.shrinking import shrink
+from tests.fuzz.worker import Worker
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser.add_argument("--kernels", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
+    parser.add_argument("--out", type=Path, help="the folder for the scripts that do not agree")
+    parser.add_argument("--no-shrink", action="store_true", help="keep failing scripts whole")
+    options = parser.parse_args()
+    print(f"seed {options.seed}", flush=True)
+    counts, folder = Counter(), options.out
+    with Worker() as worker:
+        for number, script in enumerate(distinct_scripts(options.kernels, options.seed), 1):
+            outcome = worker.compare(script)
+            counts.update(tally(outcome))
+            if outcome.verdict == "failed" and not options.no_shrink:
+                kind = kind_of(outcome)
+                script = shrink(script, lambda x, kind=kind: kind_of(worker.compare(x)) == kind)
+                outcome = worker.compare(script)
+            if outcome.verdict in ("failed", "invalid"):
+                folder = folder or Path(tempfile.mkdtemp(prefix="shark_tk-fuzz-failures-"))
+                folder.mkdir(parents=True, exist_ok=True)
+                path = folder / f"{outcome.verdict}_{options.seed}_{number}.py"
+                path.write_text(script)
+                print(f"{path}: {outcome.detail}\n", flush=True)
+            if number % 20 == 0 or number == options.kernels:
+                print(", ".join(f"{n} {name}" for name, n in counts.items()), flush=True)
+    return bool(counts["failed"])
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

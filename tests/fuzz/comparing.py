@@ -1,0 +1,141 @@
+"""Runs one script's kernel in the debugger and compiled, and compares every buffer exactly."""
+
+import ast
+import hashlib
+import linecache
+import traceback
+import types
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import shark_tk as tk
+import shark_tk.lang as tkl
+from tests.fuzz.guarded import Guarded
+
+_HUGE = [2**63 - 1, -(2**63), 2**63 - 5, 2**32, 2**32 + 1, 2**31, -(2**31), -(2**32), 2**62]
+# The one refusal that the language allows a kernel which the debugger runs.
+_NEEDS_CONSTANT = "needs a constant shape"
+
+
+@dataclass
+class Outcome:
+    verdict: str  # "agreed", "refused", "invalid" or "failed"
+    detail: str = ""
+    launches: int = 0
+    changed: int = 0  # how many elements the launches changed
+
+
+def compare(script):
+    module = _execute(script)
+    outcome, context = Outcome("agreed"), _context(module["TARGET"])
+    for number, wanted in enumerate(module["SIZES"]):
+        # A symbol that became a constant keeps its value, as a new one would cost a compile.
+        sizes = wanted | {str(sym): n for x in context.launches for sym, n in x.constants.items()}
+        arguments = _arguments(script, sizes, np.random.default_rng([module["SEED"], number]))
+        expected = {name: np.copy(x) if np.ndim(x) else x for name, x in arguments.items()}
+        try:
+            with tk.gen.DebugLaunchContext(), warnings.catch_warnings(action="ignore"):
+                module["kernel"](**expected)
+        except tk.Error:
+            return Outcome("invalid", traceback.format_exc(limit=-1))
+        try:
+            with context:
+                fault = _launch(module["kernel"], arguments, expected, number)
+            outcome.launches += 1
+        except Exception as error:
+            if isinstance(error, tk.Error) and _NEEDS_CONSTANT in str(error):
+                return Outcome("refused", str(error))
+            fault = f"{type(error).__name__}\n{traceback.format_exc(limit=-6)}"
+        if fault:
+            outcome.verdict, outcome.detail = "failed", f"{fault}\nwith {sizes}"
+            break
+        outcome.changed += sum(int(_differs(x, arguments[n]).sum()) for n, x in expected.items())
+    return outcome
+
+
+def replay(path):
+    outcome = compare(Path(path).read_text())
+    print(outcome.verdict, outcome.detail)
+    raise SystemExit(outcome.verdict != "agreed")
+
+
+def _execute(script):
+    """Plain control flow needs the kernel's source, which it finds in linecache."""
+    filename = f"<fuzz {hashlib.sha256(script.encode()).hexdigest()[:12]}>"
+    linecache.cache[filename] = len(script), None, script.splitlines(keepends=True), filename
+    module = {"__name__": "fuzzed"}
+    exec(compile(script, filename, "exec"), module)
+    return module
+
+
+def _launch(kernel, arguments, expected, number):
+    """What is wrong with the compiled launch, if anything."""
+    arrays = [name for name, x in arguments.items() if np.ndim(x)]
+    guarded = {
+        name: Guarded(arguments[name], at_end=(number + position) % 2 == 0)
+        for position, name in enumerate(arrays)
+    }
+    kernel(**arguments | {name: x.array for name, x in guarded.items()})
+    for name, found in guarded.items():
+        if not found.is_intact():
+            return f"stray write\nbeside `{name}`"
+        if len(wrong := np.argwhere(_differs(found.array, expected[name]))):
+            first = tuple(wrong[0].tolist())
+            return (
+                f"wrong values\n{len(wrong)} of {found.array.size} in `{name}`, from {first} to "
+                f"{tuple(wrong[-1].tolist())}: {found.array[first]} for {expected[name][first]}"
+            )
+    return None
+
+
+def _context(target):
+    try:
+        return tk.gen.TestLaunchContext(target=target)
+    except tk.Error:  # this machine cannot run it
+        return tk.gen.TestLaunchContext()
+
+
+def _differs(a, b):
+    """NaN equals NaN, and the two zeros are equal: a reordered sum may give either."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray((a != b) & ((a == a) | (b == b)))
+
+
+def _arguments(script, sizes, generator):
+    (function,) = (x for x in ast.parse(script).body if isinstance(x, ast.FunctionDef))
+    names = sizes | {"tkl": types.SimpleNamespace(**vars(tkl) | {"cdiv": lambda a, b: -(-a // b)})}
+    arguments = {}
+    for parameter in function.args.args:
+        name, annotation = parameter.arg, parameter.annotation
+        if isinstance(annotation, ast.Name):
+            arguments[name] = sizes[annotation.id]
+        elif isinstance(annotation, ast.Attribute):
+            arguments[name] = int(_offsets(1, generator)[0])
+        elif annotation.value.attr != "TemporaryBuffer":
+            *shape, dtype = eval(ast.unparse(annotation.slice), names)
+            is_offsets = name == "d"
+            arguments[name] = (
+                _offsets(8, generator) if is_offsets else _data(shape, dtype, generator)
+            )
+    return arguments
+
+
+def _offsets(count, generator):
+    small = generator.choice([0, 0, 1, 1, 2, 3, 4, 5, 9, 17, 60, -1, -2, -7], count)
+    return np.where(generator.random(count) < 0.08, generator.choice(_HUGE, count), small)
+
+
+def _data(shape, dtype, generator):
+    if dtype is tkl.bool:
+        return generator.random(shape) < 0.5
+    array = generator.integers(0 if dtype.kind == "unsigned" else -8, 9, shape).astype(dtype.numpy)
+    if array.size and generator.random() < 0.2:
+        if dtype.is_float:
+            special = np.array([np.nan, np.inf, -np.inf]).astype(dtype.numpy)
+        else:
+            special = np.array([np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max], dtype.numpy)
+        array.reshape(-1)[generator.integers(0, array.size, 2)] = generator.choice(special, 2)
+    return array

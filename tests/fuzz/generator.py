@@ -1,0 +1,104 @@
+"""The hypothesis strategy. A case is the text of a script that runs by itself."""
+
+import random
+
+from hypothesis import strategies
+
+from tests.fuzz import control, tiles, writes
+from tests.fuzz.writer import Extent, Writer, static
+
+_SMALL = [2, 3, 4, 5, 7, 8]
+_LARGE = [9, 15, 16, 17, 24, 32, 33, 63, 64, 65, 80, 100, 128, 130, 200]
+_ROWS = [0, 1, 2, 7, 16, 31, 64, 65, 127, 128, 129, 150, 193, 256, 300]
+# Round the capacity of the row cache, for elements of 8 and of 4 bytes.
+_LONG_ROWS = [16_384, 16_385, 32_767, 32_768, 32_769, 33_000, 40_000]
+
+_SCRIPT = """\
+import shark_tk as tk
+import shark_tk.lang as tkl
+
+G, K, N = tkl.sym.G, tkl.sym.K, tkl.sym.N
+
+
+@tk.gen.thread({grid})
+def kernel(
+    {parameters},
+):
+{body}
+
+
+SIZES = {sizes}
+SEED = {seed}
+TARGET = {target!r}
+
+if __name__ == "__main__":
+    from tests.fuzz.comparing import replay
+
+    replay(__file__)
+"""
+
+
+def scripts():
+    # Hypothesis draws only the seed. Its shrinker would need thousands of compiles, so
+    # shrinking.py works on the text instead.
+    return strategies.binary(min_size=8, max_size=8).map(write_script)
+
+
+def write_script(seed):
+    chooser = random.Random(seed)
+    is_long = chooser.random() < 0.12
+    rows = Extent("N", max(_LONG_ROWS if is_long else _ROWS), "symbolic")
+    columns = Extent("K", 4 if is_long else 20, "symbolic")
+    fixed = [static(chooser.choice(_SMALL)), static(chooser.choice(_LARGE))]
+    extents = chooser.choice([fixed, [*fixed, columns, rows], [fixed[0], columns, rows, rows]])
+    if is_long:
+        extents = [static(chooser.choice([2, 3])), columns, rows, rows]
+    axes = ["G", "G", "2", "1", "tkl.cdiv(G, 2)"]
+    grid = ["G", *(chooser.choice(axes) for _ in range(chooser.choice([0, 0, 0, 1, 2])))]
+    chooser.shuffle(grid)
+    w = Writer(chooser, grid, extents)
+    _write_body(w, [*extents, columns, rows])
+    sizes = [
+        {
+            "G": chooser.choice([1, 2] if is_long or len(grid) > 1 else [2, 3, 4]),
+            "K": chooser.randint(2 if launch == 0 else 0, columns.most),
+            "N": chooser.choice(_ROWS[7:] if launch == 0 else _ROWS),
+        }
+        for launch in range(3)
+    ]
+    for launch in sizes[:2] * is_long:
+        launch["N"] = chooser.choice(_LONG_ROWS)
+    return _SCRIPT.format(
+        grid=", ".join(grid),
+        parameters=",\n    ".join(w.parameters),
+        body="\n".join(w.lines),
+        sizes=sizes,
+        seed=chooser.randrange(1 << 32),
+        target="cpu:x86-64-v3" if chooser.random() < 0.2 else None,
+    )
+
+
+def _write_body(w, dims):
+    w.parameters += ["g: G", "k: K", "n: N", "s: tkl.index", "d: tkl.InputBuffer[8, tkl.index]"]
+    w.scope.offsets.append("s")
+    for axis, name in enumerate(w.ids):
+        w.line(f"{name} = tkl.program_id({axis})")
+
+    def buffer_shape():
+        shape = w.shape(w.pick([1, 2, 2, 2]))
+        other = w.pick(dims)  # static tiles then meet run-time edges
+        return (
+            (*shape[:-1], other) if other.most <= 300 >= shape[0].most and w.chance(0.3) else shape
+        )
+
+    for _ in range(2):
+        w.inputs.append(w.buffer("x", "InputBuffer", buffer_shape(), w.dtype(), is_private=False))
+    role = w.pick(["KernelBuffer"] * 6 + ["OutputBuffer", "TemporaryBuffer"])
+    w.states.append(w.buffer("y", role, buffer_shape(), w.dtype(), is_private=True))
+    # Each kernel leans on a few kinds of step, so that they meet each other often.
+    weights = tiles.STEPS | writes.STEPS | control.STEPS
+    w.weights = {step: weight * w.pick([0.3, 1, 1, 4]) for step, weight in weights.items()}
+    tiles.load(w)
+    control.observe_unused(w, control.steps(w, w.pick([2, 3, 3, 4, 4, 5])) - 1)
+    if role == "TemporaryBuffer" or not any("out" in line for line in w.lines):
+        writes.observe(w, tiles.load(w, buffer=w.states[0]))
