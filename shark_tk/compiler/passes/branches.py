@@ -10,6 +10,7 @@ from shark_tk.errors import Location
 from shark_tk.ir import dtypes, ops, symbolic
 from shark_tk.ir.core import Op, Program, Region, TileType, Value
 from shark_tk.ir.memory_ops import Load, Write
+from shark_tk.ir.symbolic import Symbol
 
 
 def sink_branch_results(program: Program) -> None:
@@ -33,23 +34,20 @@ def _sink(branch: Op) -> list[Op]:
     if not positions:
         return []
     cones = [_cone(arm, [arm.yields[n] for n in positions]) for arm in branch.regions]
-    if not all(_can_move(op, branch) for cone in cones for op in cone):
+    if not all(map(_can_move, cones, branch.regions)):
         return []
     after: list[Op] = []
     sides = []
     for arm, other, cone in zip(branch.regions, branch.regions[::-1], cones, strict=True):
         inside, moved = {x for op in arm.ops for x in op.results}, dict[Value, Value]()
         for op in cone:
-            for operand in op.operands:
+            for operand in _inputs(op):
                 if operand in inside and operand not in moved:
                     moved[operand] = Value(operand.type, branch)
                     branch.results.append(moved[operand])
                     arm.yields.append(operand)
                     other.yields.append(_zeros(other, operand.type, branch.location))
-            after.append(
-                Op(op.kind, [moved.get(x, x) for x in op.operands], op.location, op.regions)
-            )
-            moved.update(zip(op.results, after[-1].results, strict=True))
+            after.append(_copy(op, moved))
         sides.append([moved.get(arm.yields[n], arm.yields[n]) for n in positions])
     for position, *choices in reversed(list(zip(positions, *sides, strict=True))):
         choice = Op(ops.Where(), [branch.operands[0], *choices], branch.location)
@@ -69,22 +67,46 @@ def _cone(arm: Region, roots: list[Value]) -> list[Op]:
         is_extent = isinstance(op.kind, ops.Define) and op.kind.symbol in needed
         if is_extent or any(x in needed and not symbolic.is_static(x.shape) for x in op.results):
             cone.append(op)
-            needed.update(op.operands, symbolic.symbols_in(op.kind.dims()))
+            needed.update(op.operands, _symbols(op))
     return cone[::-1]
 
 
-def _can_move(op: Op, branch: Op) -> bool:
-    if isinstance(op.kind, Load):
-        writes = (x.kind for arm in branch.regions for x in arm.walk() if isinstance(x.kind, Write))
-        return all(write.buffer != op.kind.buffer for write in writes)
-    return op.kind.is_pure and all(map(_is_closed, op.regions))
+def _can_move(cone: list[Op], arm: Region) -> bool:
+    """Only the arm's own later writes matter: after the other arm, the value is not chosen."""
+    moving, written = set(cone), set[str]()
+    for op in reversed(list(arm.walk())):
+        if isinstance(op.kind, Write):
+            written.add(op.kind.buffer.name)
+        if op in moving:
+            is_unchanged = isinstance(op.kind, Load) and op.kind.buffer.name not in written
+            if not (op.kind.is_pure or is_unchanged):
+                return False
+    return True
 
 
-def _is_closed(region: Region) -> bool:
-    """Whether a scan's region uses nothing from outside."""
-    own = {*region.arguments, *(x for op in region.walk() for x in op.results)}
-    used = [*region.yields, *(x for op in region.walk() for x in op.operands)]
-    return own.issuperset(used) and not any(op.regions or op.kind.dims() for op in region.ops)
+def _inputs(op: Op) -> list[Value]:
+    """The operands, and the values that a scan's region uses."""
+    inner = [x for region in op.regions for nested in region.ops for x in _inputs(nested)]
+    return [*op.operands, *inner, *(x for region in op.regions for x in region.yields)]
+
+
+def _symbols(op: Op) -> set[Symbol]:
+    nested = (x for region in op.regions for x in region.walk())
+    return symbolic.symbols_in(dim for x in (op, *nested) for dim in x.kind.dims())
+
+
+def _copy(op: Op, moved: dict[Value, Value]) -> Op:
+    regions = []
+    for region in op.regions:
+        moved.update((x, Value(x.type)) for x in region.arguments)
+        arguments, body = (
+            [moved[x] for x in region.arguments],
+            [_copy(x, moved) for x in region.ops],
+        )
+        regions.append(Region(arguments, body, [moved.get(x, x) for x in region.yields]))
+    copy = Op(op.kind, [moved.get(x, x) for x in op.operands], op.location, regions)
+    moved.update(zip(op.results, copy.results, strict=True))
+    return copy
 
 
 def _zeros(region: Region, type: TileType, location: Location | None) -> Value:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,9 +40,16 @@ def overwritten_loads(program: Program) -> set[Op]:
     return _Analysis(program).overwritten
 
 
+class _Position(NamedTuple):
+    """Split, so that most pairs compare without sympy's algebra."""
+
+    varying: sympy.Expr
+    offset: int
+
+
 class _Span(NamedTuple):
-    first: sympy.Expr
-    last: sympy.Expr
+    first: _Position
+    last: _Position
 
 
 @dataclass
@@ -57,7 +66,8 @@ class _Analysis:
         self._polynomials = Polynomials("h")
         self._places: dict[Op, _Place] = {}
         self._ends: dict[Op, int] = {}
-        self._writes: list[Op] = []
+        self._writes: dict[str, list[Op]] = {}  # to each buffer, in order
+        self._spans = functools.cache(self._find_spans)
         # For each lazy value, the loads behind it, and whether each element reads only its own.
         self._loads: dict[Value, dict[Op, bool]] = {}
         self._reads: list[tuple[dict[Op, bool], _Place, Op | None]] = []
@@ -73,7 +83,7 @@ class _Analysis:
         for op in region.ops:
             place = self._places[op] = _Place(len(self._places), loops)
             if isinstance(op.kind, Write):
-                self._writes.append(op)
+                self._writes.setdefault(op.kind.buffer.name, []).append(op)
             loads = self._behind(op.operands, op)
             if is_computed_in_place(op):
                 self._reads.append((loads, place, op))
@@ -106,9 +116,12 @@ class _Analysis:
         # In a loop that the load precedes, the read also follows the writes of earlier trips.
         later = [loop for loop in read.loops if loop not in loaded.loops]
         end = self._ends[later[0]] if later else read.number + (reader is not None)
-        for write in self._writes:
-            if not loaded.number < self._places[write].number < end:
-                continue
+        writes = self._writes.get(_access(load).buffer.name, [])
+        first, last = (
+            bisect.bisect_left(writes, number, key=lambda write: self._places[write].number)
+            for number in (loaded.number, end)
+        )
+        for write in writes[first:last]:
             if write is reader and is_aligned and not later and self._is_same(load, write):
                 continue
             if self._may_overlap(load, write):
@@ -123,14 +136,12 @@ class _Analysis:
         return None not in spans and spans == self._spans(write)
 
     def _may_overlap(self, load: Op, write: Op) -> bool:
-        if _access(load).buffer != _access(write).buffer:
-            return False
         for a, b in zip(self._spans(load), self._spans(write), strict=True):
             if a and b and (_is_beyond(a.first, b.last) or _is_beyond(b.first, a.last)):
                 return False
         return True
 
-    def _spans(self, op: Op) -> list[_Span | None]:
+    def _find_spans(self, op: Op) -> list[_Span | None]:
         """The positions that an access covers in each dim, or None where it gathers."""
         kind, spans = _access(op), list[_Span | None]()
         for start, walk in zip(op.operands, kind.walks, strict=False):
@@ -140,13 +151,24 @@ class _Analysis:
             first = last = self._polynomials.of(start)
             if walk:
                 last = first + walk.step * (kind.shape[walk.axis] - 1)
-            spans.append(_Span(last, first) if walk and walk.step < 0 else _Span(first, last))
+            ends = (last, first) if walk and walk.step < 0 else (first, last)
+            spans.append(_Span(*map(_split, ends)))
         return spans
 
 
-def _is_beyond(a: sympy.Expr, b: sympy.Expr) -> bool:
-    gap = a - b - 1
+def _split(position: sympy.Expr) -> _Position:
+    offset, varying = position.as_coeff_Add()
+    return _Position(varying, int(offset)) if offset.is_Integer else _Position(position, 0)
+
+
+def _is_beyond(a: _Position, b: _Position) -> bool:
     # Indices wrap, so a gap with a huge constant in it proves nothing.
+    return 0 < a.offset - b.offset < 1 << 31 and _is_at_least(a.varying, b.varying)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_at_least(a: sympy.Expr, b: sympy.Expr) -> bool:
+    gap = a - b
     return bool(gap.is_nonnegative) and all(abs(n) < 1 << 31 for n in gap.atoms(sympy.Integer))
 
 

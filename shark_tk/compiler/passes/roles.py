@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from shark_tk.compiler.passes.growth import overgrown_tiles
 from shark_tk.compiler.passes.hazards import overwritten_loads
 from shark_tk.errors import BadValueError, Location
 from shark_tk.ir import ops, symbolic
@@ -50,3 +51,6 @@ def _held_tiles(program: Program) -> Iterator[tuple[Op, list[Value], str]]:
             yield op, op.results, "a value that a branch both loads and overwrites"
         elif op in overwritten or (isinstance(op.kind, Atomic) and op.result in used):
             yield op, op.results, "a load whose elements are overwritten before they are read"
+    for value in overgrown_tiles(program):
+        assert value.op is not None
+        yield value.op, [value], "a tile that a long chain of steps reads again and again"

@@ -71,6 +71,8 @@ class Fuser:
         # The one axis that scans may stream along, and whether it runs backwards.
         self._stream: list[tuple[Axis, bool]] = []
         self._uncached: Fuser | None = None
+        # Shared with the fusers of inner loops, so that each row is reduced only once.
+        self._folds: dict[tuple[Op, Point, bool], Node] = {}
 
     def element(self, value: Value, point: Point) -> Node:
         return self.run(self._ask(value, broadcast(point, value.shape)))
@@ -110,7 +112,7 @@ class Fuser:
             return None
         if self._uncached is None:
             self._uncached = Fuser(self._known, self._axes, uses_caches=False)
-            self._uncached._stream = self._stream
+            self._uncached._stream, self._uncached._folds = self._stream, self._folds
         args = fits(slot), stored, self._uncached.element(value, point)
         return self._elements.setdefault((value, point), Cached(value.dtype, args))
 
@@ -143,7 +145,10 @@ class Fuser:
             case ops.Concatenate():
                 return (yield from self._concatenated(op, kind.axis, point))
             case ops.Reducing():
-                return self._folded(op, kind, point)
+                key = op, point, self._uses_caches
+                if key not in self._folds:
+                    self._folds[key] = self._folded(op, kind, point)
+                return self._folds[key]
             case ops.Scan():
                 if (op, point) not in self._scans:
                     self._scans[op, point] = self._scanned(op, kind, point)
@@ -228,7 +233,9 @@ class Fuser:
         return result
 
     def _nested(self, axes: Sequence[Axis]) -> Fuser:
-        return Fuser(self._known, axes, uses_caches=self._uses_caches)
+        nested = Fuser(self._known, axes, uses_caches=self._uses_caches)
+        nested._folds = self._folds
+        return nested
 
     def _folded(self, op: Op, kind: ops.Reducing, point: Point) -> Node:
         kept, sizes = iter(point), self._known.sizes(op.operands[0].shape)

@@ -177,6 +177,10 @@ def _is_small(index: Index) -> bool:
 
 
 def _is_within(index: Node, size: Node) -> bool:
+    if isinstance(index, Axis | Var) and _is_nonnegative_term(index):
+        limit = index.extent if isinstance(index, Axis) else index.below
+        if limit is not None and _unclamped(limit) is _unclamped(size):
+            return True
     factors, offset = terms(index)
     least: list[tuple[Index, int]] = [(offset, 1)]
     greatest = list(least)
@@ -184,6 +188,8 @@ def _is_within(index: Node, size: Node) -> bool:
         if not _is_nonnegative_term(term):
             return False
         below = _below(term)
+        if below is not None and _may_wrap_upward(below):
+            return False
         if below is None:  # a symbol: it may yet cancel against the size
             least.append((term, factor))
             greatest.append((term, factor))
@@ -191,6 +197,11 @@ def _is_within(index: Node, size: Node) -> bool:
             (greatest if factor > 0 else least).append((sub(below, 1), factor))
     room = sub(sub(_unclamped(size), 1), weighted_sum(greatest))
     return is_nonnegative(weighted_sum(least)) and is_nonnegative(room)
+
+
+def _may_wrap_upward(limit: Node) -> bool:
+    """With a huge K, `N - 2 * K` wraps to more than N, though on paper it is less."""
+    return isinstance(limit, Linear) and not is_nonnegative(add(limit, 1 << 62))
 
 
 def _is_nonnegative_term(term: Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shark_tk.compiler.passes import hazards
+from shark_tk.compiler.passes import growth, hazards
 from shark_tk.compiler.passes.roles import used_values
 from shark_tk.compiler.plan import fusion, holding, in_place, indices, monoids, nodes, padding
 from shark_tk.compiler.plan import statements as st
@@ -38,6 +38,8 @@ class _Planner:
     def __init__(self, plan: Plan) -> None:
         self._known = Known(plan, dict(plan.symbols))
         self._held = holding.choose_held(plan.program)
+        overgrown = growth.overgrown_tiles(plan.program)
+        self._held.update(x for x in overgrown if symbolic.is_static(x.shape))
         self._used = used_values(plan.program)
         self._block: list[Statement] = []
         self._location: Location | None = None
