@@ -59,3 +59,18 @@ def test_a_row_that_its_branch_overwrites_keeps_the_old_values():
     y, z = np.array([[1, 2, 3], [4, 5, 6]], np.int32), np.zeros((2, 3), np.int32)
     take(y, z)
     assert (y.tolist(), z.tolist()) == ([[1, 2, 3], [0, 0, 0]], [[-1, -1, -1], [4, 5, 6]])
+
+
+def test_a_loop_counter_never_wraps(mode):
+    @tk.gen.thread(1)
+    def trips(counts: tkl.KernelBuffer[3, tkl.i32], top: tkl.index, length: N):
+        for _ in range(top - 3, top, 2):
+            counts[0] += 1
+        for _ in range(5, N, 2**63 - 1):
+            counts[1] += 1
+        for _ in range(top, -5, counts[0]):
+            counts[2] += 1
+
+    counts = np.zeros(3, np.int32)
+    trips(counts, 2**63 - 1, 9)
+    assert counts.tolist() == [2, 1, 0]

@@ -15,7 +15,7 @@ import shark_tk as tk
 import shark_tk.lang as tkl
 from tests.fuzz.guarded import Guarded
 
-_HUGE = [2**63 - 1, -(2**63), 2**63 - 5, 2**32, 2**32 + 1, 2**31, -(2**31), -(2**32), 2**62]
+_HUGE = [2**63 - 1, -(2**63), 2**63 - 4, 2**32, 2**32 + 1, 2**31, -(2**31), -(2**32), 2**62]
 # The one refusal that the language allows a kernel which the debugger runs.
 _NEEDS_CONSTANT = "needs a constant shape"
 

@@ -99,7 +99,8 @@ def _bounds(w):
             (f"{start} % 3 - 1, 3", 4),
             (f"3, {start} % 3 - 1, -2", 2),
             (f"0, 4, {start} % 2 + 1", 4),
-            (f"{start}, {start} + 3, 2", 2),
+            (f"{start}, tkl.maximum({start}, {start} + 3), 2", 2),
+            (f"1, {extent}, {2**63 - 1}", 1),
         ]
     bounds, trips = w.pick(options)
     return bounds, max(trips, 1) * w.scope.trips

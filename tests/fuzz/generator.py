@@ -9,6 +9,8 @@ from tests.fuzz.writer import Extent, Writer, static
 
 _SMALL = [2, 3, 4, 5, 7, 8]
 _LARGE = [9, 15, 16, 17, 24, 32, 33, 63, 64, 65, 80, 100, 128, 130, 200]
+# Sizes that are transposed in registers, and products wide enough to be cut into panels.
+_BLOCKS = [8, 16, 24, 32, 48, 64, 65, 72, 80, 96, 128, 136, 150]
 _ROWS = [0, 1, 2, 7, 16, 31, 64, 65, 127, 128, 129, 150, 193, 256, 300]
 # Round the capacity of the row cache, for elements of 8 and of 4 bytes.
 _LONG_ROWS = [16_384, 16_385, 32_767, 32_768, 32_769, 33_000, 40_000]
@@ -53,11 +55,14 @@ def write_script(seed):
     extents = chooser.choice([fixed, [*fixed, columns, rows], [fixed[0], columns, rows, rows]])
     if is_long:
         extents = [static(chooser.choice([2, 3])), columns, rows, rows]
+    is_matrices = not is_long and chooser.random() < 0.3
+    if is_matrices:
+        extents = [static(chooser.choice(sizes)) for sizes in (_BLOCKS[:5], _BLOCKS)]
     axes = ["G", "G", "2", "1", "tkl.cdiv(G, 2)"]
     grid = ["G", *(chooser.choice(axes) for _ in range(chooser.choice([0, 0, 0, 1, 2])))]
     chooser.shuffle(grid)
     w = Writer(chooser, grid, extents)
-    _write_body(w, [*extents, columns, rows])
+    _write_body(w, [*extents, columns, rows], is_matrices)
     sizes = [
         {
             "G": chooser.choice([1, 2] if is_long or len(grid) > 1 else [2, 3, 4]),
@@ -78,14 +83,14 @@ def write_script(seed):
     )
 
 
-def _write_body(w, dims):
+def _write_body(w, dims, is_matrices):
     w.parameters += ["g: G", "k: K", "n: N", "s: tkl.index", "d: tkl.InputBuffer[8, tkl.index]"]
     w.scope.offsets.append("s")
     for axis, name in enumerate(w.ids):
         w.line(f"{name} = tkl.program_id({axis})")
 
     def buffer_shape():
-        shape = w.shape(w.pick([1, 2, 2, 2]))
+        shape = w.shape(2 if is_matrices else w.pick([1, 2, 2, 2]))
         other = w.pick(dims)  # static tiles then meet run-time edges
         return (
             (*shape[:-1], other) if other.most <= 300 >= shape[0].most and w.chance(0.3) else shape
@@ -98,6 +103,8 @@ def _write_body(w, dims):
     # Each kernel leans on a few kinds of step, so that they meet each other often.
     weights = tiles.STEPS | writes.STEPS | control.STEPS
     w.weights = {step: weight * w.pick([0.3, 1, 1, 4]) for step, weight in weights.items()}
+    if is_matrices:
+        w.weights |= {tiles.dot: 20, tiles.rearrange: 20, control.for_loop: 6}
     tiles.load(w)
     control.observe_unused(w, control.steps(w, w.pick([2, 3, 3, 4, 4, 5])) - 1)
     if role == "TemporaryBuffer" or not any("out" in line for line in w.lines):

@@ -1,8 +1,7 @@
 """Faults to plant in a worker's compiler, which the harness must then report."""
 
-from shark_tk.compiler import pipeline
 from shark_tk.compiler.passes import hazards
-from shark_tk.compiler.plan import indices
+from shark_tk.compiler.plan import holding, indices
 
 
 def ignore_hazards():
@@ -18,4 +17,4 @@ def never_finish_planning():
         while True:
             pass
 
-    pipeline.make_plan = spin
+    holding.choose_held = spin

@@ -66,7 +66,7 @@ def position(w, size):
 def fit(w, x, shape):
     """Any value, sliced or broadcast to exactly this shape."""
     shape = tuple(shape)
-    if x.shape == shape:
+    if x.shape == shape and not (len(shape) == 2 and shape[0] == shape[1] and w.chance(0.3)):
         return x
     if x.shape[::-1] == shape:
         return w.let(f"{x}.T", shape, x.dtype, x.bound)
@@ -377,7 +377,9 @@ def is_dot_extent(extent):
 def factors(w, rows, columns, dtype):
     depth = w.pick([x for x in w.scope.extents if is_dot_extent(x)] + [ONE, static(5)])
     shapes = (rows, depth), (depth, columns)
-    operands = [fit(w, tile(w), s) if w.chance(0.5) else load(w, s) for s in shapes]
+    sources = [shape[::-1] if w.chance(0.3) else shape for shape in shapes]
+    found = [fit(w, tile(w), s) if w.chance(0.5) else load(w, s) for s in sources]
+    operands = [fit(w, x, shape) for x, shape in zip(found, shapes, strict=True)]
     return ", ".join(str(convert(x, dtype, 8)) for x in operands)
 
 
