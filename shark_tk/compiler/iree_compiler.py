@@ -28,15 +28,18 @@ _LEAN_FLAGS = (
 def compile_module(name: str, module: bytes, flags: Sequence[str], dump: Dump) -> bytes:
     """From MLIR to a `.vmfb`."""
     with tempfile.TemporaryDirectory(prefix="shark_tk-") as folder:
-        command = [str(_executable()), "-", *flags, *_LEAN_FLAGS]
+        source = Path(folder, "module.mlir")
+        command = [str(_executable()), str(source), *flags, *_LEAN_FLAGS]
         if dump.is_on:
             command.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
         else:
             command.append("--verify=false")  # a quarter of the time, and the input is verified
         try:
+            # Not through a pipe, which a fork on another thread would hold open for ever.
+            source.write_bytes(module)
             done = subprocess.run(
                 command,
-                input=module,
+                stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=limits.COMPILE_SECONDS,
                 check=False,

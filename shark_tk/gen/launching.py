@@ -42,6 +42,9 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<kernel {self.__name__} on {self._definition.grid}>"
 
+    def __deepcopy__(self, memo: object) -> Kernel:
+        return self  # as for a function, so that a model that holds a kernel can be copied
+
     def bind(self, constants: Mapping[Expr, int]) -> Kernel:
         """A new kernel with these constants, which override the context's and the decorator's."""
         return Kernel(self._definition, self._bound | as_constants(constants))

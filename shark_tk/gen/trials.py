@@ -63,7 +63,7 @@ class Search:
     ) -> dict[int, CompiledRunner]:
         """No work is queued, so that the budget or an interrupt has nothing to cancel."""
         running: dict[futures.Future[None], tuple[int, Runner]] = {}
-        loaded = {}
+        loaded: dict[int, CompiledRunner] = {}
         while True:
             if perf_counter() < self._compiling_ends or not (loaded or running):
                 for number, runner in itertools.islice(candidates, workers - len(running)):

@@ -75,6 +75,7 @@ def _evict(directory: Path, limit: int) -> None:
                 os.unlink(entry.path)
     total = 0
     for _, size, path in sorted(entries, reverse=True):
-        total += size
-        if total > limit:
+        if total + size > limit:
             Path(path).unlink(missing_ok=True)
+        else:
+            total += size

@@ -13,9 +13,9 @@ from shark_tk.errors import Error
 from shark_tk.runtime import cpu
 from shark_tk.runtime.threads import num_threads, without_preempting
 
-# Waking the workers takes 20 to 60 microseconds, so a launch shorter than this is better off alone.
-_SHORT_SECONDS = 100e-6
-_SMALL_BYTES = 512 << 10
+# Waking the workers takes up to 100 microseconds, so a short launch is better off alone.
+_SHORT_SECONDS, _LONG_SECONDS = 200e-6, 10e-3
+_SMALL_BYTES = 4 << 20
 _TRIES = 3
 
 
@@ -96,4 +96,4 @@ class Dispatch:
             # One slow run may be noise, such as a page fault.
             seconds = perf_counter() - start
             self._slow_runs = self._slow_runs + 1 if seconds > _SHORT_SECONDS else 0
-            self.is_threaded = self._slow_runs >= _TRIES or seconds > 100 * _SHORT_SECONDS
+            self.is_threaded = self._slow_runs >= _TRIES or seconds > _LONG_SECONDS

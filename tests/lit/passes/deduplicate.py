@@ -1,0 +1,25 @@
+# RUN: %python %s | FileCheck %s
+from stages import show, traced, zeros
+
+import shark_tk as tk
+import shark_tk.lang as tkl
+from shark_tk.compiler.passes.dead_code import remove_dead_code
+from shark_tk.compiler.passes.deduplicate import deduplicate
+
+
+@tk.gen.thread(1)
+def twice(x: tkl.InputBuffer[8, tkl.f32], y: tkl.KernelBuffer[8, tkl.f32]):
+    y[:] = tkl.exp(x[:]) + tkl.exp(x[:]) + y[:]
+    y[:] = y[:] * y[:]
+
+
+show(traced(twice, zeros(8), zeros(8)), deduplicate, remove_dead_code)
+# CHECK: = exp
+# CHECK: = exp
+# CHECK-LABEL: after
+# CHECK: [[E:%\w+]] = exp
+# CHECK-NEXT: add [[E]], [[E]]
+# A load after a store is not the load before it.
+# CHECK: store y
+# CHECK: [[NEW:%\w+]] = load y
+# CHECK: mul [[NEW]],

@@ -1,0 +1,55 @@
+"""Prints a kernel at one stage of the compiler."""
+
+import numpy as np
+
+import shark_tk as tk
+from shark_tk.compiler.pipeline import Compilation, Simplified
+from shark_tk.compiler.plan.printer import print_plan
+from shark_tk.compiler.targets import find_target
+from shark_tk.gen.runners import Runner
+from shark_tk.ir.printer import print_program
+from shark_tk.ir.verifier import verify
+from shark_tk.lang.tracing import trace
+
+TARGET = "cpu:x86-64-v3"  # so that the output is the same on every machine
+
+
+class _Tracing(tk.gen.LaunchContext):
+    def _mode(self):
+        return self
+
+    def _runner(self, resolved):
+        self.program, _ = trace(resolved.invocation)
+        runner = Runner(resolved)
+        runner.run = lambda *_: False
+        return runner
+
+
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+def traced(kernel, *args):
+    with _Tracing() as context:
+        kernel(*args)
+    return context.program
+
+
+def show(program, *passes):
+    """Prints the program, and again after the passes if there are any."""
+    print(print_program(program))
+    if passes:
+        for run_pass in passes:
+            run_pass(program)
+            verify(program)
+        print("after", print_program(program))
+
+
+def show_plan(kernel, *args):
+    plan, _ = Compilation(Simplified(traced(kernel, *args)), {}, find_target(TARGET))._plan()
+    print(print_plan(plan))
+
+
+def show_dispatch(kernel, *args):
+    with tk.gen.TestLaunchContext(run=False, print_ir=True, target=TARGET):
+        kernel(*args)
