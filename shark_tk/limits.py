@@ -10,5 +10,5 @@ PROGRAMS = 1 << 62
 COMPILE_SECONDS = 300
 
 # IREE's limits on one dispatch. A 64-bit operand takes two words.
-BUFFERS = 64
+BUFFERS = 32
 OPERAND_WORDS = 64

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from shark_tk.errors import BadTypeError, BadValueError
 from shark_tk.ir import dtypes, symbolic
@@ -82,6 +82,13 @@ def _buffer_type(base: BufferType, shape: Shape, dtype: DType | DTypeVar) -> Buf
 
 class _Buffer(metaclass=BufferType):
     dtype: ClassVar[DType | DTypeVar] = dtypes.f32
+
+    if TYPE_CHECKING:  # a type checker takes the annotation for the type of the argument
+        shape: tuple[Any, ...]
+        ndim: int
+
+        def __getitem__(self, subscript: Any) -> Any: ...
+        def __setitem__(self, subscript: Any, value: Any) -> None: ...
 
 
 class InputBuffer(_Buffer):

@@ -149,6 +149,9 @@ class Builder:
         """The elements of a value, in the debugger."""
         return None
 
+    def origin_of(self, value: Value) -> Location | None:
+        return value.op.location if value.op else None
+
     def value_of(self, dim: Dim) -> int | None:
         """The value of an expression, in the debugger."""
         return None

@@ -171,7 +171,7 @@ def value_of(tile: Tile) -> Value:
     """The tile's IR value, if it may be used here."""
     if tile._scope.is_open and tile._builder is current_builder():
         return tile._value
-    made = tile._value.op.location if tile._value.op else None
+    made = tile._builder.origin_of(tile._value)
     origin = f", made at {made}," if made else ""
     raise BadValueError(
         f"this {tile._value.type}{origin} has leaked out of the loop, branch or launch that made "

@@ -209,6 +209,8 @@ def test_helpers_methods_and_closures(mode):
             if value > 1:
                 total += value
                 counts[0] += 1
+                return  # what it changed outlives it
+            total -= 1
 
         for i in range(x):
             add(i)
@@ -314,6 +316,30 @@ def test_numbers_take_the_types_that_the_body_gives_them(mode, rows):
     if rows:
         expected = [[3.1, 6.1], [6.3, 9.3], [-126] * 2, [3.125] * 2, [10] * 2]
     np.testing.assert_allclose(found, expected, rtol=1e-15)
+
+
+def test_a_returned_number_takes_the_type_of_the_other_returns(mode):
+    def first_positive(x, count):
+        for j in range(count):
+            if x[j, 0] > 0:
+                return x[j], j
+        return 0.5, -1
+
+    def unless_first(i, row):
+        if i == 0:
+            return 100
+        halved = row / 2
+        return halved if i == 1 else 3
+
+    @tk.gen.kernel(N + 1)
+    def search(x: InputBuffer[N, 2, tkl.f16], out: OutputBuffer[N + 1, 2, tkl.f16]):
+        i = tkl.program_id(0)
+        row, position = first_positive(x, i)
+        other = unless_first(i, row)
+        assert [(t.shape, t.dtype) for t in (row, other)] == [((2,), tkl.f16)] * 2
+        out[i] = row + 10 * position + other
+
+    assert search(np.float16([[-1, 2], [3, 4]])).tolist() == [[90.5] * 2, [-9.25] * 2, [16, 17]]
 
 
 def test_only_an_unrolled_counter_is_a_literal(mode):

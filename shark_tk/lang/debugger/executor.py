@@ -63,6 +63,7 @@ class Executor(Builder):
         self._launch, self._number, self._position = launch, number, position
         self._symbols = dict(launch.workload)
         self._data: WeakKeyDictionary[Value, _Datum] = WeakKeyDictionary()
+        self._origins: WeakKeyDictionary[Value, Location | None] = WeakKeyDictionary()
 
     def size(self, dim: Dim) -> int:
         return int(symbolic.evaluate(dim, self._symbols, in_kernel=True))
@@ -76,6 +77,9 @@ class Executor(Builder):
     def array_of(self, value: Value) -> Array | None:
         datum = self._data.get(value)
         return datum.array if datum and self.is_running else None
+
+    def origin_of(self, value: Value) -> Location | None:
+        return self._origins.get(value) or super().origin_of(value)
 
     def value_of(self, dim: Dim) -> int | None:
         known = symbolic.substitute(dim, self.constants | self._symbols)
@@ -141,6 +145,7 @@ class Executor(Builder):
             )
         if any(value.shape for value in (*op.operands, *op.results)):
             for value in op.results:
+                self._origins[value] = op.location
                 value.op = None  # so that an array is freed as soon as no tile refers to it
         return None
 

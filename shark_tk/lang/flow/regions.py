@@ -12,7 +12,15 @@ from shark_tk.ir.core import Region, Value
 from shark_tk.lang.builder import Scope, current_builder
 from shark_tk.lang.flow import carried
 from shark_tk.lang.flow.carried import ANYTHING, Firmness, Fixed, Layout, Lost, MismatchError, Slot
-from shark_tk.lang.flow.variables import PREFIX, RETURNED, Variable, jumps_taken, read, write
+from shark_tk.lang.flow.variables import (
+    PREFIX,
+    RETURN_VALUE,
+    RETURNED,
+    Variable,
+    jumps_taken,
+    read,
+    write,
+)
 from shark_tk.lang.tile import Tile, value_of
 
 Arm: TypeAlias = Callable[[], None]
@@ -35,7 +43,7 @@ def trace_arms(
         with builder.inside(scope):
             write(variables, entry)
             arm()
-            exits.append(_exit_of_arm(variables))
+            exits.append(exit_of_arm(variables))
     layouts = [
         carried.settle(_merge(variable, first, second, is_loop=False), Firmness.NUMBER)
         for variable, first, second in zip(variables, *exits, strict=True)
@@ -46,7 +54,7 @@ def trace_arms(
     return layouts, [scope.region for scope in scopes]
 
 
-def _exit_of_arm(variables: Sequence[Variable]) -> list[Layout]:
+def exit_of_arm(variables: Sequence[Variable]) -> list[Layout]:
     """An arm that ends in `return`, `break` or `continue` need not define what follows it."""
     snapshots = read(variables)
     jumps = jumps_taken(variables, snapshots)
@@ -54,7 +62,7 @@ def _exit_of_arm(variables: Sequence[Variable]) -> list[Layout]:
         if not jumps or variable.name.startswith(PREFIX):
             continue
         if RETURNED in jumps:
-            snapshots[position] = ANYTHING
+            snapshots[position] = ANYTHING if variable.ends_at_return else snapshots[position]
         elif isinstance(snapshots[position], Lost):
             snapshots[position] = ANYTHING
             message = only_one_path(variable, is_loop=False).message
@@ -130,7 +138,9 @@ def _merge(variable: Variable, first: Layout, second: Layout, *, is_loop: bool) 
         layout = carried.join(first, second)
     except MismatchError as error:
         a, b = error.args
-        if is_loop:
+        if variable.name == RETURN_VALUE:
+            problem = f"is {a} on one path through this function, but {b} on another"
+        elif is_loop:
             problem = f"is {a} before the loop{_here()}, but {b} after a trip round it"
         else:
             problem = f"is {a} on one side of the branch{_here()}, but {b} on the other"

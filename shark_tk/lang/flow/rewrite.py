@@ -237,7 +237,9 @@ class _Rewriter(ast.NodeTransformer):
                 owner = thunk(syntax.load_path(path if is_item else path[:-1]))
                 finder = "items_of" if is_item else "attribute_of"
                 places.append(_call(finder, ast.Constant(".".join(path)), owner))
-        return thunk(_call("variables_of", _mentioning(assigned), *places))
+        own = self._functions[-1].own
+        names = _mentioning(assigned & own), _mentioning(assigned - own)
+        return thunk(_call("variables_of", *names, *places))
 
     def _defined_by(self, arm: list[ast.stmt]) -> ast.expr:
         names = self._assigned(arm)

@@ -33,7 +33,7 @@ def run_branch(
     scope = Scope(path=(site, side))
     with executor.inside(scope):
         arms[side]()
-        after = read(variables)
+        after = regions.exit_of_arm(variables)
     layouts: list[Layout] = []
     for variable, before, taken in zip(variables, entry, after, strict=True):
         elsewhere = defined[1 - side]
@@ -104,6 +104,9 @@ def _with_traced_types(
         return layouts
 
     def adopt(leaf: Layout, taken: Layout, known: Layout) -> Layout:
+        if leaf is carried.ANYTHING:  # later code is traced aside with what the other path gives
+            shapes = [dim for slot in carried.slots([known]) for dim in slot.type.shape]
+            return known if _executor().sees(shapes) and not isinstance(known, Lost) else leaf
         if not (carried.is_unsettled(leaf) or _is_expression(taken)):
             return leaf
         return known if isinstance(known, Slot) else taken  # else it is the same on every path

@@ -27,6 +27,8 @@ STOP = PREFIX + "stop"
 class Variable:
     """Holds its value itself. Nothing can read it by name, so losing it is an error at once."""
 
+    ends_at_return = False  # only a function's own variables are never read after it returns
+
     def __init__(self, subject: str, value: Any = None) -> None:
         self.name = self.subject = subject
         self.value = value
@@ -48,9 +50,9 @@ class Variable:
 class Local(Variable):
     """A Python variable. Losing it is an error only if it is then read."""
 
-    def __init__(self, name: str, cell: CellType) -> None:
+    def __init__(self, name: str, cell: CellType, *, is_own: bool) -> None:
         super().__init__("the returned value" if name == RETURN_VALUE else f"`{name}`")
-        self.name, self._cell = name, cell
+        self.name, self._cell, self.ends_at_return = name, cell, is_own
 
     def get(self) -> Any:
         try:
@@ -106,10 +108,14 @@ class Attribute(Variable):
             super().lose(message)
 
 
-def variables_of(assigned: Any, *places: list[Variable]) -> list[Variable]:
-    """The variables that the function `assigned` mentions, and those of `places`."""
-    cells = map(Local, assigned.__code__.co_freevars, assigned.__closure__ or ())
-    return [*cells, *itertools.chain(*places)]
+def variables_of(own: Any, nonlocals: Any, *places: list[Variable]) -> list[Variable]:
+    """The variables that two functions mention, and those of `places`."""
+    return [*_cells(own, is_own=True), *_cells(nonlocals, is_own=False), *itertools.chain(*places)]
+
+
+def _cells(function: Any, *, is_own: bool) -> list[Variable]:
+    pairs = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return [Local(name, cell, is_own=is_own) for name, cell in pairs]
 
 
 def items_of(name: str, find: Callable[[], Any]) -> list[Variable]:
@@ -127,7 +133,7 @@ def nonlocals_of(function: Any) -> list[Variable]:
     if not isinstance(function, FunctionType):
         return []
     assigned = assigned_cells(function.__code__)
-    return [variable for variable in variables_of(function) if variable.name in assigned]
+    return [local for local in _cells(function, is_own=False) if local.name in assigned]
 
 
 def _found(find: Callable[[], Any]) -> Any:
