@@ -80,12 +80,13 @@ class ElementEmitter(LaneEvaluator):
         assert self.lanes
         ahead = Evaluator()
         ahead.variables = self.variables
-        ahead.bind(stream.counter, self.value(stream.counter) + stream.step)
-        ahead.bind(stream.run, self.lanes.start)
+        for term in [*self.bound, *({stream.counter} - set(self.bound))]:
+            present = self.lanes.start if term is stream.run else self.value(term)
+            ahead.bind(term, present + stream.step if term is stream.counter else present)
         memory, address = stream.element.memory, self.layout.address(stream.element)
         start = self.memories.at(memory, ahead.value(address))
         for lane in range(0, self.lanes.width, CACHE_LINE // memory.dtype.itemsize):
-            start.moved(lane).prefetch()
+            start.moved(lane).prefetch(is_imminent=stream.is_imminent)
 
     def _read_scalar(self, element: Element, pad: Num) -> Num:
         address = self.value(self.layout.address(element))

@@ -11,7 +11,7 @@ from shark_tk.compiler.cpu.elements import ElementEmitter
 from shark_tk.compiler.cpu.interior import find_interior
 from shark_tk.compiler.cpu.layout import Layout
 from shark_tk.compiler.cpu.memory import Memories
-from shark_tk.compiler.cpu.prefetch import Stream, for_next_rows
+from shark_tk.compiler.cpu.prefetch import Prefetcher
 from shark_tk.compiler.emit import control
 from shark_tk.compiler.emit.numbers import Num, lesser, select
 from shark_tk.compiler.plan import indices, monoids, nodes
@@ -37,14 +37,14 @@ class _Work:
 class LoopEmitter(ElementEmitter):
     """Every loop combines what its body gives by a monoid. For plain writes that is empty."""
 
-    def __init__(self, layout: Layout, memories: Memories) -> None:
+    def __init__(self, layout: Layout, memories: Memories, prefetcher: Prefetcher) -> None:
         super().__init__(layout, memories)
-        self.vectorizer = layout.vectorizer()
+        self.vectorizer, self._prefetcher = layout.vectorizer(), prefetcher
 
-    def nest(self, nest: Nest, streams: Sequence[Stream] = ()) -> None:
+    def nest(self, nest: Nest) -> None:
         written = [target for target in nest.targets() if isinstance(target, Element)]
         work = _Work(nest.roots(), written, self.vectorizer.for_nest(nest).axis)
-        streams = [*streams, *for_next_rows(nest, work.vector)]
+        streams = self._prefetcher.streams(nest, work.vector)
         reductions = [step for step in nest.steps if isinstance(step, Reduction)]
         monoid = monoids.product([step.monoid for step in reductions])
 
@@ -153,9 +153,19 @@ class LoopEmitter(ElementEmitter):
             total = self._narrow(
                 monoid, self._accumulate(bounds, monoid, total, interior_step), width
             )
-        bounds = ZERO, indices.sub(axis.extent, length), width
+        end = axis.extent if monoid.identity else self._last_written(axis, work)
+        bounds = ZERO, indices.sub(end, length), width
         is_tail = bool(wide) and not interior.guards
         return self._accumulate(bounds, monoid, total, edge_step, is_short=is_tail)
+
+    def _last_written(self, axis: Axis, work: _Work) -> Node:
+        """Where a loop may stop, because all its later writes would be dropped."""
+        known = frozenset([*self.bound, axis])
+        guards = ([x for x in element.guards if x.axes <= known] for element in work.written)
+        stops = [find_interior(axis, checks, self.bound).stop for checks in guards]
+        if not stops or axis.extent in stops:
+            return axis.extent
+        return indices.maximum(functools.reduce(indices.maximum, stops), 0)
 
     def _accumulate(
         self,

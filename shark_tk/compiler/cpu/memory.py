@@ -42,14 +42,13 @@ class Pointer(NamedTuple):
         alignment = mlir.integer(self.dtype.itemsize)
         mlir.create("llvm.store", [_stored(value).value, self.value], alignment=alignment)
 
-    def prefetch(self) -> None:
-        """Into the second-level cache. Any address is safe."""
-        for_reading, locality, is_data = (
-            mlir.integer(x, mlir.register_type(dtypes.i32)) for x in (0, 2, 1)
-        )
-        mlir.create(
-            "llvm.intr.prefetch", [self.value], rw=for_reading, hint=locality, cache=is_data
-        )
+    def prefetch(self, *, is_imminent: bool) -> None:
+        """Into the first-level cache if it is imminent, else the second. Any address is safe."""
+        options = {"rw": 0, "hint": 3 if is_imminent else 2, "cache": 1}
+        attributes = {
+            k: mlir.integer(v, mlir.register_type(dtypes.i32)) for k, v in options.items()
+        }
+        mlir.create("llvm.intr.prefetch", [self.value], **attributes)
 
 
 class Memories:

@@ -6,10 +6,11 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shark_tk.compiler.cpu import dot, prefetch, transpose
+from shark_tk.compiler.cpu import dot, transpose
 from shark_tk.compiler.cpu.layout import Layout
 from shark_tk.compiler.cpu.loops import LoopEmitter
 from shark_tk.compiler.cpu.memory import Memories
+from shark_tk.compiler.cpu.prefetch import Prefetcher
 from shark_tk.compiler.emit import control, mlir
 from shark_tk.compiler.emit.numbers import Num, constant, from_index, lesser, select
 from shark_tk.compiler.plan import indices, nodes
@@ -40,15 +41,14 @@ class CpuBackend:
         return indices.mul(indices.ceil_divide(self._programs, self._stretch), self._spacing)
 
     def emit(self, variables: dict[Node, Num], memrefs: Mapping[Array, Any]) -> None:
-        emitter = self._emitter = LoopEmitter(self._layout, Memories(self._layout, memrefs))
+        order = self._fastest_first()
+        prefetcher = Prefetcher(self._plan.body, self._plan.program_ids[order[0]])
+        memories = Memories(self._layout, memrefs)
+        emitter = self._emitter = LoopEmitter(self._layout, memories, prefetcher)
         emitter.variables.update(variables)
         dimension = mlir.integer(0, mlir.index_type())
         group = mlir.value(
             "stream.dispatch.workgroup.id", [], mlir.index_type(), dimension=dimension
-        )
-        order = self._fastest_first()
-        self._prefetches = prefetch.for_next_program(
-            self._plan.body, self._plan.program_ids[order[0]]
         )
         with emitter.scope():
             programs, stretch = emitter.values((self._programs, self._stretch))
@@ -100,7 +100,7 @@ class CpuBackend:
         if squares := self._emitter.vectorizer.transposition(nest):
             transpose.emit_in_squares(self._emitter, nest, squares)
         else:
-            self._emitter.nest(nest, self._prefetches.get(nest, ()))
+            self._emitter.nest(nest)
 
     def _scalars(self, roots: Sequence[Node]) -> list[Num]:
         with self._emitter.scope():
