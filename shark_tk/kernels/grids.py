@@ -1,0 +1,39 @@
+"""Kernels that move data about a 2-D grid."""
+
+from typing import Any
+
+import shark_tk.lang as tkl
+from shark_tk.kernels.operation import T, operation, shape_of, wide
+
+M, N, B = tkl.sym.M, tkl.sym.N, tkl.sym.B
+
+
+def stencil(x: Any, centre: float = -4.0, neighbour: float = 1.0, *, out: Any = None) -> Any:
+    """The five-point stencil of a matrix that has zeros beyond its edges."""
+    shape = shape_of("x", x)
+    return _stencil(x, centre, neighbour, out=out, shape=shape, flat=shape)
+
+
+def transpose(x: Any, *, out: Any = None) -> Any:
+    """A contiguous copy of a matrix's transpose."""
+    shape = shape_of("x", x)[::-1]
+    return _transpose(x, out=out, shape=shape, flat=shape)
+
+
+@operation(M)
+def _stencil(
+    x: tkl.InputBuffer[M, N, T], centre: tkl.f32, neighbour: tkl.f32, out: tkl.OutputBuffer[M, N, T]
+) -> None:
+    i = tkl.program_id(0)
+
+    def row(down: int, right: int) -> Any:
+        return wide(tkl.load(x, (i + down, right), (N,)))
+
+    around = row(-1, 0) + row(1, 0) + row(0, -1) + row(0, 1)
+    out[i, :] = centre * row(0, 0) + neighbour * around
+
+
+@operation(tkl.cdiv(M, B), tkl.cdiv(N, B), constants={B: 64})
+def _transpose(x: tkl.InputBuffer[M, N, T], out: tkl.OutputBuffer[N, M, T]) -> None:
+    m, n = tkl.program_id(0) * B, tkl.program_id(1) * B
+    tkl.store(out, (n, m), tkl.load(x, (m, n), (B, B)).T)

@@ -1,0 +1,103 @@
+"""What the library's functions share: `out=`, and arrays with any number of leading dims."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import shark_tk as tk
+import shark_tk.lang as tkl
+
+T = tkl.DTypeVar("T")
+Shape = tuple[int, ...]
+
+
+class ShapeError(tk.Error, ValueError):
+    """Arrays that a library function cannot take together."""
+
+
+class DTypeError(tk.Error, TypeError):
+    """An array of a dtype that a library function does not take."""
+
+
+class Operation:
+    """A kernel whose last parameters are its outputs, in both of its forms."""
+
+    def __init__(
+        self, body: Callable[..., None], grid: Sequence[Any], constants: Mapping[Any, int]
+    ) -> None:
+        # Bound, so that a caller's launch context cannot change a block size of the same name.
+        self._allocating = tk.gen.kernel(*grid)(body).bind(constants)
+        self._in_place = tk.gen.thread(*grid)(body).bind(constants)
+        forms = self._in_place, self._allocating
+        self._outputs = operator.sub(*(len(inspect.signature(x).parameters) for x in forms))
+
+    def __call__(self, *args: Any, out: Any, shape: Shape, flat: Shape) -> Any:
+        """The caller sees each output in `shape`, and the kernel in `flat`."""
+        outputs = out if isinstance(out, tuple) else (out,)
+        if out is not None:
+            if len(outputs) != self._outputs:
+                raise ShapeError(f"`out` must be {self._outputs} arrays, but got {len(outputs)}")
+            if shape == flat:
+                self._in_place(*args, *outputs)
+                return out
+            for output in outputs:
+                require_shape("out", output, shape)
+            if all(map(_is_contiguous, outputs)):
+                self._in_place(*args, *(reshaped(output, flat) for output in outputs))
+                return out
+        result = self._allocating(*args)
+        results = [reshaped(x, shape) for x in (result if isinstance(result, tuple) else [result])]
+        if out is None:
+            return tuple(results) if len(results) > 1 else results[0]
+        for output, value in zip(outputs, results, strict=True):
+            if output.dtype != value.dtype:
+                raise DTypeError(f"`out` must have dtype {value.dtype}, but has {output.dtype}")
+        for output, value in zip(outputs, results, strict=True):
+            output[...] = value  # reshaping it would have made a copy, and lost the result
+        return out
+
+
+def operation(
+    *grid: Any, constants: Mapping[Any, int] | None = None
+) -> Callable[[Callable[..., None]], Operation]:
+    return lambda body: Operation(body, grid, constants or {})
+
+
+def shape_of(name: str, array: Any, least_rank: int = 0) -> Shape:
+    if not hasattr(array, "shape"):
+        raise ShapeError(f"`{name}` must be an array, but got {type(array).__name__}")
+    if len(array.shape) < least_rank:
+        raise ShapeError(f"`{name}` needs {least_rank} dims or more, but has {tuple(array.shape)}")
+    return tuple(array.shape)
+
+
+def require_shape(name: str, array: Any, shape: Shape) -> None:
+    if shape_of(name, array) != shape:
+        raise ShapeError(f"`{name}` must have shape {shape}, but has {tuple(array.shape)}")
+
+
+def merged(shape: Shape, kept: int) -> Shape:
+    """All but the last `kept` dims as one."""
+    split = len(shape) - kept
+    return math.prod(shape[:split]), *shape[split:]
+
+
+def reshaped(array: Any, shape: Shape) -> Any:
+    return array if array.shape == shape else array.reshape(shape)
+
+
+def wide(tile: Any) -> Any:
+    """Narrow floats compute in f32, and round once as they are stored."""
+    if tile.dtype not in (tkl.f16, tkl.bf16, tkl.f32, tkl.f64):
+        raise DTypeError(f"this function takes floats of 16 bits or more, but got {tile.dtype}")
+    return tile if tile.dtype is tkl.f64 else tkl.to_dtype(tile, tkl.f32)
+
+
+def _is_contiguous(array: Any) -> bool:
+    if hasattr(array, "is_contiguous"):
+        return bool(array.is_contiguous())
+    return bool(hasattr(array, "flags") and array.flags.c_contiguous)

@@ -1,0 +1,175 @@
+"""The kernel library against PyTorch in f64."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F  # noqa: N812
+
+import shark_tk as tk
+from shark_tk import kernels
+
+# One rounding of the result to the dtype, plus f32 arithmetic.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+every_dtype = pytest.mark.parametrize("dtype", list(TOLERANCE), ids=str)
+MATRICES = [(37, 333), (1, 1), (3, 40000), (0, 5)]
+
+
+def normal(dtype, *shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+
+
+def check(got, want, dtype):
+    assert got.dtype == dtype
+    scale = float(want.abs().mean()) if want.numel() else 0
+    torch.testing.assert_close(got.double(), want, rtol=TOLERANCE[dtype], atol=2e-5 * scale + 1e-7)
+
+
+@every_dtype
+def test_elementwise(dtype):
+    for shape in [*MATRICES, (), (2, 3, 5000), (5, 1000)]:
+        a, b = normal(dtype, shape, shape)
+        assert torch.equal(kernels.add(a, b), a + b)
+        check(kernels.swiglu(a, b), F.silu(a.double()) * b.double(), dtype)
+
+
+@every_dtype
+def test_normalisations(dtype):
+    for shape in [*MATRICES, (2, 3, 70), (9,)]:
+        x, residual, weight, bias = normal(dtype, shape, shape, shape[-1:], shape[-1:])
+        check(kernels.softmax(x), x.double().softmax(-1), dtype)
+        want = F.layer_norm(x.double(), shape[-1:], weight.double(), bias.double())
+        check(kernels.layernorm(x, weight, bias), want, dtype)
+        normed, total = kernels.add_rmsnorm(x, residual, weight)
+        assert torch.equal(total, x + residual)
+        check(normed, F.rms_norm(total.double(), shape[-1:], weight.double(), 1e-6), dtype)
+
+
+def test_layernorm_keeps_its_precision_far_from_zero():
+    (x,) = normal(torch.float32, (4, 1000))
+    got = kernels.layernorm(x + 1000)
+    want = F.layer_norm((x + 1000).double(), (1000,))
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=3e-4)  # 5 ulp of the mean
+
+
+@every_dtype
+def test_cross_entropy_and_sum(dtype):
+    for shape in MATRICES:
+        (x,) = normal(dtype, shape)
+        labels = torch.arange(shape[0]) * 7 % shape[1]
+        labels[2:3] = -100
+        want = F.cross_entropy(x.double(), labels, reduction="none")
+        check(kernels.cross_entropy(x, labels), want, torch.float32)
+        check(kernels.sum(x.abs()), x.double().abs().sum(), torch.float32)
+
+
+@every_dtype
+def test_stencil_and_transpose(dtype):
+    for shape in [*MATRICES, (130, 200)]:
+        (x,) = normal(dtype, shape)
+        assert torch.equal(kernels.transpose(x), x.T)
+        p = F.pad(x.double(), (1, 1, 1, 1))
+        around = p[:-2, 1:-1] + p[2:, 1:-1] + p[1:-1, :-2] + p[1:-1, 2:]
+        check(kernels.stencil(x, 0.5, 0.125), 0.5 * x.double() + 0.125 * around, dtype)
+
+
+@every_dtype
+def test_matmul(dtype):
+    shapes = [
+        ((70, 131), (131, 150)),
+        ((3, 5, 7), (3, 7, 2)),
+        ((2, 5, 7), (7, 3)),
+        ((4, 0), (0, 4)),
+    ]
+    for left, right in shapes:
+        a, b = normal(dtype, left, right)
+        check(kernels.matmul(a, b), a.double() @ b.double(), dtype)
+
+
+@pytest.mark.parametrize("left", [(520, 300), (300,)], ids=["large blocks", "one row"])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_matmul_with_everything_fused(left, is_transposed):
+    a, b, bias, scales = normal(torch.float32, left, (300, 515), (515,), (515,))
+    weights, scales = (b * 40).clamp(-127, 127).to(torch.int8), scales / 500
+    passed = weights.T.contiguous() if is_transposed else weights
+    got = kernels.matmul(a, passed, bias, scales=scales, transpose_b=is_transposed, gelu=True)
+    check(got, F.gelu(a.double() @ weights.double() * scales + bias), torch.float32)
+
+
+def attention_reference(q, k, v, causal):
+    length, keys = q.shape[-2], k.shape[-2]
+    seen = torch.ones(length, keys, dtype=torch.bool).tril(keys - length if causal else keys)
+    scores = (q.double() @ k.double().mT * q.shape[-1] ** -0.5).masked_fill(~seen, -torch.inf)
+    return scores.softmax(-1).nan_to_num(0) @ v.double()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "causal"),
+    [(torch.float32, False), (torch.float32, True), (torch.float16, True), (torch.bfloat16, False)],
+)
+def test_attention(dtype, causal):
+    for length, keys in [(200, 200), (128, 128), (1, 77), (70, 3), (5, 0), (0, 5)]:
+        q, k, v = normal(dtype, (2, 3, length, 32), (2, 3, keys, 32), (2, 3, keys, 24))
+        check(
+            kernels.attention(q, k, v, causal=causal), attention_reference(q, k, v, causal), dtype
+        )
+
+
+def test_attention_allocates_only_its_result():
+    q = np.ones((1, 4096, 32), np.float32)
+    v = np.ones((1, 4096, 24), np.float32)
+    kernels.attention(q[:, :1], q[:, :1], v[:, :1])
+    with tk.gen.TestLaunchContext(run=False) as context:
+        kernels.attention(q, q, v)
+    assert "memref<?xf32, #iree_codegen.workgroup_local>" not in context.launches[0].mlir
+    assert tk.lang.sym.L in context.launches[0].workload  # so the static scratch is not sized by it
+    tracemalloc.start()
+    out = kernels.attention(q, q, v)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(out, 1, rtol=1e-5)
+    assert peak < 2 * out.nbytes
+
+
+def test_every_kernel_is_free_of_races_and_warnings():
+    x, w, q = normal(torch.float32, (70, 130), (130,), (2, 70, 16))
+    labels = torch.zeros(70, dtype=torch.int64)
+    with tk.gen.DebugLaunchContext():
+        check(kernels.swiglu(x, x), F.silu(x.double()) * x, x.dtype)
+        check(kernels.layernorm(x), F.layer_norm(x.double(), (130,)), x.dtype)
+        check(kernels.add_rmsnorm(x, x, w)[1], 2 * x.double(), x.dtype)
+        check(kernels.cross_entropy(x, labels), -x.double().log_softmax(1)[:, 0], x.dtype)
+        check(kernels.sum(x.abs()), x.double().abs().sum(), x.dtype)
+        check(kernels.transpose(x), x.double().T, x.dtype)
+        check(kernels.matmul(x, x, transpose_b=True), x.double() @ x.double().T, x.dtype)
+        check(kernels.attention(q, q, q, causal=True), attention_reference(q, q, q, True), x.dtype)
+
+
+def test_out_receives_the_result_whatever_its_strides():
+    a = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    for out in (np.zeros_like(a), np.zeros((4, 3, 2), np.float32).T):
+        assert kernels.add(a, a, out=out) is out
+        np.testing.assert_array_equal(out, 2 * a)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda a: kernels.add(a, a.T), r"`b` must have shape \(2, 3\)"),
+        (lambda a: kernels.add(a, a, out=a.T), r"`out` must have shape \(2, 3\)"),
+        (lambda a: kernels.add(a, a.astype(np.float16)), "`b`.*float16"),
+        (lambda a: kernels.add(a, [1.0]), "`b` must be an array"),
+        (lambda a: kernels.matmul(a, a), "`b`.*K"),
+        (lambda a: kernels.matmul(a, np.stack([a.T, a.T])), "leading dims"),
+        (lambda a: kernels.softmax(a.astype(np.int32)), "float"),
+        (lambda a: kernels.add_rmsnorm(a, a, a[0], out=a), "2 arrays"),
+        (lambda a: kernels.attention(a[None], a, a), "leading dims"),
+    ],
+)
+def test_misfits_are_refused(call, message):
+    a = np.ones((2, 3), np.float32)
+    with pytest.raises(tk.Error, match=message):
+        call(a)
+    np.testing.assert_array_equal(a, 1)
