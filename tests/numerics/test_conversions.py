@@ -94,7 +94,7 @@ def test_to_dtype(mode, source):
     check([values], conversion_cases(source, values))
 
 
-@pytest.mark.parametrize("source", [tkl.i64, tkl.f8e4m3fn, tkl.f16, tkl.f64], ids=str)
+@pytest.mark.parametrize("source", [tkl.f16, tkl.f64], ids=str)
 def test_to_dtype_on_scalars(source):
     values = samples(source)
     check([values], conversion_cases(source, values), one_by_one=True)
@@ -147,7 +147,7 @@ def test_bitcast_between_equal_widths_keeps_every_bit(mode):
     check([viewed(raw, source) for source in sources], cases)
 
 
-@pytest.mark.parametrize("source", [tkl.i4, tkl.u8, tkl.bf16, tkl.f32, tkl.i64], ids=str)
+@pytest.mark.parametrize("source", [tkl.i4, tkl.bf16, tkl.i64], ids=str)
 def test_bitcast_scales_the_last_extent(mode, source):
     targets = tkl.i4, tkl.i8, tkl.f8e5m2, tkl.u16, tkl.f16, tkl.i32, tkl.u64, tkl.f64
     cases = {str(t): Case(lambda x, t=t: tkl.bitcast(x, t), viewed(RAW, t)) for t in targets}

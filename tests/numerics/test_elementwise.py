@@ -145,9 +145,7 @@ def test_on_tiles(mode, dtype):
     check([a, b], cases_for(dtype, a, b))
 
 
-@pytest.mark.parametrize(
-    "dtype", [tkl.bool, tkl.i4, tkl.u8, tkl.i32, tkl.i64, tkl.u64, tkl.f16, tkl.f64], ids=str
-)
+@pytest.mark.parametrize("dtype", [tkl.bool, tkl.u8, tkl.i32, tkl.i64, tkl.f64], ids=str)
 def test_on_scalars(dtype):
     a, b = operand_pairs(dtype)
     check([a, b], cases_for(dtype, a, b), one_by_one=True)

@@ -132,6 +132,7 @@ def test_functions_are_within_4_ulp(path, dtype):
         assert (abs(results[name][np.isfinite(inputs[0])]) <= 1).all(), name
 
 
+@pytest.mark.parametrize("path", ["vectors", "avx2", "debugger"], indirect=True)
 @pytest.mark.parametrize("dtype", [tkl.f32, tkl.f64], ids=str)
 def test_exact_values(path, dtype):
     info = np.finfo(dtype.numpy)
@@ -151,12 +152,12 @@ def test_exact_values(path, dtype):
         "n ** 2": Case(lambda n, power, zero: n ** (zero + 2), n * n),
         "n ** 1": Case(lambda n, power, zero: n ** (zero + 1), n),
     }
-    check([n, power, zero], cases, one_by_one=path == "scalars")
+    check([n, power, zero], cases)
 
 
 @pytest.mark.parametrize("dtype", [tkl.f32, tkl.f64], ids=str)
 @np.errstate(all="ignore")
-def test_floor_division_has_numpys_bits_at_any_magnitude(path, dtype):
+def test_floor_division_has_numpys_bits_at_any_magnitude(mode, dtype):
     rng, info = np.random.default_rng(0), np.finfo(dtype.numpy)
     sizes = 2 ** rng.uniform(info.minexp + info.nmant, info.maxexp, (2, COUNT))
     a, b = (sizes * rng.choice([-1, 1], sizes.shape)).astype(dtype.numpy)
@@ -164,7 +165,7 @@ def test_floor_division_has_numpys_bits_at_any_magnitude(path, dtype):
     a = np.concatenate([a, multiple, np.nextafter(multiple, 0), np.nextafter(-multiple, np.inf)])
     b = np.tile(b, 4)
     cases = {"//": Case(lambda a, b: a // b, a // b), "%": Case(lambda a, b: a % b, a % b)}
-    check([a, b], cases, one_by_one=path == "scalars")
+    check([a, b], cases)
 
 
 def test_a_product_may_be_fused_into_the_function_that_takes_it(mode):

@@ -45,8 +45,9 @@ def _exponential(
     whole, biased = floats.nearest_integer(x, log2_base, 2 * bias)
     # Two factors reach the exponents at which the result overflows and underflows.
     half = biased >> 1
-    result: Num = polynomial(rest(x, whole), (1.0, *series)) * floats.power_of_two(half, x.dtype)
-    return result * floats.power_of_two(biased - half, x.dtype)  # type: ignore[no-any-return]
+    first, second = (floats.power_of_two(part, x.dtype) for part in (half, biased - half))
+    result: Num = polynomial(rest(x, whole), (1.0, *series)) * first * second
+    return result
 
 
 def _expm1(x: Num) -> Num:
