@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd.graph import increment_version
 
 from shark_tk.errors import BadTypeError, BadValueError
 from shark_tk.ir import dtypes
@@ -67,7 +68,7 @@ class TorchLibrary(Library):
 
     def note_written(self, array: Any) -> None:
         # Autograd then refuses a saved tensor that a kernel has overwritten.
-        torch.autograd.graph.increment_version(array)
+        increment_version(array)
 
 
 TORCH = TorchLibrary()

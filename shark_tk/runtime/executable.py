@@ -60,9 +60,10 @@ class Dispatch:
         self._programs = programs
         self.is_threaded = programs > 1 and sum(sizes) > _SMALL_BYTES
         self._slow_runs = 0
+        self._packed: tuple[object, Any] = None, None  # the latest launch, and its argument list
 
     def run(self, addresses: Sequence[int], scalars: Sequence[int | float]) -> None:
-        """The caller keeps the arrays alive."""
+        """The caller keeps the arrays alive, and does not change the two lists afterwards."""
         if not self._programs:
             return
         threads = num_threads() if self.is_threaded else 1
@@ -73,17 +74,10 @@ class Dispatch:
             except IndexError:
                 caller = self._executable.new_caller(threads)
             device, context, function, no_results = caller
-            # Raw buffers, because IREE's own invoker copies arrays and so loses the writes.
-            arguments = rt.VmVariantList(len(addresses) + len(self._workload) + len(scalars))
-            for buffer in map(device.buffer, addresses, self._sizes):
-                arguments.push_ref(buffer)
-            for size in self._workload:
-                arguments.push_int(size)
-            for number in scalars:
-                if isinstance(number, float):
-                    arguments.push_float(number)
-                else:
-                    arguments.push_int(number)
+            launch, (previous, arguments) = (device, addresses, scalars), self._packed
+            if launch != previous or 0 in scalars:  # 0.0 equals -0.0
+                arguments = self._pack(device, addresses, scalars)
+                self._packed = launch, arguments
             start = perf_counter()
             if threads == 1:
                 context.invoke(function, arguments, no_results)
@@ -97,3 +91,17 @@ class Dispatch:
             seconds = perf_counter() - start
             self._slow_runs = self._slow_runs + 1 if seconds > _SHORT_SECONDS else 0
             self.is_threaded = self._slow_runs >= _TRIES or seconds > _LONG_SECONDS
+
+    def _pack(
+        self, device: cpu.Device, addresses: Sequence[int], scalars: Sequence[int | float]
+    ) -> Any:
+        """Raw buffers, because IREE's own invoker copies arrays and so loses the writes."""
+        arguments = rt.VmVariantList(len(addresses) + len(self._workload) + len(scalars))
+        for buffer in map(device.buffer, addresses, self._sizes):
+            arguments.push_ref(buffer)
+        for number in (*self._workload, *scalars):
+            if isinstance(number, float):
+                arguments.push_float(number)
+            else:
+                arguments.push_int(number)
+        return arguments

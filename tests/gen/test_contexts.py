@@ -73,6 +73,16 @@ def test_run_false_only_generates(capsys):
     assert "stream.executable private @copy " in launch.mlir
 
 
+def test_generating_leaves_mlir_usable_by_others():
+    from iree.compiler import ir
+
+    with tk.gen.TestLaunchContext(run=False) as ctx:
+        report.bind({B: 99})()
+    with ir.Context():
+        module = ir.Module.parse(ctx.launches[0].mlir)
+        assert [type(op).__name__ for op in module.body] == ["ExecutableOp", "FuncOp"]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

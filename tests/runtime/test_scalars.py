@@ -74,6 +74,17 @@ def test_floats_round_to_their_dtype(mode, value):
     assert repr(arrived(**dict.fromkeys(FLOATS, value))) == repr(expected)
 
 
+def test_a_repeat_launch_sees_the_sign_of_zero(mode):
+    @tk.gen.thread(1)
+    def fill(y: tkl.OutputBuffer[1, tkl.f32], value: tkl.f32):
+        y[0] = value
+
+    y = np.ones(1, np.float32)
+    for value in 0.0, -0.0, 2.0, 2.0, 3.0:
+        fill(y, value)
+        assert repr(y.item()) == repr(value)
+
+
 def test_numpy_scalars(mode):
     assert arrived(
         flag=np.True_, u64=np.uint64(2**63), i8=np.array(-3), bf16=ml_dtypes.bfloat16(1.5),

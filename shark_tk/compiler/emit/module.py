@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Protocol, TypeAlias
 
 from iree.compiler import ir
+from iree.compiler._mlir_libs import _mlir
 
 from shark_tk.compiler.dump import identifier
 from shark_tk.compiler.emit import conversions, host, mlir
@@ -45,8 +47,7 @@ def emit_module(plan: Plan, backend: Backend, entry: Entry) -> str:
     executable = f"{name}_kernel" if name in ("launch", "isolated_benchmark") else name
     # The function's name reaches the linker, where it must not be that of `exp` or `memset`.
     function = f"{name}_dispatch"
-    with ir.Context() as context, ir.Location.unknown(), mlir.targeting(backend.target):
-        context.enable_multithreading(False)  # a thread pool would not survive a fork
+    with _generic_context(), ir.Location.unknown(), mlir.targeting(backend.target):
         module = ir.Module.create()
         module.operation.attributes["stream.resources"] = ir.Attribute.parse(_RESOURCES)
         with ir.InsertionPoint(module.body):
@@ -58,6 +59,22 @@ def emit_module(plan: Plan, backend: Backend, entry: Entry) -> str:
         except ir.MLIRError as error:
             raise InvalidModuleError(str(error)) from None
         return str(module.operation.get_asm(enable_debug_info=True, assume_verified=True))
+
+
+@contextlib.contextmanager
+def _generic_context() -> Iterator[None]:
+    """Stops MLIR importing each dialect's Python classes, which doubles the time to emit.
+
+    We build only generic ops. The setting is the whole process's, so it is put back.
+    """
+    searched = _mlir.globals.dialect_search_modules
+    _mlir.globals.dialect_search_modules = []
+    try:
+        with ir.Context() as context:
+            context.enable_multithreading(False)  # a thread pool would not survive a fork
+            yield
+    finally:
+        _mlir.globals.dialect_search_modules = searched
 
 
 def _executable(plan: Plan, backend: Backend, name: str, function: str) -> None:
