@@ -51,7 +51,7 @@ def _blocks(batch: int, rows: int, columns: int, is_transposed: bool) -> tuple[i
         return 1, 32 if is_transposed else 256 if columns < 2048 else 1024, 8
     # Large blocks pack each element less often, but there must be enough of them to share out.
     is_large = min(rows, columns) > 128 and batch * rows * columns >= 512 * 512
-    return (256, 256, 256) if is_large else (64, 128, 128)
+    return (256, 256, 128) if is_large else (64, 128, 128)
 
 
 @functools.cache
