@@ -1,0 +1,1 @@
+"""Times the kernel library beside its peers. Run `make bench`."""

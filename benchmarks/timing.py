@@ -1,0 +1,69 @@
+"""How contenders are timed, and what the machine itself can do."""
+
+import ctypes
+import statistics
+import time
+
+import numpy as np
+
+import shark_tk as tk
+import shark_tk.lang as tkl
+
+_PAUSE_SECONDS = 0.12  # lets the previous contender's threads stop spinning
+_PHASE_SECONDS = 0.06
+_LEAST_CALLS = 4
+
+
+def spare_allocation_cost():
+    """Have glibc keep freed memory, so that a peer allocates its result with no page faults."""
+    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            mallopt(option, value)
+
+
+def race(contenders, rounds):
+    """The median seconds of each call. Each runs in phases of its own, and the phases alternate."""
+    seen = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            time.sleep(_PAUSE_SECONDS)
+            call()
+            deadline, calls = time.perf_counter() + _PHASE_SECONDS, 0
+            while calls < _LEAST_CALLS or time.perf_counter() < deadline:
+                start = time.perf_counter()
+                call()
+                seen[name].append(time.perf_counter() - start)
+                calls += 1
+    return {name: statistics.median(times) for name, times in seen.items()}
+
+
+def memory_bandwidth(rounds):
+    """Bytes per second, read and written, of PyTorch's add on arrays far larger than the caches."""
+    import torch
+
+    a, b, out = torch.ones(3, 1 << 25)
+    return 3 * a.nbytes / race({"add": lambda: torch.add(a, b, out=out)}, rounds)["add"]
+
+
+def fma_peak(threads, rounds):
+    """FLOP per second of products whose operands stay in the first-level cache."""
+    rows, depth, columns, trips, programs = 24, 64, 64, 1000, 4 * threads
+    P, N = tkl.sym.P, tkl.sym.N
+
+    @tk.gen.thread(P)
+    def products(
+        x: tkl.InputBuffer[64, 64, tkl.f32], out: tkl.OutputBuffer[P, rows, columns, tkl.f32], n: N
+    ):
+        total = tkl.constant((rows, columns), tkl.f32, 0.0)
+        for _ in range(n):
+            total = tkl.dot(x[:rows, :depth], x[:depth, :columns], total)
+        out[tkl.program_id(0)] = total
+
+    x, out = np.ones((64, 64), np.float32), np.empty((programs, rows, columns), np.float32)
+    for _ in range(4):
+        products(x, out, trips)
+    np.testing.assert_array_equal(out, depth * trips)
+    seconds = race({"fma": lambda: products(x, out, trips)}, rounds)["fma"]
+    return 2 * rows * depth * columns * trips * programs / seconds
