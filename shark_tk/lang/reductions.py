@@ -92,9 +92,9 @@ def all(x: Operand, axis: Axis = None, *, keepdims: bool = False, where: Mask = 
 
 
 def mean(x: Operand, axis: Axis = None, *, keepdims: bool = False, where: Mask = None) -> Tile:
-    """The mean, in f32 unless x is f64. It is NaN where nothing is averaged."""
+    """The mean, or NaN of nothing. Narrow floats give f32; bools and integers give f64."""
     tile = as_tile(x)
-    terms = cast(tile, dtypes.f64 if tile.dtype is dtypes.f64 else dtypes.f32)
+    terms = cast(tile, dtypes.arithmetic_dtype(tile.dtype) if tile.dtype.is_float else dtypes.f64)
     shape, axes = value_of(tile).shape, _axes(tile, axis)
     if where is None:
         count: Operand = show_dim(math.prod(shape[a] for a in axes))

@@ -138,10 +138,10 @@ def test_means(mode):
     x = np.array([[100, 101, 105], [-128, -128, -128]])
     inputs = [x.astype(dtype) for dtype in (np.int8, ml_dtypes.bfloat16, np.float64)]
     cases = {
-        "i8": Case(lambda i, b, d: tkl.mean(i, 1), np.float32([102, -128])),
+        "i8": Case(lambda i, b, d: tkl.mean(i, 1), np.float64([102, -128])),
         "bf16": Case(lambda i, b, d: tkl.mean(b, 0), np.float32([-14, -13.5, -11.5])),
         "f64": Case(lambda i, b, d: tkl.mean(d / 4, 1), np.float64([25.5, -32])),
-        "bool": Case(lambda i, b, d: tkl.mean(i > 100), np.float32(1 / 3)),
+        "bool": Case(lambda i, b, d: tkl.mean(i > 100), np.float64(1 / 3)),
         "where": Case(lambda i, b, d: tkl.mean(d, 1, where=i > 100), np.float64([103, np.nan])),
         "where by column": Case(
             lambda i, b, d: tkl.mean(d, where=tkl.arange(3) == 0), np.float64(-14)
