@@ -4,7 +4,7 @@ import random
 
 from hypothesis import strategies
 
-from tests.fuzz import control, tiles, writes
+from tests.fuzz import control, scalars, tiles, writes
 from tests.fuzz.writer import Extent, Writer, static
 
 _SMALL = [2, 3, 4, 5, 7, 8]
@@ -62,7 +62,15 @@ def write_script(seed):
     grid = ["G", *(chooser.choice(axes) for _ in range(chooser.choice([0, 0, 0, 1, 2])))]
     chooser.shuffle(grid)
     w = Writer(chooser, grid, extents)
-    _write_body(w, [*extents, columns, rows], is_matrices)
+    w.parameters += ["g: G", "k: K", "n: N", "s: tkl.index", "d: tkl.InputBuffer[8, tkl.index]"]
+    w.scope.offsets.append("s")
+    for axis, name in enumerate(w.ids):
+        w.line(f"{name} = tkl.program_id({axis})")
+    is_scalar = not is_long and chooser.random() < 0.12
+    if is_scalar:
+        scalars.write_body(w, rows)
+    else:
+        _write_body(w, [*extents, columns, rows], is_matrices)
     sizes = [
         {
             "G": chooser.choice([1, 2] if is_long or len(grid) > 1 else [2, 3, 4]),
@@ -73,6 +81,8 @@ def write_script(seed):
     ]
     for launch in sizes[:2] * is_long:
         launch["N"] = chooser.choice(_LONG_ROWS)
+    if is_scalar and set(grid) <= {"G", "1"} and grid.count("G") == 1:
+        sizes[0]["G"] = chooser.choice([17, 64, 70, 70, 130, 130, 1030])  # a batch is 1,024
     return _SCRIPT.format(
         grid=", ".join(grid),
         parameters=",\n    ".join(w.parameters),
@@ -84,11 +94,6 @@ def write_script(seed):
 
 
 def _write_body(w, dims, is_matrices):
-    w.parameters += ["g: G", "k: K", "n: N", "s: tkl.index", "d: tkl.InputBuffer[8, tkl.index]"]
-    w.scope.offsets.append("s")
-    for axis, name in enumerate(w.ids):
-        w.line(f"{name} = tkl.program_id({axis})")
-
     def buffer_shape():
         shape = w.shape(2 if is_matrices else w.pick([1, 2, 2, 2]))
         other = w.pick(dims)  # static tiles then meet run-time edges
@@ -106,6 +111,6 @@ def _write_body(w, dims, is_matrices):
     if is_matrices:
         w.weights |= {tiles.dot: 20, tiles.rearrange: 20, control.for_loop: 6}
     tiles.load(w)
-    control.observe_unused(w, control.steps(w, w.pick([2, 3, 3, 4, 4, 5])) - 1)
+    control.observe_unused(w, control.steps(w, w.pick([2, 2, 3, 3, 4, 5])) - 1)
     if role == "TemporaryBuffer" or not any("out" in line for line in w.lines):
         writes.observe(w, tiles.load(w, buffer=w.states[0]))
