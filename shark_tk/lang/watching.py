@@ -18,6 +18,7 @@ from shark_tk.lang.promotion import as_literal
 _MISSING = object()
 _STORES = ("STORE_GLOBAL", "STORE_DEREF")
 _MAX_DEPTH = 4
+_MAX_ITEMS = 4096  # a launch compares each, so the contents of larger tables are not watched
 
 
 class Watch:
@@ -84,10 +85,10 @@ class Watch:
 
     def _watch_numbers(self, value: Any, depth: int) -> bool:
         """Whether the value is a number, or holds one."""
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray) and value.size <= _MAX_ITEMS:
             self._tables[id(value)] = value, value.tobytes()
             return True
-        if not isinstance(value, tuple | list | dict) or not depth:
+        if not isinstance(value, tuple | list | dict) or not depth or len(value) > _MAX_ITEMS:
             return as_literal(value) is not None
         items = _items_of(value)
         if not sum(self._watch_numbers(item, depth - 1) for item in items):

@@ -222,10 +222,17 @@ def test_helpers_methods_and_closures(mode):
             return y
         return recursive(x - 2, y + x, depth - 1)
 
+    def defaulted(x, y):
+        def scale(value, factor=1 if x > 0 else 2):
+            return value * factor
+
+        return scale(y)
+
     twins = (lambda a, b: a if a > b else b, lambda a, b: b if a > b else a)
     assert_like_python(
         closure,
         recursive,
+        defaulted,
         distance,
         *twins,
         functools.partial(recursive, depth=1),

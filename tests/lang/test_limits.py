@@ -139,6 +139,17 @@ def test_tracing_is_linear_in_the_size_of_a_kernel(tmp_path, statement):
     assert large < 9 * small
 
 
+def test_loops_that_break_are_traced_once_however_deeply_they_nest(tmp_path, capsys):
+    lines = []
+    for depth in range(8):
+        lines += [" " * depth + f"for j{depth} in range(i + 2):"]
+        lines += [" " * (depth + 1) + f"if j{depth}: break"]
+    body = load_function(tmp_path / "nest.py", [*lines, " " * 8 + "row += 1; print('traced')"])
+    with tk.gen.TestLaunchContext(run=False):
+        launch(body)
+    assert capsys.readouterr().out == "traced\n"
+
+
 def test_long_expressions_and_chains_of_branches(tmp_path):
     lines = ["row = " + " + ".join(["row"] * 300), "if i == 99: row += 1"]
     lines += [f"elif i == {n}: row += {n + 2}" for n in reversed(range(60))]

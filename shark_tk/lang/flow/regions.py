@@ -16,6 +16,7 @@ from shark_tk.lang.flow.variables import (
     PREFIX,
     RETURN_VALUE,
     RETURNED,
+    SKIP,
     Variable,
     jumps_taken,
     read,
@@ -84,7 +85,7 @@ def trace_body(
 ) -> tuple[list[Layout], Region]:
     """Trace until the variables leave the body with the types that they entered with."""
     builder, entry = current_builder(), read(variables)
-    layouts = [carried.map_leaves(carried.as_slot, taken) for taken in entry]
+    layouts = list(map(_first_guess, variables, entry))
     attempt = 0
     while True:
         counters = [Value(ops.INDEX) for _ in range(kind.leading()[1])]
@@ -102,7 +103,7 @@ def trace_body(
         if not attempt:
             columns = zip(joined, entry, before, after, strict=True)
             joined = [carried.map_leaves(_keep_unchanged_number, *column) for column in columns]
-        if joined == layouts:
+        if list(map(_weakened, joined)) == list(map(_weakened, layouts)):
             settled = [carried.settle(layout) for layout in joined]
             if settled == joined:
                 with builder.inside(scope):
@@ -110,6 +111,25 @@ def trace_body(
                 return joined, scope.region
             joined = settled
         layouts, attempt = joined, attempt + 1
+
+
+def _first_guess(variable: Variable, entry: Layout) -> Layout:
+    """Each wrong guess costs another pass over the body, and over all the loops nested in it."""
+    if variable.name.startswith(SKIP):
+        return entry  # it is cleared at the end of each trip
+    layout = carried.map_leaves(carried.as_slot, entry)
+    return carried.settle(layout) if variable.is_flag else layout
+
+
+def _weakened(layout: Layout) -> Layout:
+    """A body cannot tell a number from a weak tile: it gets a weak tile for both."""
+
+    def weaken(leaf: Layout) -> Layout:
+        if isinstance(leaf, Slot) and leaf.firmness is Firmness.NUMBER:
+            return Slot(leaf.type, Firmness.WEAK)
+        return leaf
+
+    return carried.map_leaves(weaken, layout)
 
 
 def _grow(layout: Layout, entry: Layout, after: Layout) -> Layout:
@@ -145,8 +165,8 @@ def _merge(variable: Variable, first: Layout, second: Layout, *, is_loop: bool) 
         else:
             problem = f"is {a} on one side of the branch{_here()}, but {b} on the other"
         return Lost(
-            f"{variable.subject} {problem}. It must be a tile of one shape and dtype: "
-            "see tkl.constant, tkl.to_dtype and tkl.broadcast."
+            f"{variable.subject} {problem}. It must be a tile of one shape and dtype, or a tuple, "
+            "list or dict of such: see tkl.constant, tkl.to_dtype and tkl.broadcast."
         )
     if isinstance(layout, Lost):
         is_one_sided = isinstance(first, Lost) != isinstance(second, Lost)

@@ -78,6 +78,8 @@ class _Rewriter(ast.NodeTransformer):
         if not can_rewrite(node):
             return node
         node.decorator_list = [self.visit(x) for x in node.decorator_list]
+        node.args.defaults = [self.visit(x) for x in node.args.defaults]
+        node.args.kw_defaults = [x and self.visit(x) for x in node.args.kw_defaults]
         parts = list(syntax.walk_scope(node.body))
         nonlocals = {name for x in parts if isinstance(x, ast.Nonlocal) for name in x.names}
         globals_ = {name for x in parts if isinstance(x, ast.Global) for name in x.names}
