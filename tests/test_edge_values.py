@@ -24,6 +24,15 @@ def test_integer_division_is_pythons_and_never_traps(mode):
     assert remainders.tolist() == [1, -1, 0, 0]
 
 
+def test_the_power_minus_one_half_at_special_values(mode):
+    @tk.gen.kernel(1)
+    def power(x: InputBuffer[N, tkl.f32], y: OutputBuffer[N, tkl.f32]):
+        y[:] = x[:] ** -0.5
+
+    found = power(np.float32([-0.0, 0, -np.inf, np.inf, -1, np.nan, 4]))
+    np.testing.assert_allclose(found, [np.inf, np.inf, 0, 0, np.nan, np.nan, 0.5], rtol=5e-7)
+
+
 def test_extremes_and_reductions(mode):
     @tk.gen.kernel(1)
     def reduce(

@@ -291,6 +291,11 @@ def operate(name: str, *values: object) -> Tile:
         raise BadTypeError(f"`{function.spelling}` does not take {dtype}. Use {advice}.")
     wide = widen(operands, dtype)
     if name == "pow" and not isinstance(operands[1], Tile):
+        if operands[1] < 0 and not dtype.is_float:
+            raise BadValueError(
+                f"an integer ({dtype}) cannot be raised to the negative power {operands[1]}. "
+                "Convert it to a float with tkl.to_dtype."
+            )
         result = _power_of_literal(wide[0], wide[1], operands[1])
     else:
         result = emit(ops.Elementwise(name), *wide)
@@ -299,13 +304,11 @@ def operate(name: str, *values: object) -> Tile:
 
 def _power_of_literal(base: Tile, exponent: Tile, literal: Number) -> Tile:
     """Small powers are a few multiplications, and at least as accurate."""
-    if literal < 0 and not base.dtype.is_float:
-        raise BadValueError(
-            f"an integer ({base.dtype}) cannot be raised to the negative power {literal}. "
-            "Convert it to a float with tkl.to_dtype."
-        )
-    if literal in (0.5, -0.5):
-        return operate("sqrt" if literal > 0 else "rsqrt", base)
+    if literal == 0.5:
+        return operate("sqrt", base)
+    if literal == -0.5:  # unlike rsqrt, a power gives +inf at -0.0 and 0 at -inf
+        root = operate("rsqrt", base + 0.0)
+        return emit(ops.Where(), base == float("-inf"), cast(0, base.dtype), root)
     if literal == -1:
         return operate("div", 1, base)
     if literal not in (1, 2, 3, 4):

@@ -3,6 +3,7 @@
 import io
 import linecache
 import pdb
+import runpy
 import sys
 
 import numpy as np
@@ -255,6 +256,11 @@ def halo_products(x):
 )
 def test_harmless_padding_is_no_cause_for_a_warning(body, expected):
     assert run_ragged(body) == expected
+
+
+def test_the_halo_of_a_convolution_is_no_cause_for_a_warning(capsys):
+    runpy.run_module("examples.conv2d", run_name="__main__")
+    assert capsys.readouterr().out.endswith("conv2d matches NumPy\n")
 
 
 def test_padding_used_as_a_write_index():

@@ -100,6 +100,7 @@ VALUE_MISTAKES = [
     (lambda x, y, i: tkl.to_dtype(i, tkl.i8) + 300, r"300 does not fit i8"),
     (lambda x, y, i: x[i] > 0 and x[i] < 1, r"must be a scalar.*tkl.where"),
     (lambda x, y, i: x[i] if i else x[i, 0], r"f32\[K\] on one side .* but f32 on the other"),
+    (lambda x, y, i: tkl.to_dtype(i, tkl.i4) ** -1, r"\(i4\) cannot be raised to the negative"),
     (lambda x, y, i: tkl.range(0, K, 0), r"step cannot be zero"),
     (lambda x, y, i: tkl.for_loop(K, init_args=[0])(lambda j, n: None), r"returns 0 values"),
     (lambda x, y, i: tkl.constant((1,) * 70, tkl.f32, 0), r"limit of 32 axes"),
