@@ -123,8 +123,9 @@ def _fingerprint(code: CodeType, skipped: set[int]) -> set[tuple[int, int | None
             continue
         if name in ("BINARY_OP", "COMPARE_OP"):
             marks.add((line, column, instruction.argrepr))
-        elif is_name or ("CONST" in name and isinstance(value, int | float)):
-            parts = value if isinstance(value, tuple) else (value,)
+        elif value is not None and (
+            is_name or ("CONST" in name and isinstance(value, int | float))
+        ):
             column = None if name in ("LOAD_ATTR", "LOAD_METHOD") else column
-            marks.update((line, column, repr(part)) for part in parts if part is not None)
+            marks.add((line, column, repr(value)))  # from Python 3.13, it may be a pair of names
     return marks
