@@ -45,7 +45,10 @@ def broadcast_shapes(shapes: Sequence[Shape], what: str) -> Shape:
 def advice_on(dims: Sequence[Dim]) -> str:
     """For extents that failed to match, where they are not what the author wrote."""
     if any(map(symbolic.is_value_symbol, symbolic.symbols_in(dims))):
-        return " A name such as $0 stands for an integer that the kernel computes."
+        return (
+            " A name such as $0 stands for an integer that the kernel computes. To give two slices"
+            " one extent, load their bounds once, into variables."
+        )
     if any(isinstance(dim, sympy.Expr) and dim.has(symbolic.Least) for dim in dims):
         return " A slice with literal bounds is clipped to its dim; tkl.load gives a fixed shape."
     return ""

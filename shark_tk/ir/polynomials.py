@@ -20,6 +20,7 @@ _OPERATORS: dict[str, Any] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "neg": operator.neg,
+    "shl": lambda value, count: value * 2**count,
 }
 
 
@@ -79,6 +80,8 @@ def _inputs(value: Value) -> list[Value]:
         return []
     if isinstance(op.kind, ops.Cast):
         return op.operands if op.operands[0].dtype.bits <= value.dtype.bits else []
+    if op.kind == ops.Elementwise("shl") and ops.constant_of(op.operands[1].kind) not in range(31):
+        return []
     is_arithmetic = isinstance(op.kind, ops.Elementwise) and op.kind.name in _OPERATORS
     return op.operands if is_arithmetic else []
 

@@ -66,6 +66,7 @@ class Builder:
         self.polynomials = Polynomials()
         self.lost: dict[str, tuple[object, str]] = {}  # why a variable (this cell) has no value
         self.after_iteration: list[Callable[[], None]] = []
+        self.given: list[object] = []  # the kernel's function and its Const arguments
         self.watch: Watch | None = None  # told of each Python function that a trace runs
         self._workload = workload
         self._operations = 0

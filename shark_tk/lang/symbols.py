@@ -184,7 +184,8 @@ def as_dim(value: object, what: str = "a dim") -> Dim:
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return int(value)
     raise BadTypeError(
-        f"{what} must be an int or an expression over tkl.sym symbols, but got {value!r}"
+        f"{what} must be an int or an expression over tkl.sym symbols, but got {value!r}, of type "
+        f"{type(value).__name__}"
     )
 
 

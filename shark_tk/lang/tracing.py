@@ -69,6 +69,7 @@ class Invocation:
     def run(self, builder: Builder) -> None:
         """Call the function once. The builder must be active."""
         builder.dtypes = dict(self.variant.dtypes)
+        builder.given = [self.variant.function, *self.variant.fixed.values()]
         args, kwargs = [], {}
         for parameter in self.variant.parameters:
             argument = self._argument(parameter.name)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from shark_tk.errors import Location
+from shark_tk.errors import Error, LimitError, Location
 from shark_tk.ir import ops
 from shark_tk.ir.core import Region, Value
 from shark_tk.lang.builder import Scope, current_builder
-from shark_tk.lang.flow import carried
+from shark_tk.lang.flow import carried, hidden_state
 from shark_tk.lang.flow.carried import ANYTHING, Firmness, Fixed, Layout, Lost, MismatchError, Slot
 from shark_tk.lang.flow.variables import (
     PREFIX,
@@ -30,7 +31,8 @@ Body: TypeAlias = Callable[..., Sequence[Tile]]
 
 
 def trace_branch(condition: Tile, arms: Sequence[Arm], variables: Sequence[Variable]) -> None:
-    layouts, regions = trace_arms(arms, variables)
+    with hidden_state.unchanged(arms, variables):
+        layouts, regions = trace_arms(arms, variables)
     op = current_builder().emit(ops.If(), [value_of(condition)], regions)
     write(variables, layouts, op.results)
 
@@ -75,7 +77,8 @@ def trace_loop(
     kind: ops.Loop, header: Sequence[Tile], body: Body, variables: Sequence[Variable]
 ) -> None:
     entry = read(variables)
-    layouts, region = trace_body(kind, body, variables)
+    with hidden_state.unchanged([body], variables):
+        layouts, region = trace_body(kind, body, variables)
     operands = [*map(value_of, header), *carried.pack(layouts, entry)]
     write(variables, layouts, current_builder().emit(kind, operands, [region]).results)
 
@@ -84,9 +87,31 @@ def trace_body(
     kind: ops.Loop, body: Body, variables: Sequence[Variable]
 ) -> tuple[list[Layout], Region]:
     """Trace until the variables leave the body with the types that they entered with."""
-    builder, entry = current_builder(), read(variables)
-    layouts = list(map(_first_guess, variables, entry))
-    attempt = 0
+    entry = read(variables)
+    guess = list(map(_first_guess, variables, entry))
+    try:
+        return _settle_body(kind, body, variables, entry, guess)
+    except Error as error:
+        # The body may need an int as a size, and turn out never to change it.
+        literal = list(map(functools.partial(carried.map_leaves, _keep_int), guess, entry))
+        if literal != guess and not isinstance(error, LimitError):
+            with contextlib.suppress(Exception):
+                return _settle_body(kind, body, variables, entry, literal)
+        raise
+
+
+def _keep_int(guess: Layout, entry: Layout) -> Layout:
+    return entry if isinstance(entry, Fixed) and type(entry.value) is int else guess
+
+
+def _settle_body(
+    kind: ops.Loop,
+    body: Body,
+    variables: Sequence[Variable],
+    entry: list[Layout],
+    layouts: list[Layout],
+) -> tuple[list[Layout], Region]:
+    builder, attempt = current_builder(), 0
     while True:
         counters = [Value(ops.INDEX) for _ in range(kind.leading()[1])]
         arguments = [Value(slot.type) for slot in carried.slots(layouts)]

@@ -27,6 +27,7 @@ STOP = PREFIX + "stop"
 class Variable:
     """Holds its value itself. Nothing can read it by name, so losing it is an error at once."""
 
+    place: tuple[int, Any] | None = None  # the list or dict that it lives in, and its key
     ends_at_return = False  # only a function's own variables are never read after it returns
 
     def __init__(self, subject: str, value: Any = None) -> None:
@@ -77,6 +78,7 @@ class Item(Variable):
     def __init__(self, name: str, container: Any, key: Any) -> None:
         super().__init__(f"`{name}`")
         self._container, self._key = container, key
+        self.place = id(container), key
 
     def get(self) -> Any:
         return self._container[self._key]
@@ -91,6 +93,7 @@ class Attribute(Variable):
     def __init__(self, name: str, owner: Any) -> None:
         super().__init__(f"`{name}`")
         self._owner, self._attribute = owner, name.rpartition(".")[2]
+        self.place = id(getattr(owner, "__dict__", owner)), self._attribute
 
     def get(self) -> Any:
         owner, message = current_builder().lost.get(self._attribute, (None, ""))
