@@ -67,6 +67,8 @@ class _Analysis:
         self._places: dict[Op, _Place] = {}
         self._ends: dict[Op, int] = {}
         self._writes: dict[str, list[Op]] = {}  # to each buffer, in order
+        self._definitions: dict[symbolic.Symbol, Value] = {}  # the latest of each extent
+        self._defined_at: dict[Op, dict[symbolic.Symbol, Value]] = {}
         self._spans = functools.cache(self._find_spans)
         # For each lazy value, the loads behind it, and whether each element reads only its own.
         self._loads: dict[Value, dict[Op, bool]] = {}
@@ -82,6 +84,11 @@ class _Analysis:
     def _visit(self, region: Region, loops: tuple[Op, ...]) -> None:
         for op in region.ops:
             place = self._places[op] = _Place(len(self._places), loops)
+            if isinstance(op.kind, ops.Define):
+                self._definitions[op.kind.symbol] = op.operands[0]
+            if isinstance(op.kind, BufferAccess):
+                used = filter(symbolic.is_value_symbol, symbolic.symbols_in(op.kind.shape))
+                self._defined_at[op] = {sym: self._definitions[sym] for sym in used}
             if isinstance(op.kind, Write):
                 self._writes.setdefault(op.kind.buffer.name, []).append(op)
             loads = self._behind(op.operands, op)
@@ -150,10 +157,17 @@ class _Analysis:
                 continue
             first = last = self._polynomials.of(start)
             if walk:
-                last = first + walk.step * (kind.shape[walk.axis] - 1)
+                last = first + walk.step * (self._length(op, kind.shape[walk.axis]) - 1)
             ends = (last, first) if walk and walk.step < 0 else (first, last)
             spans.append(_Span(*map(_split, ends)))
         return spans
+
+    def _length(self, op: Op, extent: symbolic.Dim) -> symbolic.Dim:
+        """In the same terms as the starts. It may be negative: an empty access overlaps nothing."""
+        if isinstance(extent, symbolic.Greatest) and extent.args[0] == 0:
+            extent = extent.args[1]
+        known = {sym: self._polynomials.of(x) for sym, x in self._defined_at[op].items()}
+        return symbolic.substitute(extent, known)
 
 
 def _split(position: sympy.Expr) -> _Position:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from shark_tk.compiler.plan import nodes
@@ -152,11 +153,6 @@ def from_dim(dim: Dim, symbols: Mapping[Symbol, Node]) -> Node:
     return functions[type(dim)](*args)
 
 
-def is_nonnegative(index: Index) -> bool:
-    factors, offset = terms(index)
-    return offset >= 0 and all(f > 0 and _is_nonnegative_term(t) for t, f in factors.items())
-
-
 def _apply(name: str, a: Index, b: Index) -> Node:
     return nodes.apply(name, dtypes.index, add(a), add(b))
 
@@ -195,13 +191,24 @@ def _is_within(index: Node, size: Node) -> bool:
             greatest.append((term, factor))
         else:
             (greatest if factor > 0 else least).append((sub(below, 1), factor))
-    room = sub(sub(_unclamped(size), 1), weighted_sum(greatest))
-    return is_nonnegative(weighted_sum(least)) and is_nonnegative(room)
+    room = [(_unclamped(size), 1), (-1, 1), *((part, -weight) for part, weight in greatest)]
+    return _is_nonnegative_sum(least) and _is_nonnegative_sum(room)
+
+
+def _is_nonnegative_sum(parts: Iterable[tuple[Index, int]]) -> bool:
+    """In whole numbers: a sum that wrapped would prove a huge offset to be in range."""
+    total: Counter[Node] = Counter()
+    offset = 0
+    for part, weight in parts:
+        factors, constant = terms(part)
+        offset += weight * constant
+        total.update({term: weight * factor for term, factor in factors.items()})
+    return offset >= 0 and all(f > 0 and _is_nonnegative_term(t) for t, f in total.items() if f)
 
 
 def _may_wrap_upward(limit: Node) -> bool:
     """With a huge K, `N - 2 * K` wraps to more than N, though on paper it is less."""
-    return isinstance(limit, Linear) and not is_nonnegative(add(limit, 1 << 62))
+    return isinstance(limit, Linear) and not _is_nonnegative_sum([(limit, 1), (1 << 62, 1)])
 
 
 def _is_nonnegative_term(term: Node) -> bool:
