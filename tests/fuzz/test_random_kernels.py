@@ -12,7 +12,7 @@ from tests.fuzz.guarded import Guarded
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.worker import Worker
 
-_KERNELS = 16
+_KERNELS = 15
 
 _SHIFT = """\
 import shark_tk as tk

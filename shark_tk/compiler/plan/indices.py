@@ -191,7 +191,8 @@ def _is_within(index: Node, size: Node) -> bool:
             greatest.append((term, factor))
         else:
             (greatest if factor > 0 else least).append((sub(below, 1), factor))
-    room = [(_unclamped(size), 1), (-1, 1), *((part, -weight) for part, weight in greatest)]
+    room: list[tuple[Index, int]] = [(_unclamped(size), 1), (-1, 1)]
+    room += [(part, -weight) for part, weight in greatest]
     return _is_nonnegative_sum(least) and _is_nonnegative_sum(room)
 
 
