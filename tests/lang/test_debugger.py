@@ -271,3 +271,22 @@ def test_padding_used_as_a_write_index():
     assert histogram(np.int32([0, 1, 1]), True).tolist() == [1, 2]
     with pytest.warns(tk.KernelWarning, match="index to write to `counts`.*pad=-1"):
         assert histogram(np.int32([0, 1, 1]), False).tolist() == [2, 2]
+
+
+def test_many_atomics_on_one_element_apply_in_order():
+    size = tkl.sym.SIZE
+
+    @tk.gen.kernel(1)
+    def tickets(
+        bins: tkl.InputBuffer[size, tkl.index],
+        counts: tkl.OutputBuffer[3, tkl.i32],
+        old: tkl.OutputBuffer[size, tkl.i32],
+    ):
+        old[:] = tkl.atomic_add(counts, bins[:], 1)
+
+    bins = np.where(np.arange(50_000) % 1000 == 7, 2, 0)
+    with tk.gen.DebugLaunchContext():
+        counts, old = tickets(bins)
+    assert counts.tolist() == [49_950, 0, 50]
+    for chosen in (0, 2):
+        np.testing.assert_array_equal(old[bins == chosen], np.arange(counts[chosen]))

@@ -54,15 +54,13 @@ class Memory:
         self._touch("atomically updates", positions, program, location)
         dtype = self.buffer.dtype
         wide = dtypes.arithmetic_dtype(dtype)
-        old, pending = np.empty_like(values), np.arange(positions.size)
-        while pending.size:  # each round applies the first pending value at each position
-            targets, firsts = np.unique(positions[pending], return_index=True)
-            chosen = pending[firsts]
+        old = np.empty_like(values)
+        for chosen in _rounds(positions):
+            targets = positions[chosen]
             old[chosen] = self._elements[targets]
             with np.errstate(all="ignore"):
                 operands = (dtypes.convert(x[chosen], wide) for x in (old, values))
                 self._elements[targets] = dtypes.convert(FUNCTIONS[combine].numpy(*operands), dtype)
-            pending = np.delete(pending, firsts)
         return old
 
     def first_unwritten(self) -> tuple[int, ...] | None:
@@ -106,6 +104,14 @@ class Memory:
             f"Program {_unravel(program, self._grid)} {touch} it:",
             location,
         )
+
+
+def _rounds(positions: Array) -> list[Array]:
+    """The first occurrence of each position, then the second, and so on."""
+    order = np.argsort(positions, kind="stable")
+    ordered = positions[order]
+    ranks = np.arange(ordered.size) - np.searchsorted(ordered, ordered)
+    return np.split(order[np.argsort(ranks, kind="stable")], np.cumsum(np.bincount(ranks))[:-1])
 
 
 def _unravel(position: int, shape: Sequence[int]) -> tuple[int, ...]:
