@@ -23,7 +23,7 @@ def spare_allocation_cost():
             mallopt(option, value)
 
 
-def race(contenders, rounds):
+def race(contenders, rounds, summary=statistics.median):
     """The median seconds of each call. Each runs in phases of its own, and the phases alternate."""
     seen = {name: [] for name in contenders}
     for _ in range(rounds):
@@ -36,7 +36,7 @@ def race(contenders, rounds):
                 call()
                 seen[name].append(time.perf_counter() - start)
                 calls += 1
-    return {name: statistics.median(times) for name, times in seen.items()}
+    return {name: summary(times) for name, times in seen.items()}
 
 
 def memory_bandwidth(rounds):
@@ -65,5 +65,5 @@ def fma_peak(threads, rounds):
     for _ in range(4):
         products(x, out, trips)
     np.testing.assert_array_equal(out, depth * trips)
-    seconds = race({"fma": lambda: products(x, out, trips)}, rounds)["fma"]
+    seconds = race({"fma": lambda: products(x, out, trips)}, rounds, min)["fma"]
     return 2 * rows * depth * columns * trips * programs / seconds
