@@ -34,8 +34,8 @@ def chain(step, count, dims, dtype=tkl.f32):
     return tk.gen.thread(1)(kernel)
 
 
-def record(kernel, rank):
-    x = np.zeros((24,) * rank, np.float32)
+def record(kernel, rank, length=24):
+    x = np.zeros((length,) * rank, np.float32)
     with tk.gen.TestLaunchContext(run=False) as context:
         kernel(x, x.copy())
     return context.launches[0]
@@ -92,5 +92,5 @@ def test_many_slices_of_one_tile_are_not_a_chain():
 
 @pytest.mark.parametrize(("step", "dims"), [("square", (N,)), ("normalise", (8,))], ids=str)
 def test_ten_times_the_operations_give_ten_times_the_code(step, dims):
-    short, long = (size(record(chain(step, ops // 2, dims), 1)) for ops in (200, 2000))
+    short, long = (size(record(chain(step, ops // 2, dims), 1, length=8)) for ops in (200, 2000))
     assert long < 11 * short
