@@ -109,6 +109,15 @@ class Region:
             for region in op.regions:
                 yield from region.walk()
 
+    def replace_ops(self, replace: Callable[[Op], Sequence[Op]]) -> None:
+        """Put `replace(op)` in each operation's place, after doing so for those nested in it."""
+        result: list[Op] = []
+        for op in self.ops:
+            for region in op.regions:
+                region.replace_ops(replace)
+            result += replace(op)
+        self.ops = result
+
 
 class Op:
     __slots__ = ("kind", "location", "operands", "regions", "results")

@@ -14,18 +14,7 @@ from shark_tk.ir.symbolic import Symbol
 
 
 def sink_branch_results(program: Program) -> None:
-    _visit(program.body)
-
-
-def _visit(region: Region) -> None:
-    result = []
-    for op in region.ops:
-        for nested in op.regions:
-            _visit(nested)
-        result.append(op)
-        if isinstance(op.kind, ops.If):
-            result += _sink(op)
-    region.ops = result
+    program.body.replace_ops(lambda op: [op, *_sink(op)] if isinstance(op.kind, ops.If) else [op])
 
 
 def _sink(branch: Op) -> list[Op]:

@@ -7,18 +7,9 @@ from shark_tk.ir.core import Op, Program, Region
 
 
 def hoist_invariants(program: Program) -> None:
-    _visit(program.body)
-
-
-def _visit(region: Region) -> None:
-    result = []
-    for op in region.ops:
-        for nested in op.regions:
-            _visit(nested)
-        if isinstance(op.kind, ops.Loop):
-            result += _take_invariants(op.regions[0])
-        result.append(op)
-    region.ops = result
+    program.body.replace_ops(
+        lambda op: [*_take_invariants(op.regions[0]), op] if isinstance(op.kind, ops.Loop) else [op]
+    )
 
 
 def _take_invariants(body: Region) -> list[Op]:
