@@ -20,15 +20,16 @@ from shark_tk.compiler.passes.hoist import hoist_invariants
 from shark_tk.compiler.passes.roles import implicit_constants
 from shark_tk.compiler.passes.specialize import specialize
 from shark_tk.compiler.signature import check_dispatch_limits
-from shark_tk.compiler.targets import Target
 from shark_tk.ir.core import Program
 from shark_tk.ir.printer import print_program
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.ir.verifier import verify
+from shark_tk.targets import Target
+from shark_tk.targets.cpu import CpuTarget
 
 if TYPE_CHECKING:
     from shark_tk.compiler.cpu.layout import Layout
-    from shark_tk.compiler.emit.module import Entry
+    from shark_tk.compiler.emit.module import Host
     from shark_tk.compiler.plan.statements import Plan
 
 _GENERATING = ProcessLock()  # the plan's interned nodes are shared by all threads
@@ -80,7 +81,13 @@ class Compilation:
 
     def compile(self) -> Compiled:
         """A module with the in-place entry point that launches use."""
-        module = self._emit("launch").encode()
+        from shark_tk.compiler.emit.host import emit_launch
+
+        return self.compile_with(emit_launch, "launch")
+
+    def compile_with(self, emit_host: Host, stage: str) -> Compiled:
+        """A module with the executable, and the host functions that `emit_host` adds."""
+        module = self.emit(emit_host, stage).encode()
         vmfb = iree_compiler.compile_module(
             self.program.name, module, self.target.flags, self._dump
         )
@@ -88,7 +95,9 @@ class Compilation:
 
     def test_dispatch_ir(self) -> str:
         """A module for IREE's stock tools, with the same executable."""
-        self._test_ir = self._test_ir or self._emit("isolated_benchmark")
+        from shark_tk.compiler.emit.host import emit_benchmark
+
+        self._test_ir = self._test_ir or self.emit(emit_benchmark, "isolated_benchmark")
         return self._test_ir
 
     def _plan(self) -> tuple[Plan, Layout]:
@@ -99,27 +108,28 @@ class Compilation:
         from shark_tk.compiler.plan.printer import print_plan
 
         if self._planned is None:
+            assert isinstance(self.target, CpuTarget)
             plan = make_plan(batch_scalar_programs(self.program))
             merge_nests(plan)
             self._dump.write("plan.txt", lambda: print_plan(plan))
             self._planned = plan, choose_layout(plan, self.target)
         return self._planned
 
-    def _emit(self, entry: Entry) -> str:
+    def emit(self, emit_host: Host, stage: str) -> str:
         with _GENERATING:
-            return self._generate(entry)
+            return self._generate(emit_host, stage)
 
-    def _generate(self, entry: Entry) -> str:
+    def _generate(self, emit_host: Host, stage: str) -> str:
         # The later stages are imported where used: a launch from a warm cache needs none of them.
         from shark_tk.compiler.cpu.program import CpuBackend
         from shark_tk.compiler.emit.module import InvalidModuleError, emit_module
 
         plan, layout = self._plan()
         try:
-            text = emit_module(plan, CpuBackend(plan, layout), entry)
+            text = emit_module(plan, CpuBackend(plan, layout), emit_host)
         except InvalidModuleError as error:
             raise iree_compiler.compiler_fault(self.program.name, str(error), self._dump) from None
-        self._dump.write(f"{entry}.mlir", lambda: text)
+        self._dump.write(f"{stage}.mlir", lambda: text)
         return text
 
 

@@ -12,11 +12,11 @@ from shark_tk.compiler.dump import is_dumping
 from shark_tk.compiler.locking import ProcessLock
 from shark_tk.compiler.passes.coverage import wholly_written
 from shark_tk.compiler.pipeline import Compilation, Simplified
-from shark_tk.compiler.targets import Target
 from shark_tk.errors import KernelWarning
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.lang.tracing import Invocation, trace
 from shark_tk.runtime import cache
+from shark_tk.targets import Target
 
 if TYPE_CHECKING:
     from shark_tk.runtime.executable import Executable

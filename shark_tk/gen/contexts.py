@@ -7,12 +7,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from shark_tk.compiler import targets
+from shark_tk import targets
 from shark_tk.errors import BadValueError
 from shark_tk.gen.resolving import Resolved
 from shark_tk.gen.runners import CompiledRunner, DebugRunner, DryRunner, Runner
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.lang.symbols import Expr, as_constants
+from shark_tk.targets.cpu import CpuTarget
 
 
 class LaunchContext:
@@ -31,6 +32,7 @@ class LaunchContext:
                 "kernels run on the CPU, at once: `device` and `stream` must be None"
             )
         self._constants = as_constants(constants)
+        self._target = targets.find_target(None)
 
     def __enter__(self) -> Self:
         outer = entered.get()
@@ -46,7 +48,7 @@ class LaunchContext:
         return None
 
     def _runner(self, resolved: Resolved) -> Runner:
-        return CompiledRunner(resolved, targets.host())
+        return CompiledRunner(resolved, self._target)
 
     def _note(self, runner: Runner) -> None:
         """Called for each launch that passes its checks."""
@@ -86,7 +88,7 @@ class TestLaunchContext(LaunchContext):
         super().__init__(constants, device=device, stream=stream)
         self.launches: list[LaunchRecord] = []
         self._runs, self._prints, self._target = bool(run), print_ir, targets.find_target(target)
-        if run and not self._target.runs_here():
+        if run and not (isinstance(self._target, CpuTarget) and self._target.runs_here()):
             raise BadValueError(f"this machine cannot run code for {target}. Pass `run=False`.")
 
     def _mode(self) -> Any:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shark_tk.errors import BadTypeError
+from shark_tk.gen.binding import Bindings
 from shark_tk.gen.definition import Definition
-from shark_tk.gen.launching import Kernel
+from shark_tk.gen.kernels import Kernel
 from shark_tk.lang.grid import Grid
 from shark_tk.lang.symbols import Expr, Relation, as_constants
 
@@ -45,6 +46,8 @@ def _decorator(
     grid_type, values = Grid[grid], as_constants(constants)
 
     def decorate(function: Callable[..., Any]) -> Kernel:
-        return Kernel(Definition(function, grid_type, values, tuple(requires), is_functional), {})
+        return Kernel(
+            Definition(function, grid_type, values, tuple(requires), is_functional), Bindings()
+        )
 
     return decorate

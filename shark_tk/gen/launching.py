@@ -1,35 +1,29 @@
-"""The object that a decorator returns. Calling it is the path that every launch takes."""
+"""The path that every launch takes."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shark_tk.errors import BadTypeError
 from shark_tk.gen import contexts
+from shark_tk.gen.binding import Bindings
 from shark_tk.gen.definition import Definition
 from shark_tk.gen.resolving import ConstKey, Resolved
 from shark_tk.gen.runners import Argument, Runner
 from shark_tk.interop.libraries import KNOWN, library_of
 from shark_tk.ir.core import Role
-from shark_tk.ir.symbolic import Symbol
 from shark_tk.lang.builder import active_builder
 from shark_tk.lang.signature import Parameter
-from shark_tk.lang.symbols import Expr, as_constants, as_symbol_value
+from shark_tk.lang.symbols import as_symbol_value
 from shark_tk.runtime.arrays import NUMPY
 
 _MAX_SHAPES = 1024
 
 
-class Kernel:
-    """Call it to launch it. It compiles on first use."""
-
-    __name__: str
-
-    def __init__(self, definition: Definition, bound: dict[Symbol, int]) -> None:
-        functools.update_wrapper(self, definition.function, updated=())
-        self.__signature__ = definition.signature
+class Launcher:
+    def __init__(self, definition: Definition, bound: Bindings) -> None:
+        self.__name__ = definition.function.__name__
         self._definition, self._bound = definition, bound
         self._runners: dict[tuple[Any, ...], Runner] = {}
         # Unpacked ahead of time, because attribute lookups are a good part of a small launch.
@@ -38,16 +32,6 @@ class Kernel:
         ]
         kinds = [x.declaration.kind is x.declaration.KEYWORD_ONLY for x in definition.passed]
         self._positional = -1 if any(kinds) else len(kinds)
-
-    def __repr__(self) -> str:
-        return f"<kernel {self.__name__} on {self._definition.grid}>"
-
-    def __deepcopy__(self, memo: object) -> Kernel:
-        return self  # as for a function, so that a model that holds a kernel can be copied
-
-    def bind(self, constants: Mapping[Expr, int]) -> Kernel:
-        """A new kernel with these constants, which override the context's and the decorator's."""
-        return Kernel(self._definition, self._bound | as_constants(constants))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_builder():
@@ -113,7 +97,8 @@ class Kernel:
         scalars: list[Any],
     ) -> Runner:
         """Called once for each context and set of shapes."""
-        constants = self._definition.constants | entered.constants | self._bound
+        bound = self._bound.for_target(entered.context._target)
+        constants = self._definition.constants | entered.constants | bound
         return entered.context._runner(Resolved(self._definition, constants, described))
 
 

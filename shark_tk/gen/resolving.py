@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shark_tk import limits
-from shark_tk.compiler.targets import Target
 from shark_tk.errors import BadTypeError, BadValueError, LimitError
 from shark_tk.gen.compiling import Build, Trace
 from shark_tk.gen.definition import Definition
@@ -28,6 +27,7 @@ from shark_tk.lang.tracing import Invocation, Variant
 from shark_tk.runtime import staging
 from shark_tk.runtime.arrays import Facts, Library
 from shark_tk.runtime.scalars import check_scalar
+from shark_tk.targets import Target
 
 
 class ConstKey(NamedTuple):

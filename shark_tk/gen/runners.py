@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shark_tk.compiler.targets import Target
 from shark_tk.gen.resolving import Resolved
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import Array, Number
 from shark_tk.runtime import staging
 from shark_tk.runtime.arrays import Library
 from shark_tk.runtime.scalars import encode_scalar
+from shark_tk.targets import Target
 
 if TYPE_CHECKING:
     from shark_tk.runtime.executable import Dispatch

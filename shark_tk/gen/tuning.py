@@ -12,8 +12,9 @@ from typing import Any
 
 from shark_tk.errors import BadTypeError, BadValueError, LimitError
 from shark_tk.gen import contexts
+from shark_tk.gen.binding import Bindings
 from shark_tk.gen.definition import Definition
-from shark_tk.gen.launching import Kernel
+from shark_tk.gen.kernels import Kernel
 from shark_tk.gen.resolving import Resolved
 from shark_tk.gen.runners import Argument, CompiledRunner, Runner
 from shark_tk.ir.symbolic import Dim, Symbol, by_name
@@ -85,14 +86,14 @@ class _Tuning:
 class TunedKernel(Kernel):
     """`best_config` holds the candidate chosen for the latest new shape, or None before that."""
 
-    def __init__(self, definition: Definition, bound: Config, tuning: _Tuning) -> None:
+    def __init__(self, definition: Definition, bound: Bindings, tuning: _Tuning) -> None:
         super().__init__(definition, bound)
         self._tuning = tuning
         self.best_config: dict[Expr, int] | None = None
 
-    def bind(self, constants: Mapping[Expr, int]) -> TunedKernel:
-        """A new kernel with these constants. It tunes only the symbols that they leave open."""
-        return TunedKernel(self._definition, self._bound | as_constants(constants), self._tuning)
+    def _rebound(self, bound: Bindings) -> TunedKernel:
+        """It tunes only the symbols that the constants leave open."""
+        return TunedKernel(self._definition, bound, self._tuning)
 
     def _prepare(
         self,
@@ -101,7 +102,8 @@ class TunedKernel(Kernel):
         arrays: list[Argument],
         scalars: list[Any],
     ) -> Runner:
-        configs, fixed = self._tuning.configs, entered.constants | self._bound
+        configs = self._tuning.configs
+        fixed = entered.constants | self._bound.for_target(entered.context._target)
         candidates = _Candidates(self._definition, configs, fixed, entered.context, described)
         order = candidates.order
         if entered.context._tunes and len(order) > 1:

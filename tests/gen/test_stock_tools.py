@@ -13,7 +13,7 @@ import shark_tk as tk
 import shark_tk.lang as tkl
 from examples.matmul import BK, BM, BN, matmul
 from examples.softmax import reference, softmax
-from shark_tk.compiler.targets import find_target
+from shark_tk.targets import find_target
 from tests.launching import B, K, M, N, ramp
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))

@@ -5,11 +5,11 @@ import numpy as np
 import shark_tk as tk
 from shark_tk.compiler.pipeline import Compilation, Simplified
 from shark_tk.compiler.plan.printer import print_plan
-from shark_tk.compiler.targets import find_target
 from shark_tk.gen.runners import Runner
 from shark_tk.ir.printer import print_program
 from shark_tk.ir.verifier import verify
 from shark_tk.lang.tracing import trace
+from shark_tk.targets import find_target
 
 TARGET = "cpu:x86-64-v3"  # so that the output is the same on every machine
 

@@ -9,7 +9,7 @@ import pytest
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from shark_tk.compiler import targets
+from shark_tk import targets
 from tests.numerics.checking import Case, check, evaluate, special_values, ulp
 
 COUNT = 1001  # for each range of arguments

@@ -12,9 +12,9 @@ from shark_tk.compiler.plan import indices, nodes
 from shark_tk.compiler.plan.lifetimes import lifetimes
 from shark_tk.compiler.plan.nodes import Array, Element, Node, Read, Slot
 from shark_tk.compiler.plan.statements import Contraction, Loop, Nest, Plan, Statement, effects_of
-from shark_tk.compiler.targets import Target
 from shark_tk.errors import LimitError
 from shark_tk.ir.dtypes import DType
+from shark_tk.targets.cpu import CpuTarget
 
 CACHE_LINE = 64
 _ASSUMED_TRIPS = 8
@@ -31,7 +31,9 @@ class Panels(NamedTuple):
 class Layout:
     """With `is_flipped`, matrices are held column by column, and products run transposed."""
 
-    def __init__(self, target: Target, products: Sequence[Contraction], is_flipped: bool) -> None:
+    def __init__(
+        self, target: CpuTarget, products: Sequence[Contraction], is_flipped: bool
+    ) -> None:
         self.target, self.is_flipped = target, is_flipped
         self.exceptions: set[Slot] = set()  # matrices that are held the other way round
         self.arenas: dict[DType, int] = {}  # the elements of scratch for each dtype
@@ -115,7 +117,7 @@ class Layout:
                 raise _too_large(slot, self.scratch_bytes)
 
 
-def choose_layout(plan: Plan, target: Target) -> Layout:
+def choose_layout(plan: Plan, target: CpuTarget) -> Layout:
     weighted = list(_weighted(plan.body, 1))
     products = [statement for statement, _ in weighted if isinstance(statement, Contraction)]
     options = [Layout(target, products, flipped) for flipped in (False, True)[: 1 + bool(products)]]

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from shark_tk.compiler.cpu.vectorize import weight_of
 from shark_tk.compiler.plan import nodes
 from shark_tk.compiler.plan.nodes import Apply, Axis, Cached, Element, Node, Pick, Read
-from shark_tk.compiler.targets import Target
 from shark_tk.ir import dtypes
+from shark_tk.targets.cpu import CpuTarget
 
 # Unrolling hides latency in a light body. A heavy one has enough to overlap already, and a huge
 # one is emitted only once, with masks, to bound the compile time.
@@ -16,7 +16,7 @@ _UNROLL_BY_WEIGHT = ((64, 4), (160, 2), (600, 1))
 
 
 def native_width(
-    target: Target, axis: Axis, roots: Sequence[Node], written: Sequence[Element]
+    target: CpuTarget, axis: Axis, roots: Sequence[Node], written: Sequence[Element]
 ) -> int:
     """One register of the widest data, or two where that has 64 bits."""
     sizes = [x.dtype.itemsize for x in nodes.walk(roots) if axis in x.axes and _is_data(x)]

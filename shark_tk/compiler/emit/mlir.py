@@ -9,10 +9,10 @@ from typing import Any
 
 from iree.compiler import ir
 
-from shark_tk.compiler.targets import Target
 from shark_tk.errors import Location
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType, Number
+from shark_tk.targets import Target
 
 _target: ContextVar[Target] = ContextVar("shark_tk target")
 

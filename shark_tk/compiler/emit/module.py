@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, Protocol, TypeAlias
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol, TypeAlias
 
 from iree.compiler import ir
 from iree.compiler._mlir_libs import _mlir
@@ -15,10 +15,11 @@ from shark_tk.compiler.emit.evaluator import Evaluator
 from shark_tk.compiler.emit.numbers import Num, constant
 from shark_tk.compiler.plan.nodes import Array, Node
 from shark_tk.compiler.plan.statements import Plan
-from shark_tk.compiler.targets import Target
 from shark_tk.ir import dtypes
+from shark_tk.targets import Target
 
-Entry: TypeAlias = Literal["launch", "isolated_benchmark"]
+# Adds the host functions to the module, given the symbol of the dispatch function.
+Host: TypeAlias = Callable[[Plan, Any], None]
 
 # IREE otherwise assumes that bindings are 64-byte aligned, and segfaults on ordinary arrays.
 _RESOURCES = """#stream.resource_config<{
@@ -42,7 +43,7 @@ class InvalidModuleError(Exception):
     """Carries MLIR's diagnostics, which users are not shown."""
 
 
-def emit_module(plan: Plan, backend: Backend, entry: Entry) -> str:
+def emit_module(plan: Plan, backend: Backend, emit_host: Host) -> str:
     name = identifier(plan.program.name)
     executable = f"{name}_kernel" if name in ("launch", "isolated_benchmark") else name
     # The function's name reaches the linker, where it must not be that of `exp` or `memset`.
@@ -52,7 +53,6 @@ def emit_module(plan: Plan, backend: Backend, entry: Entry) -> str:
         module.operation.attributes["stream.resources"] = ir.Attribute.parse(_RESOURCES)
         with ir.InsertionPoint(module.body):
             _executable(plan, backend, executable, function)
-            emit_host = host.emit_launch if entry == "launch" else host.emit_benchmark
             emit_host(plan, ir.SymbolRefAttr.get([executable, function]))
         try:
             module.operation.verify()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from shark_tk.compiler.emit import mlir
 from shark_tk.compiler.emit.numbers import Num, constant, make, unify
 from shark_tk.ir import dtypes
+from shark_tk.targets.cpu import CpuTarget
 
 _CURRENT_ROUNDING = 4
 _LESSER_MAGNITUDE_WITH_FIRST_SIGN = 2
@@ -12,7 +13,9 @@ _LESSER_MAGNITUDE_WITH_FIRST_SIGN = 2
 
 def handles(x: Num) -> bool:
     """Whether x is a whole number of AVX-512 registers."""
-    return mlir.current_target().has_avx512 and x.lanes > 0 and x.lanes % _register_lanes(x) == 0
+    target = mlir.current_target()
+    has_avx512 = isinstance(target, CpuTarget) and target.has_avx512
+    return has_avx512 and x.lanes > 0 and x.lanes % _register_lanes(x) == 0
 
 
 def scale(x: Num, exponent: Num) -> Num:

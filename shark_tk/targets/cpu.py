@@ -1,4 +1,4 @@
-"""What the code generator needs to know about each target."""
+"""The CPU targets."""
 
 from __future__ import annotations
 
@@ -10,21 +10,19 @@ from pathlib import Path
 
 import numpy as np
 
-from shark_tk.errors import BadValueError
+from shark_tk.targets.base import KEEP_F64, Target
 
 _COMMON_FLAGS = (
     "--iree-hal-target-device=local",
     "--iree-hal-local-target-device-backends=llvm-cpu",
-    "--iree-input-demote-f64-to-f32=false",  # else f64 silently becomes f32, even in a dispatch
+    KEEP_F64,
 )
 
 
 @dataclass(frozen=True)
-class Target:
-    name: str
+class CpuTarget(Target):
     vector_bytes: int
     registers: int
-    flags: tuple[str, ...]
     identity: str = ""  # tells one host CPU from another, for the cache
     needs: tuple[str, ...] = ()  # the features that a host must have to run the code
 
@@ -38,14 +36,14 @@ class Target:
 
 def _cross(
     name: str, triple: str, cpu: str, vector_bytes: int, registers: int, *needs: str
-) -> Target:
+) -> CpuTarget:
     flags = f"--iree-llvmcpu-target-triple={triple}", f"--iree-llvmcpu-target-cpu={cpu}"
-    return Target(name, vector_bytes, registers, _COMMON_FLAGS + flags, needs=needs)
+    return CpuTarget(name, _COMMON_FLAGS + flags, vector_bytes, registers, needs=needs)
 
 
 _X86, _ARM = "x86_64-unknown-unknown-eabi-elf", "aarch64-unknown-unknown-eabi-elf"
 _AVX512 = "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL"
-_NAMED = {
+NAMED = {
     target.name: target
     for target in (
         _cross("cpu:x86-64-v3", _X86, "x86-64-v3", 32, 16, "AVX2", "FMA3", "F16C"),
@@ -55,21 +53,13 @@ _NAMED = {
 }
 
 
-def find_target(name: str | None) -> Target:
-    if name is None or name == "cpu":
-        return host()
-    if not isinstance(name, str) or name not in _NAMED:
-        raise BadValueError(f"unknown target {name!r}. Choose from {', '.join(['cpu', *_NAMED])}.")
-    return _NAMED[name]
-
-
 @functools.cache
-def host() -> Target:
+def host() -> CpuTarget:
     """Found without IREE's compiler, which a launch from a warm cache never imports."""
-    like = [target for target in _NAMED.values() if target.runs_here()]
+    like = [target for target in NAMED.values() if target.runs_here()]
     vector_bytes, registers = max(((x.vector_bytes, x.registers) for x in like), default=(16, 16))
     flags = (*_COMMON_FLAGS, "--iree-llvmcpu-target-cpu=host")
-    return Target("cpu", vector_bytes, registers, flags, _host_identity())
+    return CpuTarget("cpu", flags, vector_bytes, registers, _host_identity())
 
 
 def _host_features() -> dict[str, bool]:
