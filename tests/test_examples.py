@@ -13,7 +13,7 @@ import shark_tk as tk
 from examples import attention, layernorm, matmul, softmax
 
 FOLDER = Path(__file__).parents[1] / "examples"
-STANDALONE = sorted(path.stem for path in FOLDER.glob("*.py") if path.stem != "demo")
+STANDALONE = sorted({path.stem for path in FOLDER.glob("*.py")} - {"demo", "gpt2"})
 MILLION = 1_000_000
 
 
