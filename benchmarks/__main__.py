@@ -5,54 +5,73 @@ import platform
 import re
 from pathlib import Path
 
-from benchmarks import timing
+from benchmarks import page, timing
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(
-        "python -m benchmarks", description="Times the kernel library."
+        "python -m benchmarks", description="Times the kernel library and the GPT-2 example."
     )
     parser.add_argument(
-        "only", nargs="?", help="a pattern of case names. The docs are then left alone."
+        "only", nargs="?", help="gpt2, or a pattern of case names. The docs are then left alone."
     )
     parser.add_argument("--rounds", type=int, default=9, help="the phases that each contender gets")
     return parser.parse_args()
 
 
-def describe_machine(threads):
+def describe_machine(threads, *peers):
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
-    packages = "iree-base-runtime", "torch", "jax", "numba"
+    packages = "iree-base-runtime", *peers
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     return f"{model[1] if model else platform.processor()}, {threads} threads; {versions}"
+
+
+def time_library(only, threads, rounds):
+    import numba
+
+    from benchmarks import cases, contest, overheads, report
+
+    numba.set_num_threads(threads)
+    peaks = timing.memory_bandwidth(rounds), timing.fma_peak(threads, rounds)
+    machine = report.Machine(describe_machine(threads, "torch", "jax", "numba"), *peaks)
+    results = []
+    print("Times are in milliseconds.", report.HEADER, sep="\n")
+    for case in cases.CASES:
+        if re.search(only or "", case.name):
+            results.append(contest.run(case, contest.PEERS, rounds))
+            print(report.row(results[-1], machine), flush=True)
+    print(report.summary(results, machine))
+    if only is None:
+        print(costs := overheads.table(rounds))
+        report.write(results, machine, costs)
+
+
+def time_gpt2(only, threads, rounds):
+    from benchmarks import gpt2
+
+    machine = describe_machine(threads, "torch", "transformers")
+    print(text := f"{machine}. Times are in milliseconds.\n\n{gpt2.table(rounds)}")
+    if only is None:
+        page.rewrite("gpt2", text)
 
 
 def main():
     arguments = parse_arguments()
     timing.spare_allocation_cost()  # before the libraries start their threads
 
-    import numba
     import torch
 
     import shark_tk as tk
-    from benchmarks import cases, contest, overheads, report
 
     # JAX always takes every CPU that the process may use, so the others do too.
     threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    for library in (tk, torch, numba):
+    for library in (tk, torch):
         library.set_num_threads(threads)
-    rounds = arguments.rounds
-    peaks = timing.memory_bandwidth(rounds), timing.fma_peak(threads, rounds)
-    machine, results = report.Machine(describe_machine(threads), *peaks), []
-    print("Times are in milliseconds.", report.HEADER, sep="\n")
-    for case in cases.CASES:
-        if re.search(arguments.only or "", case.name):
-            results.append(contest.run(case, contest.PEERS, rounds))
-            print(report.row(results[-1], machine), flush=True)
-    print(report.summary(results, machine))
-    if arguments.only is None:
-        print(costs := overheads.table(rounds))
-        report.write(results, machine, costs)
+    if arguments.only != "gpt2":
+        time_library(arguments.only, threads, arguments.rounds)
+    if arguments.only in (None, "gpt2"):
+        time_gpt2(arguments.only, threads, arguments.rounds)
 
 
 main()

@@ -1,14 +1,10 @@
 """The table and the chart in docs/performance.md."""
 
-import re
 import statistics
-from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks import page
 from benchmarks.contest import OURS, PEERS
-
-_DOCS = Path(__file__).parents[1] / "docs"
-_GENERATED = re.compile(r"(?<=<!-- make bench -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 _FIGURES = OURS, *PEERS, "Against the fastest", "Against the machine"
 HEADER = f"| Kernel | Size | {' | '.join(_FIGURES)} |\n|---|---|{'--:|' * len(_FIGURES)}"
@@ -52,10 +48,8 @@ def summary(results, machine):
 
 def write(results, machine, overheads):
     table = "\n".join([HEADER, *(row(result, machine) for result in results)])
-    text = f"{summary(results, machine)}\n\n{table}\n\n{overheads}\n"
-    page = _DOCS / "performance.md"
-    page.write_text(_GENERATED.sub(lambda _: text, page.read_text()))
-    _chart(results, _DOCS / "performance.png")
+    page.rewrite("kernels", f"{summary(results, machine)}\n\n{table}\n\n{overheads}")
+    _chart(results, page.PATH.with_suffix(".png"))
 
 
 def _chart(results, path):
