@@ -23,6 +23,15 @@ _LEAN_FLAGS = (
     "--iree-llvmcpu-enable-ukernels=none",
     "--iree-vm-bytecode-module-strip-source-map",
 )
+_KEPT = "intermediates", "binaries"
+_DUMPED = {
+    "*.optimized.ll": "llvm.ll",
+    "*.s": "assembly.s",
+    "*.ptx": "assembly.ptx",
+    "*.rocmasm": "assembly.s",
+    "*.spirv.mlir": "spirv.mlir",
+    "*.metal": "source.metal",
+}
 
 
 def compile_module(name: str, module: bytes, flags: Sequence[str], dump: Dump) -> bytes:
@@ -31,7 +40,7 @@ def compile_module(name: str, module: bytes, flags: Sequence[str], dump: Dump) -
         source = Path(folder, "module.mlir")
         command = [str(_executable()), str(source), *flags, *_LEAN_FLAGS]
         if dump.is_on:
-            command.append(f"--iree-hal-dump-executable-intermediates-to={folder}")
+            command += [f"--iree-hal-dump-executable-{x}-to={folder}" for x in _KEPT]
         else:
             command.append("--verify=false")  # a quarter of the time, and the input is verified
         try:
@@ -51,7 +60,7 @@ def compile_module(name: str, module: bytes, flags: Sequence[str], dump: Dump) -
             ) from None
         except OSError as error:
             raise CompileError(f"cannot run IREE's compiler: {error}") from error
-        for pattern, stage in (("*.optimized.ll", "llvm.ll"), ("*.s", "assembly.s")):
+        for pattern, stage in _DUMPED.items():
             for path in Path(folder).glob(pattern):
                 dump.write(stage, path.read_text)
     if done.returncode:

@@ -91,7 +91,13 @@ class Compilation:
         vmfb = iree_compiler.compile_module(
             self.program.name, module, self.target.flags, self._dump
         )
-        return Compiled(vmfb, self._plan()[1].scratch_bytes)
+        return Compiled(vmfb, self.scratch_bytes)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What a CPU worker must provide. A GPU's shared memory is part of the executable."""
+        with _GENERATING:
+            return self._plan()[1].scratch_bytes
 
     def test_dispatch_ir(self) -> str:
         """A module for IREE's stock tools, with the same executable."""

@@ -31,7 +31,7 @@ class CpuTarget(Target):
         return self.vector_bytes == 64
 
     def runs_here(self) -> bool:
-        return all(_host_features().get(feature) for feature in self.needs)
+        return all(host_features().get(feature) for feature in self.needs)
 
 
 def _cross(
@@ -62,13 +62,13 @@ def host() -> CpuTarget:
     return CpuTarget("cpu", flags, vector_bytes, registers, _host_identity())
 
 
-def _host_features() -> dict[str, bool]:
+def host_features() -> dict[str, bool]:
     features: dict[str, bool] = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
     return features
 
 
 def _host_identity() -> str:
-    facts = [platform.machine(), *sorted(name for name, has in _host_features().items() if has)]
+    facts = [platform.machine(), *sorted(name for name, has in host_features().items() if has)]
     try:
         with Path("/proc/cpuinfo").open() as lines:
             for line in iter(lines.readline, "\n"):  # the first processor

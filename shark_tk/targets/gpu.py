@@ -6,24 +6,29 @@ import dataclasses
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from shark_tk.errors import BadValueError
 from shark_tk.targets.base import KEEP_F64, Target
 
 TENSOR_CORES = "+tensor-cores"
 
-# Arithmetic and storage of each width beyond 32 bits, and the atomics beyond those on i32.
-Feature = Literal["i8", "i16", "i64", "f16", "f64", "atomic_i64", "atomic_f32_add"]
-_ALL: frozenset[Feature] = frozenset(
-    ["i8", "i16", "i64", "f16", "f64", "atomic_i64", "atomic_f32_add"]
-)
+# The widths other than 32 bits, and the atomics beyond those of 32-bit integers. With
+# "atomic_swap", any other atomic is a loop round a compare-and-swap.
+Feature = Literal["i8", "i16", "i64", "f16", "f64", "atomic_i64", "atomic_f32_add", "atomic_swap"]
+_ALL: frozenset[Feature] = frozenset(get_args(Feature))
 _PORTABLE: frozenset[Feature] = frozenset(["i8", "i16", "i64", "f16"])
+# IREE has no compare-and-swap on SPIR-V, and omits the capability that 64-bit atomics need.
+_BEYOND_SPIRV: frozenset[Feature] = frozenset(["atomic_i64", "atomic_swap"])
+_COMPUTE = {"f64": "fp64", "f16": "fp16", "i64": "int64", "i16": "int16", "i8": "int8"}
+
+# With 32 bits, an offset of 2**32 would pass a bounds check.
+_WIDE_INDICES = "--iree-spirv-index-bits=64"
 
 
 @dataclass(frozen=True)
 class GpuTarget(Target):
-    subgroup_size: int
+    subgroup_size: int  # with 1, threads meet only through shared memory
     max_threads: int
     shared_bytes: int
     features: frozenset[Feature] = dataclasses.field(repr=False)  # the flags cover them
@@ -52,9 +57,13 @@ def cuda(architecture: str) -> GpuTarget:
     match = re.fullmatch(r"sm_([0-9]{2,3})", architecture)
     if not match or int(match[1]) < 70:
         raise BadValueError(f"CUDA targets start at sm_70, but got {architecture!r}")
-    flags = ("--iree-hal-target-device=cuda", f"--iree-cuda-target={architecture}", KEEP_F64)
-    unit: Literal["mma"] | None = "mma" if int(match[1]) >= 80 else None
-    return GpuTarget(f"cuda:{architecture}", flags, 32, 1024, 48 << 10, _ALL, matrix_unit=unit)
+    # The driver compiles PTX for any later card, and we use nothing newer than sm_90.
+    version = max(x for x in (70, 75, 80, 86, 89, 90) if x <= int(match[1]))
+    shared_bytes = 48 << 10  # what every card gives a workgroup unasked
+    described = _described(f"sm_{version}", "+ptx80", _ALL, 32, 1024, shared_bytes)
+    flags = _device_flag("cuda", "cuda", "cuda-nvptx-fb", described), KEEP_F64
+    unit: Literal["mma"] | None = "mma" if version >= 80 else None
+    return GpuTarget(f"cuda:{architecture}", flags, 32, 1024, shared_bytes, _ALL, matrix_unit=unit)
 
 
 def hip(architecture: str) -> GpuTarget:
@@ -69,25 +78,55 @@ def hip(architecture: str) -> GpuTarget:
 
 def vulkan(
     *,
-    subgroup_size: int = 32,
+    subgroup_size: int = 1,
     max_threads: int = 256,
     shared_bytes: int = 32 << 10,
     push_constant_bytes: int = 128,
     features: Iterable[Feature] = _PORTABLE,
 ) -> GpuTarget:
-    """For a device with these readings. The defaults suit most desktop GPUs."""
-    flags = (
-        "--iree-hal-target-device=vulkan",
-        "--iree-vulkan-target=llvmpipe",
-        "--iree-vulkan-target-features=spirv:v1.3,cap:Shader",
-        KEEP_F64,
-    )
-    words = push_constant_bytes // 4
-    return GpuTarget(
-        "vulkan", flags, subgroup_size, max_threads, shared_bytes, frozenset(features), words
-    )
+    """For a device with these readings. The defaults suit desktop GPUs of any subgroup size."""
+    usable = frozenset(features) - _BEYOND_SPIRV
+    # For SPIR-V 1.6, IREE's output fails spirv-val.
+    extras = "spirv:v1.3,cap:Shader"
+    if "atomic_f32_add" in usable:
+        extras += ",cap:AtomicFloat32AddEXT,ext:SPV_EXT_shader_atomic_float_add"
+    described = _described("", extras, usable, subgroup_size, max_threads, shared_bytes)
+    device = _device_flag("vulkan", "vulkan-spirv", "vulkan-spirv-fb", described)
+    flags, words = (device, _WIDE_INDICES, KEEP_F64), min(push_constant_bytes // 4, 64)
+    return GpuTarget("vulkan", flags, subgroup_size, max_threads, shared_bytes, usable, words)
 
 
 def metal() -> GpuTarget:
-    flags = ("--iree-hal-target-device=metal", "--iree-metal-compile-to-metallib=false", KEEP_F64)
-    return GpuTarget("metal", flags, 32, 1024, 32 << 10, _PORTABLE)
+    device = "--iree-hal-target-device=metal", "--iree-metal-compile-to-metallib=false"
+    return GpuTarget("metal", (*device, _WIDE_INDICES, KEEP_F64), 32, 1024, 32 << 10, _PORTABLE)
+
+
+def _device_flag(device: str, backend: str, format: str, described: str) -> str:
+    """IREE's own table lacks sm_90, and its default Vulkan target mangles narrow types."""
+    executable = f'"{backend}","{format}",{{iree_codegen.target_info={described}}}'
+    target = f'#hal.device.target<"{device}",[#hal.executable.target<{executable}>]>'
+    return f"--iree-hal-target-device={target}"
+
+
+def _described(
+    architecture: str,
+    extras: str,
+    features: frozenset[Feature],
+    lanes: int,
+    threads: int,
+    shared_bytes: int,
+) -> str:
+    compute = ["fp32", "int32", *(name for x, name in _COMPUTE.items() if x in features)]
+    storage = ["b64", "b32", *(f"b{bits}" for bits in (16, 8) if f"i{bits}" in features)]
+    limits = {
+        "compute": "|".join(compute),
+        "storage": "|".join(storage),
+        "subgroup": "shuffle" if lanes > 1 else "none",
+        "subgroup_size_choices": f"[{lanes}]",
+        "max_workgroup_sizes": f"[{threads},1,1]",
+        "max_thread_count_per_workgroup": threads,
+        "max_workgroup_memory_bytes": shared_bytes,
+        "max_workgroup_counts": "[65535,65535,65535]",
+    }
+    listed = ",".join(f"{name}={value}" for name, value in limits.items())
+    return f'#iree_gpu.target<arch="{architecture}",features="{extras}",wgp=<{listed}>>'

@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from shark_tk.compiler.emit.evaluator import Evaluator
+from shark_tk.compiler.emit.nests import NestEvaluator
 from shark_tk.compiler.emit.numbers import Num, iota, lesser, select
 from shark_tk.compiler.plan import nodes
-from shark_tk.compiler.plan.nodes import Axis, Cached, Monoid, Node
+from shark_tk.compiler.plan.nodes import Axis, Monoid, Node
 from shark_tk.ir import dtypes
 
 
@@ -22,13 +22,10 @@ class Lanes(NamedTuple):
     mask: Num | None  # which lanes are within the axis's extent
 
 
-class LaneEvaluator(Evaluator):
+class LaneEvaluator(NestEvaluator):
     def __init__(self) -> None:
         super().__init__()
         self.lanes: Lanes | None = None
-        self.bound: list[Axis] = []
-        self.assumed: frozenset[Node] = frozenset()  # guards that are known to hold here
-        self.components: dict[Node, list[Num]] = {}  # of each fold and scan
 
     def width_of(self, parts: Iterable[Node]) -> int:
         """The lanes of anything that depends on these nodes."""
@@ -50,29 +47,6 @@ class LaneEvaluator(Evaluator):
             yield
             self.bound.pop()
         self.lanes = outer
-
-    @contextlib.contextmanager
-    def assuming(self, guards: Iterable[Node]) -> Iterator[None]:
-        outer, self.assumed = self.assumed, self.assumed.union(guards)
-        yield
-        self.assumed = outer
-
-    def hoist(self, roots: Sequence[Node]) -> None:
-        """Emit, ahead of a loop, all that does not depend on it."""
-        bound = frozenset(self.bound)
-
-        def is_ready(node: Node) -> bool:
-            return node.axes <= bound
-
-        def children(node: Node) -> Sequence[Node]:
-            if is_ready(node):
-                return ()
-            return (node.args[0], node.args[2]) if isinstance(node, Cached) else node.args
-
-        self.values(filter(is_ready, nodes.walk(roots, children)))
-
-    def identity(self, monoid: Monoid, width: int) -> list[Num]:
-        return [value.broadcast(width) for value in self.values(monoid.identity)]
 
     def masked(self, values: Sequence[Num], monoid: Monoid) -> list[Num]:
         """The values in every lane, with the identity in those past the extent."""

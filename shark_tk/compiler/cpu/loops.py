@@ -13,14 +13,12 @@ from shark_tk.compiler.cpu.layout import Layout
 from shark_tk.compiler.cpu.memory import Memories
 from shark_tk.compiler.cpu.prefetch import Prefetcher
 from shark_tk.compiler.emit import control
-from shark_tk.compiler.emit.numbers import Num, lesser, select
+from shark_tk.compiler.emit.numbers import Num, select
 from shark_tk.compiler.plan import indices, monoids, nodes
 from shark_tk.compiler.plan.indices import ZERO
 from shark_tk.compiler.plan.nodes import Axis, Element, Fold, Monoid, Node, Pick, Read, Running
 from shark_tk.compiler.plan.statements import Nest, Reduction, Write
 from shark_tk.ir import dtypes
-
-_SUM_BLOCK = 128  # terms that one accumulator takes, so that long float sums stay accurate
 
 _Body = Callable[[], list[Num]]
 
@@ -120,7 +118,7 @@ class LoopEmitter(ElementEmitter):
                 with self.at(axis, counter):
                     return inner()
 
-            return self._accumulate((ZERO, axis.extent, 1), monoid, total, step)
+            return self.accumulate((ZERO, axis.extent, 1), monoid, total, step)
 
     def _vector_loop(
         self, axis: Axis, width: int, work: _Work, monoid: Monoid, body: _Body
@@ -151,12 +149,12 @@ class LoopEmitter(ElementEmitter):
         if wide:
             bounds = start, indices.add(start, length), wide
             total = self._narrow(
-                monoid, self._accumulate(bounds, monoid, total, interior_step), width
+                monoid, self.accumulate(bounds, monoid, total, interior_step), width
             )
         end = axis.extent if monoid.identity else self._last_written(axis, work)
         bounds = ZERO, indices.sub(end, length), width
         is_tail = bool(wide) and not interior.guards
-        return self._accumulate(bounds, monoid, total, edge_step, is_short=is_tail)
+        return self.accumulate(bounds, monoid, total, edge_step, is_short=is_tail)
 
     def _last_written(self, axis: Axis, work: _Work) -> Node:
         """Where a loop may stop, because all its later writes would be dropped."""
@@ -166,35 +164,6 @@ class LoopEmitter(ElementEmitter):
         if not stops or axis.extent in stops:
             return axis.extent
         return indices.maximum(functools.reduce(indices.maximum, stops), 0)
-
-    def _accumulate(
-        self,
-        bounds: tuple[Node, Node, int],
-        monoid: Monoid,
-        total: list[Num],
-        body: Callable[[Num], list[Num]],
-        *,
-        is_short: bool = False,
-    ) -> list[Num]:
-        start, stop, step = bounds
-        length, block = nodes.static_value(indices.sub(stop, start)), step * _SUM_BLOCK
-        if length is not None and length <= 0:
-            return total
-        first, last = self.values((start, stop))
-
-        def add(counter: Num, so_far: list[Num]) -> list[Num]:
-            with self.scope():
-                return self.combine(monoid, so_far, body(counter))
-
-        def add_block(counter: Num, so_far: list[Num]) -> list[Num]:
-            with self.scope():
-                end = counter + lesser(last - counter, block)
-                part = control.loop(counter, end, step, self.identity(monoid, total[0].lanes), add)
-                return self.combine(monoid, so_far, part)
-
-        if is_short or not monoid.rounds or (length is not None and length <= 2 * block):
-            return control.loop(first, last, step, total, add)
-        return control.loop(first, last, block, total, add_block)
 
     def _narrow(self, monoid: Monoid, values: list[Num], width: int) -> list[Num]:
         """Combine the halves of the vectors until `width` lanes are left."""

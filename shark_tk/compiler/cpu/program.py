@@ -12,10 +12,11 @@ from shark_tk.compiler.cpu.loops import LoopEmitter
 from shark_tk.compiler.cpu.memory import Memories
 from shark_tk.compiler.cpu.prefetch import Prefetcher
 from shark_tk.compiler.emit import control, mlir
+from shark_tk.compiler.emit.blocks import BlockEmitter
 from shark_tk.compiler.emit.numbers import Num, constant, from_index, lesser, select
 from shark_tk.compiler.plan import indices, nodes
 from shark_tk.compiler.plan import statements as st
-from shark_tk.compiler.plan.nodes import Array, Element, Node, Var
+from shark_tk.compiler.plan.nodes import Array, Element, Node
 from shark_tk.ir import dtypes
 
 # Enough to balance many cores, and few enough that tiny programs stay cheap. One flat axis also
@@ -37,8 +38,9 @@ class CpuBackend:
         has_loop = any(isinstance(x, st.Loop | st.Contraction) for x in st.flattened(plan.body))
         self._spacing = _CLAIM if has_loop else 1
 
-    def workgroups(self) -> Node:
-        return indices.mul(indices.ceil_divide(self._programs, self._stretch), self._spacing)
+    def workgroups(self) -> Sequence[Node]:
+        count = indices.mul(indices.ceil_divide(self._programs, self._stretch), self._spacing)
+        return count, indices.ONE, indices.ONE
 
     def emit(self, variables: dict[Node, Num], memrefs: Mapping[Array, Any]) -> None:
         order = self._fastest_first()
@@ -64,7 +66,7 @@ class CpuBackend:
             emitter.variables.update(
                 zip((self._plan.program_ids[x] for x in order), ids, strict=True)
             )
-            self._block(self._plan.body)
+            BlockEmitter(emitter, self._step).block(self._plan.body)
             return _advance(ids, sizes)
 
         control.loop(first, lesser(first + stretch, programs), 1, [*position, rest], program)
@@ -81,74 +83,13 @@ class CpuBackend:
         ids = self._plan.program_ids
         return sorted(range(len(ids)), key=lambda axis: dims.get(ids[axis], -1))
 
-    def _block(self, block: Sequence[st.Statement]) -> None:
-        for statement in block:
-            with mlir.located(statement.location):
-                match statement:
-                    case st.Nest():
-                        self._nest(statement)
-                    case st.Contraction():
-                        dot.emit_product(self._emitter, statement)
-                    case st.For():
-                        self._for(statement)
-                    case st.While():
-                        self._while(statement)
-                    case st.Branch():
-                        self._branch(statement)
-
-    def _nest(self, nest: st.Nest) -> None:
-        if squares := self._emitter.vectorizer.transposition(nest):
-            transpose.emit_in_squares(self._emitter, nest, squares)
+    def _step(self, step: st.Nest | st.Contraction) -> None:
+        if isinstance(step, st.Contraction):
+            dot.emit_product(self._emitter, step)
+        elif squares := self._emitter.vectorizer.transposition(step):
+            transpose.emit_in_squares(self._emitter, step, squares)
         else:
-            self._emitter.nest(nest)
-
-    def _scalars(self, roots: Sequence[Node]) -> list[Num]:
-        with self._emitter.scope():
-            return self._emitter.values(roots)
-
-    def _set(self, variables: Sequence[Var], values: Sequence[Num]) -> None:
-        self._emitter.variables.update(zip(variables, values, strict=True))
-
-    def _trip(self, loop: st.Loop, carried: Sequence[Num]) -> list[Num]:
-        self._set([carry.var for carry in loop.carried], carried)
-        self._block(loop.body)
-        return self._scalars([carry.following for carry in loop.carried])
-
-    def _for(self, loop: st.For) -> None:
-        start, stop, step = self._scalars(loop.bounds)
-        is_unit = nodes.static_value(loop.bounds[2]) == 1  # any other step could wrap the counter
-        first, last = (start, stop) if is_unit else (constant(0), _trips(start, stop, step))
-
-        def trip(counter: Num, carried: list[Num]) -> list[Num]:
-            self._set([loop.counter], [counter if is_unit else start + counter * step])
-            return self._trip(loop, carried)
-
-        initial = self._scalars([carry.initial for carry in loop.carried])
-        results = control.loop(first, last, 1, initial, trip)
-        self._set([carry.var for carry in loop.carried], results)
-
-    def _while(self, loop: st.While) -> None:
-        initial = self._scalars([carry.initial for carry in loop.carried])
-        results = control.loop_while(initial, functools.partial(self._trip, loop))
-        self._set([carry.var for carry in loop.carried], results)
-
-    def _branch(self, branch: st.Branch) -> None:
-        def arm(side: int) -> list[Num]:
-            self._block(branch.arms[side])
-            return self._scalars([sides[side] for _, *sides in branch.results])
-
-        (condition,) = self._scalars([branch.condition])
-        variables = [var for var, _, _ in branch.results]
-        like = [constant(0, var.dtype) for var in variables]
-        self._set(variables, control.branch(condition, like, lambda: arm(0), lambda: arm(1)))
-
-
-def _trips(start: Num, stop: Num, step: Num) -> Num:
-    """`len(range(start, stop, step))`, or 0 for a step of 0. Unsigned, as the span may be huge."""
-    low, high = select(step > 0, start, stop), select(step > 0, stop, start)
-    span, stride = (x.bitcast(dtypes.u64) for x in (high - low, select(step == 0, 1, abs(step))))
-    count = lesser((span - 1) / stride + 1, (1 << 63) - 1).bitcast(dtypes.index)
-    return select((low < high) & (step != 0), count, 0)
+            self._emitter.nest(step)
 
 
 def _advance(ids: Sequence[Num], sizes: Sequence[Num]) -> list[Num]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from iree.compiler import ir
@@ -29,11 +29,14 @@ _RESOURCES = """#stream.resource_config<{
 
 
 class Backend(Protocol):
-    target: Target
-    translation_info: str
+    @property
+    def target(self) -> Target: ...
 
-    def workgroups(self) -> Node:
-        """How many workgroups run the grid."""
+    @property
+    def translation_info(self) -> str: ...
+
+    def workgroups(self) -> Sequence[Node]:
+        """How many workgroups run the grid, along x, y and z."""
 
     def emit(self, variables: dict[Node, Num], memrefs: Mapping[Array, Any]) -> None:
         """The body of the dispatch function."""
@@ -93,9 +96,8 @@ def _executable(plan: Plan, backend: Backend, name: str, function: str) -> None:
             regions=1,
         )
         with mlir.block(export.regions[0], [mlir.index_type()] * len(plan.symbols)) as workload:
-            one = constant(1).as_index()
-            count = host.with_workload(plan, workload).value(backend.workgroups())
-            mlir.create("stream.return", [count.as_index(), one, one])
+            counts = host.with_workload(plan, workload).values(backend.workgroups())
+            mlir.create("stream.return", [count.as_index() for count in counts])
         with mlir.block(mlir.create("builtin.module", regions=1).regions[0]):
             _dispatch_function(plan, backend, function)
         mlir.create("stream.executable.end")
