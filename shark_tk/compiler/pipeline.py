@@ -109,13 +109,14 @@ class Compilation:
     def _plan(self) -> tuple[Plan, Layout]:
         from shark_tk.compiler.cpu.layout import choose_layout
         from shark_tk.compiler.passes.batching import batch_scalar_programs
+        from shark_tk.compiler.plan.holding import Policy
         from shark_tk.compiler.plan.merging import merge_nests
         from shark_tk.compiler.plan.planner import make_plan
         from shark_tk.compiler.plan.printer import print_plan
 
         if self._planned is None:
             assert isinstance(self.target, CpuTarget)
-            plan = make_plan(batch_scalar_programs(self.program))
+            plan = make_plan(batch_scalar_programs(self.program), Policy())
             merge_nests(plan)
             self._dump.write("plan.txt", lambda: print_plan(plan))
             self._planned = plan, choose_layout(plan, self.target)

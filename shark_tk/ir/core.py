@@ -189,3 +189,4 @@ class Program:
     scalars: tuple[Scalar, ...]
     body: Region
     workload: tuple[Symbol, ...]  # the symbols without a constant, sorted by name
+    constants: dict[Symbol, int] = field(default_factory=dict)  # already folded in; for errors

@@ -119,5 +119,6 @@ def trace(invocation: Invocation) -> tuple[Program, Watch]:
         scalars=tuple(x for x in declared if isinstance(x, Scalar)),
         body=scope.region,
         workload=symbolic.by_name(variant.workload),
+        constants=variant.constants,
     )
     return program, watch

@@ -14,9 +14,10 @@ from shark_tk.compiler.cpu.prefetch import Prefetcher
 from shark_tk.compiler.emit import control, mlir
 from shark_tk.compiler.emit.blocks import BlockEmitter
 from shark_tk.compiler.emit.numbers import Num, constant, from_index, lesser, select
-from shark_tk.compiler.plan import indices, nodes
+from shark_tk.compiler.plan import indices
 from shark_tk.compiler.plan import statements as st
-from shark_tk.compiler.plan.nodes import Array, Element, Node
+from shark_tk.compiler.plan.grid_order import fastest_first
+from shark_tk.compiler.plan.nodes import Array, Node
 from shark_tk.ir import dtypes
 
 # Enough to balance many cores, and few enough that tiny programs stay cheap. One flat axis also
@@ -43,7 +44,7 @@ class CpuBackend:
         return count, indices.ONE, indices.ONE
 
     def emit(self, variables: dict[Node, Num], memrefs: Mapping[Array, Any]) -> None:
-        order = self._fastest_first()
+        order = fastest_first(self._plan)
         prefetcher = Prefetcher(self._plan.body, self._plan.program_ids[order[0]])
         memories = Memories(self._layout, memrefs)
         emitter = self._emitter = LoopEmitter(self._layout, memories, prefetcher)
@@ -70,18 +71,6 @@ class CpuBackend:
             return _advance(ids, sizes)
 
         control.loop(first, lesser(first + stretch, programs), 1, [*position, rest], program)
-
-    def _fastest_first(self) -> list[int]:
-        """The grid's axes, so that consecutive programs write neighbouring memory."""
-        dims: dict[Node, int] = {}
-        for statement in st.flattened(self._plan.body):
-            for target in statement.targets():
-                if isinstance(target, Element) and isinstance(target.memory, Array):
-                    for from_last, index in enumerate(reversed(target.indices)):
-                        for node in nodes.walk([index]):
-                            dims.setdefault(node, from_last)
-        ids = self._plan.program_ids
-        return sorted(range(len(ids)), key=lambda axis: dims.get(ids[axis], -1))
 
     def _step(self, step: st.Nest | st.Contraction) -> None:
         if isinstance(step, st.Contraction):

@@ -35,4 +35,5 @@ def specialize(program: Program, constants: Mapping[Symbol, int]) -> Program:
         buffers=tuple(buffer.map_dims(fold) for buffer in program.buffers),
         body=copy(program.body),
         workload=tuple(sym for sym in program.workload if sym not in constants),
+        constants={**program.constants, **constants},
     )

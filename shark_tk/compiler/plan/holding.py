@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from shark_tk.compiler.passes import hazards
-from shark_tk.ir import ops
+from shark_tk.ir import dtypes, ops
 from shark_tk.ir.core import Op, Program, Region, Value
 from shark_tk.ir.elementwise import FUNCTIONS
 from shark_tk.ir.memory_ops import Access, Take
@@ -14,11 +15,38 @@ from shark_tk.ir.memory_ops import Access, Take
 # A value that costs this many additions is cheaper to store and load than to compute again.
 _WORTH_HOLDING = 10
 _GATHER_COST = 8
-# The most that is held by choice, and the room that a tile of run-time extent is given.
-_OPTIONAL_BYTES = 256 << 10
-_RUN_TIME_BYTES = 128 << 10
 
 _REPEATED = object()
+_MATRIX_UNIT_SIDE = 16
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a back end asks of the plan. The defaults suit a CPU."""
+
+    optional_bytes: int = 256 << 10  # the most that is held by choice
+    run_time_bytes: int = 128 << 10  # the room that a tile of run-time extent is given
+    operand_bytes: float = math.inf  # a product with larger operands goes through them in pieces
+    skips_padding: bool = True
+    keeps_halves: bool = False  # hold f16 and bf16 operands as they are, for a matrix unit
+
+    def operands(self, dot: Op) -> list[Value]:
+        """The two tiles that the product reads."""
+        wide = dot.operands[:2]
+        sources = [x.op.operands[0] for x in wide if x.op and isinstance(x.kind, ops.Cast)]
+        are_halves = [x.dtype for x in sources] in ([dtypes.f16] * 2, [dtypes.bf16] * 2)
+        is_whole = all(dim % _MATRIX_UNIT_SIDE == 0 for x in wide for dim in x.shape)
+        suits_unit = are_halves and is_whole and dot.result.dtype is dtypes.f32
+        return sources if self.keeps_halves and suits_unit else wide
+
+    def piece(self, dot: Op) -> int | None:
+        """How much of its depth a product takes at a time. None for all of it."""
+        left, right = self.operands(dot)
+        depth = int(left.shape[1])
+        room = self.operand_bytes / ((left.shape[0] + right.shape[1]) * left.dtype.itemsize)
+        least = 1 if left is dot.operands[0] else _MATRIX_UNIT_SIDE
+        piece = max(least, 1 << max(int(min(room, depth)).bit_length() - 1, 0))
+        return None if depth <= max(room, piece) else piece
 
 
 def is_thin(dot: Op) -> bool:
@@ -27,24 +55,25 @@ def is_thin(dot: Op) -> bool:
     return min(rows, depth, columns) <= 1
 
 
-def capacity(value: Value) -> tuple[int, ...] | None:
+def capacity(value: Value, policy: Policy) -> tuple[int, ...] | None:
     """The shape to reserve for a tile that is held by choice, or None if it cannot be."""
     static = [dim for dim in value.shape if isinstance(dim, int)]
     size = math.prod(static) * value.dtype.itemsize
     if len(static) == len(value.shape):
-        return tuple(static) if size <= _OPTIONAL_BYTES else None
-    if len(static) < len(value.shape) - 1 or not 0 < size <= _RUN_TIME_BYTES // 16:
+        return tuple(static) if size <= policy.optional_bytes else None
+    room = policy.run_time_bytes
+    if len(static) < len(value.shape) - 1 or not 0 < size <= room // 16:
         return None
-    return tuple(dim if isinstance(dim, int) else _RUN_TIME_BYTES // size for dim in value.shape)
+    return tuple(dim if isinstance(dim, int) else room // size for dim in value.shape)
 
 
-def choose_held(program: Program) -> set[Value]:
+def choose_held(program: Program, policy: Policy) -> set[Value]:
     """The tiles to hold, beyond the results of the operations that are computed in place."""
     order = list(_with_loop_depth(program.body, 0))
     held = {op.result for op in hazards.overwritten_loads(program)}
     for op, _ in order:
-        if isinstance(op.kind, ops.Dot) and not is_thin(op):
-            held.update(op.operands[:2])
+        if isinstance(op.kind, ops.Dot) and not is_thin(op) and not policy.piece(op):
+            held.update(policy.operands(op))
     repeated = _repeated_values(order, held)
     costs: dict[Value, int] = {}
     for op, _ in order:
@@ -52,7 +81,7 @@ def choose_held(program: Program) -> set[Value]:
             continue
         cost = _cost(op) + sum(costs.get(operand, 0) for operand in set(op.operands))
         for result in op.results:
-            if result in repeated and cost >= _WORTH_HOLDING and capacity(result):
+            if result in repeated and cost >= _WORTH_HOLDING and capacity(result, policy):
                 held.add(result)
             if result not in held:
                 costs[result] = min(cost, _WORTH_HOLDING)

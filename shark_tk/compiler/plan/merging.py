@@ -17,17 +17,20 @@ _LOOK_BACK = 12  # statements, which keeps the pass linear
 _MAX_NODES = 200  # beyond this, a merged body would spill registers
 
 
-def merge_nests(plan: Plan) -> None:
-    _merge_block(plan.body)
+def merge_nests(plan: Plan, *, only_independent: bool = False) -> None:
+    """With `only_independent`, no nest reads or overwrites what another of its steps touches."""
+    _merge_block(plan.body, only_independent)
 
 
-def _merge_block(block: list[Statement]) -> None:
+def _merge_block(block: list[Statement], only_independent: bool) -> None:
     merged: list[tuple[Statement, Effects]] = []
     for statement in block:
         for nested in statement.blocks():
-            _merge_block(nested)
+            _merge_block(nested, only_independent)
         effects = effects_of(statement)
-        if not _is_copy_to_itself(statement) and not _absorb(merged, statement, effects):
+        if _is_copy_to_itself(statement):
+            continue
+        if not _absorb(merged, statement, effects, only_independent):
             merged.append((statement, effects))
     block[:] = [statement for statement, _ in merged]
 
@@ -41,11 +44,18 @@ def _is_copy_to_itself(statement: Statement) -> bool:
     return False
 
 
-def _absorb(merged: list[tuple[Statement, Effects]], nest: Statement, effects: Effects) -> bool:
+def _absorb(
+    merged: list[tuple[Statement, Effects]],
+    nest: Statement,
+    effects: Effects,
+    only_independent: bool,
+) -> bool:
     if not isinstance(nest, Nest) or not nest.axes:
         return False
     for position in reversed(range(max(0, len(merged) - _LOOK_BACK), len(merged))):
         host, theirs = merged[position]
+        if only_independent and _shared(theirs, effects):
+            return False
         if isinstance(host, Nest) and _can_merge(host, theirs, nest, effects):
             host.steps += nest.steps
             host.reduced = host.reduced or nest.reduced

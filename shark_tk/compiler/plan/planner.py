@@ -9,14 +9,15 @@ from shark_tk.compiler.passes.roles import used_values
 from shark_tk.compiler.plan import fusion, holding, in_place, indices, monoids, nodes, padding
 from shark_tk.compiler.plan import statements as st
 from shark_tk.compiler.plan.fusion import Fuser, Known, Point, axes_of
-from shark_tk.compiler.plan.nodes import Array, Axis, Const, Linear, Node, Slot, Var
+from shark_tk.compiler.plan.holding import Policy
+from shark_tk.compiler.plan.nodes import Array, Axis, Const, Element, Linear, Node, Slot, Var
 from shark_tk.compiler.plan.statements import Carry, Nest, Place, Plan, Statement
 from shark_tk.errors import LimitError, Location
 from shark_tk.ir import dtypes, memory_ops, ops, symbolic
 from shark_tk.ir.core import Op, Program, Region, Value
 
 
-def make_plan(program: Program) -> Plan:
+def make_plan(program: Program, policy: Policy) -> Plan:
     symbols = {sym: Var(dtypes.index, (), str(sym), True) for sym in program.workload}
     grid = tuple(indices.from_dim(dim, symbols) for dim in program.grid)
     plan = Plan(
@@ -30,14 +31,15 @@ def make_plan(program: Program) -> Plan:
         grid=grid,
         program_ids=tuple(Var(dtypes.index, (), f"pid{n}", True, x) for n, x in enumerate(grid)),
     )
-    plan.body = _Planner(plan).block(program.body)
+    plan.body = _Planner(plan, policy).block(program.body)
     return plan
 
 
 class _Planner:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, policy: Policy) -> None:
+        self._policy = policy
         self._known = Known(plan, dict(plan.symbols))
-        self._held = holding.choose_held(plan.program)
+        self._held = holding.choose_held(plan.program, policy)
         overgrown = growth.overgrown_tiles(plan.program)
         self._held.update(x for x in overgrown if symbolic.is_static(x.shape))
         self._used = used_values(plan.program)
@@ -87,8 +89,9 @@ class _Planner:
         return tuple(self._axes.setdefault(key, fusion.new_axis(key[1])) for key in keys)
 
     def _slot(self, value: Value) -> Slot:
-        is_static = symbolic.is_static(value.shape)
-        capacity = tuple(map(int, value.shape)) if is_static else holding.capacity(value)
+        capacity = holding.capacity(value, self._policy)
+        if symbolic.is_static(value.shape):
+            capacity = tuple(map(int, value.shape))
         if capacity is None:
             raise LimitError(
                 f"this {value.type} must be held in scratch, because the tile that is computed "
@@ -181,15 +184,49 @@ class _Planner:
             )
             self._block.append(Nest(self._location, axes_of((row, column)), [step]))
             return
-        slots = self._known.slots[left], self._known.slots[right]
-        live = padding.live_extents(
-            slots, [self._sources.get(x) for x in (left, right)], self._assign
-        )
-        result = self._place(op.result, (row, column))
+        operands, result = self._policy.operands(op), self._place(op.result, (row, column))
         assert isinstance(row, Axis) and isinstance(column, Axis) and not isinstance(result, Var)
+        if piece := self._policy.piece(op):
+            self._block.append(Nest(self._location, (row, column), [st.Write(result, start)]))
+            self._dot_in_pieces(operands, result, (row, column), piece)
+            return
+        slots = self._known.slots[operands[0]], self._known.slots[operands[1]]
+        live = row.extent, column.extent, slots[0].extents[1]
+        if self._policy.skips_padding:
+            sources = [self._sources.get(x) for x in operands]
+            live = padding.live_extents(slots, sources, self._assign)
         self._block.append(
             st.Contraction(self._location, result, *slots, start, (row, column), live)
         )
+
+    def _dot_in_pieces(
+        self, operands: Sequence[Value], result: Element, axes: tuple[Axis, Axis], piece: int
+    ) -> None:
+        """Adds to the result, and holds only `piece` of the operands' depth at a time."""
+        (rows, depth), (_, columns) = (map(int, x.shape) for x in operands)
+        count = nodes.const(-(-depth // piece))
+        counter = Var(dtypes.index, (), "i", True, count)
+        body: list[Statement] = []
+        slots = []
+        for value, shape, inner in zip(
+            operands, ((rows, piece), (piece, columns)), (1, 0), strict=True
+        ):
+            point = self._point(shape)
+            at = list(point)
+            at[inner] = indices.add(indices.mul(counter, piece), point[inner])
+            element = Fuser(self._known, axes_of(point)).element(value, tuple(at))
+            is_inside = indices.in_range(at[inner], nodes.const(depth))
+            slots.append(Slot(value.dtype, self._known.sizes(shape), shape, self._location))
+            element = nodes.where(is_inside, element, nodes.zero(value.dtype))
+            step = st.Write(indices.locate(slots[-1], point), element)
+            body.append(Nest(self._location, axes_of(point), [step]))
+        live = axes[0].extent, axes[1].extent, nodes.const(piece)
+        left, right = slots
+        body.append(
+            st.Contraction(self._location, result, left, right, nodes.read(result), axes, live)
+        )
+        bounds = indices.ZERO, count, indices.ONE
+        self._block.append(st.For(self._location, body, [], counter, bounds))
 
     def _assign(self, node: Node) -> Var:
         var = Var(node.dtype, (), "v")
