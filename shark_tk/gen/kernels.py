@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
-from typing import Any
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
+from shark_tk.errors import BadTypeError
+from shark_tk.gen.backward import Backward, Formula
 from shark_tk.gen.binding import Bindings
 from shark_tk.gen.definition import Definition
 from shark_tk.gen.launching import Launcher
+from shark_tk.ir.core import Role
+from shark_tk.ir.symbolic import Symbol
 from shark_tk.lang.symbols import Expr
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_NO_CONFIGS: tuple[dict[Symbol, int], ...] = ({},)
+_ALIVE: weakref.WeakKeyDictionary[Kernel, None] = weakref.WeakKeyDictionary()  # oldest first
+_launch = Launcher.__call__
 
 
 class Kernel(Launcher):
@@ -20,6 +31,25 @@ class Kernel(Launcher):
         super().__init__(definition, bound)
         functools.update_wrapper(self, definition.function, updated=())
         self.__signature__ = definition.signature
+        self._backward = Backward()
+        _ALIVE[self] = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "torch" not in sys.modules:
+            return _launch(self, *args, **kwargs)
+        try:
+            is_traced = sys.modules["torch"].compiler.is_dynamo_compiling()
+        except AttributeError:  # another thread is still importing it, or its import is blocked
+            return _launch(self, *args, **kwargs)
+        if is_traced:
+            from shark_tk.gen.operators import dynamo
+
+            return dynamo.call(self, args, kwargs)
+        if _needs_operator()((*args, *kwargs.values()) if kwargs else args):
+            from shark_tk.gen.operators import eager
+
+            return eager.call(self, args, kwargs)
+        return _launch(self, *args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__} on {self._definition.grid}>"
@@ -41,13 +71,67 @@ class Kernel(Launcher):
         With `on`, they hold only for some targets: "cpu", "gpu", a kind such as "cuda", or one
         target such as "cuda:sm_90".
         """
-        return self._rebound(self._bound.extended(constants, on))
+        return self._rebound(self._bound.extended(constants, on))._inheriting(self)
 
-    def export(self, path: str | os.PathLike[str], target: str | None = None) -> None:
+    def register_backward(self, function: Function, *, keep_outputs: bool = True) -> Function:
+        """Give the kernel a gradient in PyTorch. It returns `function`, so it can decorate one.
+
+        `function(inputs, outputs, grads)` takes three tuples, and returns a gradient or None for
+        each input. Without `keep_outputs` each output is None there, which saves memory and lets
+        the caller change outputs in place.
+        """
+        definition = self._definition
+        if not callable(function):
+            raise BadTypeError(f"a backward must be a function, but got {function!r}")
+        if written := [x.name for x in definition.passed if x.role not in (None, Role.INPUT)]:
+            raise BadTypeError(
+                f"`{self.__name__}` writes to its argument `{written[0]}`, so it cannot have a "
+                "backward. Declare it with @tk.gen.kernel, and write only to OutputBuffers."
+            )
+        self._backward.own = Formula(function, bool(keep_outputs))
+        return function
+
+    def torch_op(self, /, *args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, ...]]:
+        """The PyTorch operator and its arguments for this call, as `opcheck` takes them."""
+        from shark_tk.gen.operators import eager
+
+        return eager.operator_call(self, args, kwargs)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        target: str | None = None,
+        *,
+        variants: Mapping[Any, Any] | None = None,
+    ) -> None:
         """Write a `.vmfb` that `tk.load` opens, with no compiler."""
         from shark_tk.gen.exporting import export_kernel
 
-        export_kernel(self, path, target)
+        export_kernel(self, path, target, variants)
 
     def _rebound(self, bound: Bindings) -> Kernel:
         return Kernel(self._definition, bound)
+
+    def _inheriting(self, origin: Kernel) -> Self:
+        self._backward.inherited = origin._backward
+        return self
+
+    def _configs(self) -> Sequence[dict[Symbol, int]]:
+        """The constants among which a launch chooses."""
+        return _NO_CONFIGS
+
+
+def register_operators() -> None:
+    """Define the PyTorch operator of every kernel that exists, as `torch.export.load` needs."""
+    from shark_tk.gen.operators.registry import operator_of
+
+    for reference in _ALIVE.keyrefs():
+        if (kernel := reference()) is not None:
+            operator_of(kernel)
+
+
+@functools.cache
+def _needs_operator() -> Callable[[tuple[Any, ...]], bool]:
+    from shark_tk.gen.operators.routing import needs_operator
+
+    return needs_operator

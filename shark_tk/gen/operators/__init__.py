@@ -1,0 +1,1 @@
+"""Kernels as PyTorch operators. Internal, and imported only once PyTorch is in use."""

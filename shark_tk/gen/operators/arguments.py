@@ -1,0 +1,139 @@
+"""A kernel's arguments in the types that an operator's schema has, and back.
+
+An operator takes the kernel's arguments in order, each `Const` as JSON. Then come the launch
+context's constants, and for each scalar a tensor of rank 0 that can stand in for it.
+`torch.compile` traces `are_tensors` and `encode`, so they keep to plain Python.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from shark_tk.errors import BadTypeError, BadValueError
+from shark_tk.gen.definition import Definition
+from shark_tk.gen.operators import constants
+from shark_tk.gen.operators.naming import Names, fingerprint
+from shark_tk.gen.resolving import ConstKey
+from shark_tk.ir.core import Role
+from shark_tk.lang.signature import Parameter
+from shark_tk.lang.symbols import as_symbol_value
+
+_PLAIN_NAME = re.compile(r"(?!(self|Ellipsis|NoneType)$)[A-Za-z]\w*", re.ASCII)
+_OBJECTS: Names[ConstKey] = Names()  # the Const arguments that JSON cannot spell
+
+
+def schema(definition: Definition) -> str:
+    declared, stand_ins = [], []
+    for position, parameter in enumerate(definition.passed):
+        name = parameter.name if _PLAIN_NAME.fullmatch(parameter.name) else f"_{position}"
+        declared.append(f"{_schema_type(parameter, position)} {name}")
+        if parameter.scalar is not None:
+            stand_ins.append(f"Tensor? _{name}_tensor=None")
+    results = ", ".join("Tensor" for x in definition.provided if x.role is Role.OUTPUT)
+    listed = ", ".join([*declared, 'str _constants=""', *stand_ins])
+    return f"({listed}) -> ({results})"
+
+
+def _schema_type(parameter: Parameter, position: int) -> str:
+    if parameter.buffer is not None:
+        written = "" if parameter.role is Role.INPUT else f"(a{position}!)"
+        return f"Tensor{written}{'?' * parameter.is_optional}"
+    if parameter.scalar is not None:
+        return "Scalar"
+    return "str" if parameter.symbol is None else "SymInt"
+
+
+def are_tensors(definition: Definition, values: Sequence[Any]) -> bool:
+    """Whether there are arrays, and all of them are tensors."""
+    found = False
+    for parameter, value in zip(definition.passed, values, strict=True):
+        if parameter.buffer is not None and not (value is None and parameter.is_optional):
+            if not isinstance(value, torch.Tensor):
+                return False
+            found = True
+    return found
+
+
+def encode(
+    definition: Definition, values: Sequence[Any], spell: Callable[[str, Any], str]
+) -> tuple[Any, ...]:
+    encoded, stand_ins = [], []
+    for parameter, value in zip(definition.passed, values, strict=True):
+        if parameter.scalar is not None:
+            is_tensor = isinstance(value, torch.Tensor)
+            stand_ins.append(value if is_tensor else None)
+            value = 0 if is_tensor else _number(parameter.name, value)
+        elif parameter.symbol is not None:
+            if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+                value = as_symbol_value(f"`{parameter.name}`", value)
+        elif parameter.buffer is None:
+            value = spell(parameter.name, value)
+        encoded.append(value)
+    return *encoded, constants.spell_current(), *stand_ins
+
+
+def _number(name: str, value: Any) -> Any:
+    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return value
+    if getattr(value, "ndim", None) == 0:
+        return value.item()
+    raise BadTypeError(f"`{name}` is a scalar, so it takes a number, but got {value!r}")
+
+
+class Decoder:
+    def __init__(self, definition: Definition) -> None:
+        passed = definition.passed
+        scalars = [n for n, x in enumerate(passed) if x.scalar is not None]
+        self.count = len(passed)
+        # For each scalar's position, that of the tensor that can stand in for it.
+        self.stand_ins = {position: self.count + 1 + n for n, position in enumerate(scalars)}
+        self._consts = [
+            n for n, x in enumerate(passed) if (x.buffer, x.scalar, x.symbol) == (None, None, None)
+        ]
+
+    def decode(self, encoded: Sequence[Any]) -> tuple[list[Any], str]:
+        """The kernel's arguments, and the constants. PyTorch leaves out trailing defaults."""
+        values = list(encoded[: self.count])
+        for position in self._consts:
+            values[position] = _read_const(values[position])
+        for position, stand_in in self.stand_ins.items():
+            if stand_in < len(encoded) and encoded[stand_in] is not None:
+                values[position] = encoded[stand_in]
+        return values, encoded[self.count] if len(encoded) > self.count else ""
+
+
+def spell_const(name: str, value: Any) -> str:
+    if type(value) is tuple:
+        return spell_tuple([spell_const(name, item) for item in value])
+    if value is None or type(value) in (bool, int, float, str):
+        return json.dumps(value)
+    key = ConstKey.of(name, value)
+    label = getattr(value, "__name__", type(value).__name__)
+    return json.dumps({"object": _OBJECTS.name(key, lambda: (str(label), fingerprint(value)))})
+
+
+def spell_tuple(items: list[str]) -> str:
+    return "[" + ", ".join(items) + "]"
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_const(text: str) -> Any:
+    try:
+        return _from_json(json.loads(text))
+    except (ValueError, KeyError, TypeError):
+        raise BadValueError(
+            f"the tkl.Const argument {text} is neither JSON, nor an object that this process has "
+            "passed to an operator. `kernel.torch_op(...)` passes one."
+        ) from None
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_from_json, value))
+    return _OBJECTS.named[value["object"]].value if isinstance(value, dict) else value

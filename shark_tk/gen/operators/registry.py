@@ -1,0 +1,109 @@
+"""Defines each kernel's operator in `torch.ops.shark_tk`, the first time that it is needed."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shark_tk.gen.backward import Formula
+from shark_tk.gen.launching import Launcher
+from shark_tk.gen.operators import arguments, constants, transforms
+from shark_tk.gen.operators.gradients import Gradient, refuse_gradients
+from shark_tk.gen.operators.naming import Names, fingerprint
+from shark_tk.gen.operators.shapes import fake_outputs
+from shark_tk.ir.core import Role
+
+if TYPE_CHECKING:
+    from shark_tk.gen.kernels import Kernel
+
+_LIBRARY = torch.library.Library("shark_tk", "FRAGMENT")  # type: ignore[no-untyped-call]
+_NAMES: Names[Hashable] = Names()
+_LOCK = threading.Lock()
+# An operator lasts as long as the process, since any graph may still name it.
+_OPERATORS: dict[str, Operator] = {}
+_LATEST: weakref.WeakKeyDictionary[Kernel, Operator] = weakref.WeakKeyDictionary()
+
+
+def operator_of(kernel: Kernel) -> Operator:
+    """Kernels that `bind` made with equal constants share one. A new backward gets a new one."""
+    formula, operator = kernel._backward.formula(), _LATEST.get(kernel)
+    if operator is None or operator.formula is not formula:
+        layers = tuple((on, _spelled(values)) for on, values in kernel._bound.layers)
+        key = kernel._definition, layers, id(kernel._configs()), formula
+        name = _NAMES.name(key, lambda: (kernel.__name__, _fingerprint(kernel, layers, formula)))
+        with _LOCK:
+            if name not in _OPERATORS:
+                _OPERATORS[name] = Operator(name, kernel, formula)
+            operator = _LATEST[kernel] = _OPERATORS[name]
+    return operator
+
+
+def _spelled(values: dict[Any, int]) -> str:
+    return repr(sorted((sym.name, value) for sym, value in values.items()))
+
+
+def _fingerprint(kernel: Kernel, layers: Any, formula: Formula | None) -> str:
+    """It covers all that decides the outputs' shapes, which cached graphs have built in."""
+    definition = kernel._definition
+    types = [(x.name, x.buffer, x.scalar, x.symbol) for x in definition.parameters]
+    declared = repr([arguments.schema(definition), types, definition.grid, layers])
+    defaults = " ".join(map(_spelled, [definition.constants, *kernel._configs()]))
+    return fingerprint(declared, defaults, definition.function, formula and formula.function)
+
+
+class Operator:
+    def __init__(self, name: str, kernel: Kernel, formula: Formula | None) -> None:
+        definition, qualified = kernel._definition, f"shark_tk::{name}"
+        self.name, self.formula = name, formula
+        self._kernel, self._decoder = kernel, arguments.Decoder(definition)
+        passed = [x.declaration for x in definition.passed]
+        self._keywords = [x.name for x in passed if x.kind is x.KEYWORD_ONLY]
+        self._mutates = any(x.role not in (None, Role.INPUT) for x in definition.passed)
+        _LIBRARY.define(name + arguments.schema(definition), tags=[torch.Tag.pt2_compliant_tag])
+        _LIBRARY.impl(name, self._launch, "CompositeExplicitAutograd")
+        torch.library.register_fake(qualified, self._fake, lib=_LIBRARY)
+        self.overload = getattr(torch.ops.shark_tk, name).default
+        self.gradient: Gradient | None = None
+        if not self._mutates and any(x.role is Role.OUTPUT for x in definition.provided):
+            gradient = self.gradient = Gradient(definition, formula, self._decoder)
+            torch.library.register_autograd(
+                qualified, gradient.backward, setup_context=gradient.setup_context, lib=_LIBRARY
+            )
+            rule = functools.partial(transforms.launch_each, self.overload)
+            torch.library.register_vmap(qualified, rule, lib=_LIBRARY)
+
+    def _decode(self, encoded: tuple[Any, ...]) -> tuple[list[Any], str]:
+        values, context = self._decoder.decode(encoded)
+        if self._mutates:
+            refuse_gradients(self._kernel._definition, values)
+        return values, context
+
+    def _launch(self, *encoded: Any) -> Any:
+        values, context = self._decode(encoded)
+        for position in self._decoder.stand_ins:
+            if isinstance(values[position], torch.Tensor):
+                values[position] = values[position].detach()
+        split = len(values) - len(self._keywords)
+        keywords = dict(zip(self._keywords, values[split:], strict=True))
+        with constants.applied(context):
+            return _launcher()(self._kernel, *values[:split], **keywords)
+
+    def _fake(self, *encoded: Any) -> Any:
+        values, context = self._decode(encoded)
+        outputs = fake_outputs(self._kernel, values, constants.read(context))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+
+
+def _launcher() -> Any:
+    """`torch.compile` must not trace a launch. Telling it so would import it, which is slow."""
+    if "torch._dynamo" not in sys.modules:
+        return Launcher.__call__
+    from shark_tk.gen.operators.dynamo import launch_untraced
+
+    return launch_untraced
