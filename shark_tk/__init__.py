@@ -4,9 +4,23 @@ The public API is what this package, `shark_tk.lang` and `shark_tk.gen` list in 
 """
 
 from shark_tk import gen, lang
-from shark_tk.errors import CompileError, Error, KernelWarning, LimitError, RaceError
+from shark_tk.errors import (
+    CompileError,
+    DeviceError,
+    Error,
+    KernelWarning,
+    LimitError,
+    OutOfMemoryError,
+    PluginWarning,
+    RaceError,
+)
 from shark_tk.gen.tuning import autotune
+from shark_tk.interop.libraries import asarray
 from shark_tk.lang.debugger.mode import DEBUG
+from shark_tk.runtime.backends.protocol import Backend
+from shark_tk.runtime.device_arrays import Array
+from shark_tk.runtime.devices import Device, devices
+from shark_tk.runtime.streams import Stream
 from shark_tk.runtime.threads import set_num_threads
 from shark_tk.runtime.timing import benchmark
 
@@ -14,13 +28,22 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DEBUG",
+    "Array",
+    "Backend",
     "CompileError",
+    "Device",
+    "DeviceError",
     "Error",
     "KernelWarning",
     "LimitError",
+    "OutOfMemoryError",
+    "PluginWarning",
     "RaceError",
+    "Stream",
+    "asarray",
     "autotune",
     "benchmark",
+    "devices",
     "gen",
     "lang",
     "set_num_threads",

@@ -115,6 +115,18 @@ class LimitError(BadValueError):
     """A kernel exceeds one of the stated limits."""
 
 
+class OutOfMemoryError(LimitError, MemoryError):
+    """An array does not fit in the memory that is left."""
+
+
+class DeviceError(BadValueError):
+    """A device is absent or has failed, a stream is closed, or an array is on another device."""
+
+
+class ExportError(Error, BufferError):
+    """An array cannot be shared as asked. DLPack's consumers expect a BufferError."""
+
+
 class CompileError(Error):
     """The compiler failed on a valid kernel."""
 
@@ -125,3 +137,7 @@ class RaceError(Error):
 
 class KernelWarning(UserWarning):
     """A kernel runs, but probably not as its author meant."""
+
+
+class PluginWarning(UserWarning):
+    """A back end is broken, and is left out."""

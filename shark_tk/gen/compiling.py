@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import struct
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from shark_tk.compiler.dump import is_dumping
 from shark_tk.compiler.locking import ProcessLock
 from shark_tk.compiler.passes.coverage import wholly_written
-from shark_tk.compiler.pipeline import Compilation, Simplified
+from shark_tk.compiler.pipeline import Compilation, Compiled, Simplified
 from shark_tk.errors import KernelWarning
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.lang.tracing import Invocation, trace
@@ -30,6 +30,7 @@ class Build:
 
     def __init__(self, compilation: Compilation) -> None:
         self.compilation = compilation
+        self.workload = compilation.program.workload  # in the order of the dispatch's operands
         self._executable: Executable | None = None
         self._lock = ProcessLock()
 
@@ -37,21 +38,21 @@ class Build:
     def wholly_written(self) -> frozenset[str]:
         return wholly_written(self.compilation.program)
 
-    def executable(self) -> Executable:
-        """Different builds can compile at once, on different threads."""
+    def executable(self, compile: Callable[[Compilation], Compiled] | None = None) -> Executable:
+        """It opens no device. Different builds can compile at once, on different threads."""
         from shark_tk.runtime.executable import Executable
 
         with self._lock:
             if self._executable is None:
-                entry = self._cached_or_compiled()
+                entry = self._cached_or(compile or Compilation.compile)
                 self._executable = Executable(entry[_HEADER.size :], *_HEADER.unpack_from(entry))
             return self._executable
 
-    def _cached_or_compiled(self) -> bytes:
+    def _cached_or(self, compile: Callable[[Compilation], Compiled]) -> bytes:
         key = self.compilation.key
         entry = None if is_dumping() else cache.read(key)
         if entry is None:
-            compiled = self.compilation.compile()
+            compiled = compile(self.compilation)
             entry = _HEADER.pack(compiled.scratch_bytes) + compiled.vmfb
             cache.write(key, entry)
         return entry

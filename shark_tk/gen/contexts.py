@@ -2,53 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from shark_tk import targets
-from shark_tk.errors import BadValueError
+from shark_tk.gen import sites
+from shark_tk.gen.definition import Definition
 from shark_tk.gen.resolving import Resolved
-from shark_tk.gen.runners import CompiledRunner, DebugRunner, DryRunner, Runner
+from shark_tk.gen.runners import CompiledRunner, DebugRunner, DryRunner, Runner, compiled_runner
+from shark_tk.gen.sites import Site
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.lang.symbols import Expr, as_constants
-from shark_tk.targets.cpu import CpuTarget
+from shark_tk.runtime import streams
+from shark_tk.runtime.arrays import Facts
+from shark_tk.runtime.devices import CPU, Device
+from shark_tk.runtime.streams import Stream
 
 
 class LaunchContext:
-    """Compiles and runs, with constants that override the decorator's.
+    """Compiles and runs, with constants that override the decorator's, on a device or a stream.
 
-    Contexts nest: the innermost decides how a launch runs, and sees the constants of all.
+    Contexts nest: the innermost decides how a launch runs, and sees the constants of all. One that
+    names no device or stream keeps those that are current. `tensor_cores` lets `dot` use them.
     """
 
     _tunes = True  # whether an autotuned kernel times its candidates
 
     def __init__(
-        self, constants: Mapping[Expr, int] | None = None, *, device: Any = None, stream: Any = None
+        self,
+        constants: Mapping[Expr, int] | None = None,
+        *,
+        device: Device | str | None = None,
+        stream: Stream | None = None,
+        tensor_cores: bool = False,
     ) -> None:
-        if device not in (None, "cpu") or stream is not None:
-            raise BadValueError(
-                "kernels run on the CPU, at once: `device` and `stream` must be None"
-            )
         self._constants = as_constants(constants)
-        self._target = targets.find_target(None)
+        self._device = None if device is None else Device(device)
+        self._stream = None if stream is None else streams.checked(stream, self._device)
+        self._tensor_cores = bool(tensor_cores)
 
     def __enter__(self) -> Self:
         outer = entered.get()
         constants = outer.constants | self._constants
-        entered.set(Entered(self, constants, (self._mode(), frozenset(constants.items())), outer))
+        tensor_cores = outer.tensor_cores or self._tensor_cores
+        key = self._mode(), frozenset(constants.items()), tensor_cores
+        entered.set(Entered(self, constants, tensor_cores, key, outer))
+        streams.enter(self._stream.device if self._stream else self._chosen(), self._stream)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        streams.leave()
         entered.set(entered.get().outer or _OUTERMOST)
+
+    def _chosen(self) -> Device | None:
+        return self._device
 
     def _mode(self) -> Any:
         """Contexts of equal mode and constants share their runners."""
         return None
 
+    def _site(self, homes: Mapping[str, Device], default: Device) -> Site:
+        """`homes` has the device of each argument that stays on one."""
+        return sites.site_of(sites.named_device(streams.placement.get().device, homes) or default)
+
     def _runner(self, resolved: Resolved) -> Runner:
-        return CompiledRunner(resolved, self._target)
+        return compiled_runner(resolved)
 
     def _note(self, runner: Runner) -> None:
         """Called for each launch that passes its checks."""
@@ -82,20 +102,40 @@ class TestLaunchContext(LaunchContext):
         run: bool = True,
         print_ir: bool = False,
         target: str | None = None,
-        device: Any = None,
-        stream: Any = None,
+        device: Device | str | None = None,
+        stream: Stream | None = None,
+        tensor_cores: bool = False,
     ) -> None:
-        super().__init__(constants, device=device, stream=stream)
+        super().__init__(constants, device=device, stream=stream, tensor_cores=tensor_cores)
         self.launches: list[LaunchRecord] = []
-        self._runs, self._prints, self._target = bool(run), print_ir, targets.find_target(target)
-        if run and not (isinstance(self._target, CpuTarget) and self._target.runs_here()):
-            raise BadValueError(f"this machine cannot run code for {target}. Pass `run=False`.")
+        self._runs, self._prints = bool(run), print_ir
+        self._target = None if target is None else targets.find_target(target)
+        if self._target and run:  # refused now, if it can run nowhere
+            sites.site_for_target(self._target, stream.device if stream else self._device)
+
+    def _chosen(self) -> Device | None:
+        """A target overrides an outer context's device, if that is of another kind."""
+        outer, target = streams.placement.get().device, self._target
+        if self._device or not (self._runs and target and outer) or outer.kind == target.kind:
+            return self._device
+        return sites.site_for_target(target, None).device
 
     def _mode(self) -> Any:
-        return self._target.name, self._runs
+        return self._target and self._target.name, self._runs
+
+    def _site(self, homes: Mapping[str, Device], default: Device) -> Site:
+        if self._target is None:
+            site = super()._site(homes, default)
+            return site if self._runs else Site(site.target, None)
+        chosen = streams.placement.get().device
+        if self._runs:
+            return sites.site_for_target(self._target, sites.named_device(chosen, homes))
+        if self._target.name == "vulkan" and chosen and chosen.kind == "vulkan" and chosen.exist:
+            return Site(chosen._target, None)
+        return Site(self._target, None)
 
     def _runner(self, resolved: Resolved) -> Runner:
-        return (CompiledRunner if self._runs else DryRunner)(resolved, self._target)
+        return compiled_runner(resolved) if self._runs else DryRunner(resolved)
 
     def _note(self, runner: Runner) -> None:
         assert isinstance(runner, CompiledRunner)
@@ -103,7 +143,7 @@ class TestLaunchContext(LaunchContext):
         workload = compilation.program.workload
         record = LaunchRecord(
             mlir=compilation.test_dispatch_ir(),
-            flags=list(self._target.flags),
+            flags=list(runner.resolved.site.target.flags),
             grid=runner.resolved.grid,
             constants={Expr(sym): value for sym, value in values.items() if sym not in workload},
             workload={Expr(sym): values[sym] for sym in workload},
@@ -121,6 +161,10 @@ class DebugLaunchContext(LaunchContext):
     def _mode(self) -> Any:
         return "debug"
 
+    def _site(self, homes: Mapping[str, Device], default: Device) -> Site:
+        """It has the constants that the device's launch would, but runs on copies on the host."""
+        return Site(super()._site(homes, default).target, None)
+
     def _runner(self, resolved: Resolved) -> Runner:
         return DebugRunner(resolved)
 
@@ -128,9 +172,24 @@ class DebugLaunchContext(LaunchContext):
 class Entered(NamedTuple):
     context: LaunchContext
     constants: dict[Symbol, int]
+    tensor_cores: bool
     key: Any
     outer: Entered | None
 
+    def site(self, definition: Definition, described: Sequence[Any], default: Device = CPU) -> Site:
+        """Where a launch runs. `described` is as for `Resolved`."""
+        passed = zip(definition.passed, described, strict=True)
+        homes = {x.name: Facts(*facts).device for x, facts in passed if x.buffer and facts}
+        return self._site({name: x for name, x in homes.items() if x}, default)
 
-_OUTERMOST = Entered(LaunchContext(), {}, None, None)
+    def target(self) -> targets.Target:
+        """That of a launch on host arrays."""
+        return self._site({}, CPU).target
+
+    def _site(self, homes: Mapping[str, Device], default: Device) -> Site:
+        site = self.context._site(homes, default)
+        return site.with_tensor_cores() if self.tensor_cores else site
+
+
+_OUTERMOST = Entered(LaunchContext(), {}, False, None, None)
 entered: ContextVar[Entered] = ContextVar("shark_tk launch context", default=_OUTERMOST)

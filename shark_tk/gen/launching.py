@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +12,14 @@ from shark_tk.gen.binding import Bindings
 from shark_tk.gen.definition import Definition
 from shark_tk.gen.resolving import ConstKey, Resolved
 from shark_tk.gen.runners import Argument, Runner
-from shark_tk.interop.libraries import KNOWN, library_of
+from shark_tk.interop.libraries import KNOWN, as_argument
 from shark_tk.ir.core import Role
 from shark_tk.lang.builder import active_builder
 from shark_tk.lang.signature import Parameter
 from shark_tk.lang.symbols import as_symbol_value
 from shark_tk.runtime.arrays import NUMPY
+from shark_tk.runtime.devices import CPU, Device
+from shark_tk.runtime.streams import Stream, placement
 
 _MAX_SHAPES = 1024
 
@@ -42,7 +45,9 @@ class Launcher:
         if kwargs or len(args) != self._positional:
             args = self._in_order(args, kwargs)
         entered = contexts.entered.get()
-        described: list[Any] = [entered.key]
+        device, stream, _ = placement.get()
+        timeline = stream and stream._timeline()
+        described: list[Any] = [entered.key, device]
         arrays: list[Argument] = []
         addresses, scalars = [], []
         for position, name, is_buffer, parameter in self._passed:
@@ -54,7 +59,9 @@ class Launcher:
             elif value is None and parameter.is_optional:
                 described.append(None)
             else:
-                library = KNOWN.get(type(value)) or library_of(name, value)
+                library = KNOWN.get(type(value))
+                if library is None:
+                    value, library = as_argument(name, value)
                 description, address = library.inspect(name, value)
                 described.append(description)
                 arrays.append((value, library))
@@ -62,7 +69,7 @@ class Launcher:
         key = tuple(described)
         runner = self._runners.get(key)
         if runner is None or not runner.is_current():
-            runner = self._prepare(entered, key[1:], arrays, scalars)
+            runner = self._prepare(entered, key[2:], arrays, scalars)
             if len(self._runners) >= _MAX_SHAPES:
                 self._runners.clear()
             self._runners[key] = runner
@@ -71,11 +78,11 @@ class Launcher:
             scalars = resolved.checked(scalars)
         outputs = _provide(runner, arrays, addresses) if self._definition.provided else None
         entered.context._note(runner)
-        if runner.run(arrays, addresses, scalars):
+        if runner.run(arrays, addresses, scalars, timeline):
             for position in resolved.written:
                 array, library = arrays[position]
                 library.note_written(array)
-        return outputs() if outputs else None
+        return outputs(stream) if outputs else None
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         definition = self._definition
@@ -97,9 +104,14 @@ class Launcher:
         scalars: list[Any],
     ) -> Runner:
         """Called once for each context and set of shapes."""
-        bound = self._bound.for_target(entered.context._target)
+        site = entered.site(self._definition, described, self._default_device())
+        bound = self._bound.for_target(site.target)
         constants = self._definition.constants | entered.constants | bound
-        return entered.context._runner(Resolved(self._definition, constants, described))
+        return entered.context._runner(Resolved(self._definition, constants, described, site))
+
+    def _default_device(self) -> Device:
+        """For a launch whose context, stream and arrays name none."""
+        return CPU
 
 
 def _describe(parameter: Parameter, value: Any) -> Any:
@@ -111,21 +123,23 @@ def _describe(parameter: Parameter, value: Any) -> Any:
     return ConstKey.of(parameter.name, value)
 
 
-def _provide(runner: Runner, arrays: list[Argument], addresses: list[int]) -> Callable[[], Any]:
+def _provide(
+    runner: Runner, arrays: list[Argument], addresses: list[int]
+) -> Callable[[Stream | None], Any]:
     """Add the temporaries and outputs to the lists. Returns what hands the outputs over."""
     first, home = arrays[0] if arrays else (None, NUMPY)
     outputs = []
     for position, buffer in runner.resolved.provided:
         name, is_output = buffer.name, buffer.role is Role.OUTPUT
-        library = home if is_output else NUMPY
-        array = runner.resolved.allocate(buffer, library, zeroed=runner.needs_zeros(name))
-        library = KNOWN.get(type(array)) or library_of(name, array)
-        arrays.insert(position, (array, library))
+        make = functools.partial(home.allocate_like, first) if is_output else runner.temporary
+        array = runner.resolved.allocate(buffer, make, runner.needs_zeros(name))
+        argument = _, library = as_argument(name, array)
+        arrays.insert(position, argument)
         addresses.insert(position, library.inspect(name, array)[1])
         outputs += [array] * is_output
 
-    def results() -> Any:
-        finished = tuple(home.finish(output, first) for output in outputs)
+    def results(stream: Stream | None) -> Any:
+        finished = tuple(home.finish(output, first, stream) for output in outputs)
         return finished[0] if len(finished) == 1 else finished or None
 
     return results

@@ -6,15 +6,16 @@ None of this depends on the arrays' contents or addresses, so it is done once fo
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shark_tk import limits
-from shark_tk.errors import BadTypeError, BadValueError, LimitError
+from shark_tk.errors import BadTypeError, BadValueError, DeviceError, LimitError, OutOfMemoryError
 from shark_tk.gen.compiling import Build, Trace
 from shark_tk.gen.definition import Definition
+from shark_tk.gen.sites import Site, site_of
 from shark_tk.ir import dtypes, symbolic
 from shark_tk.ir.core import Buffer, Role, Scalar
 from shark_tk.ir.dtypes import DType, Number
@@ -25,9 +26,9 @@ from shark_tk.lang.indexing import IndexingContext
 from shark_tk.lang.signature import Parameter, definition_of
 from shark_tk.lang.tracing import Invocation, Variant
 from shark_tk.runtime import staging
-from shark_tk.runtime.arrays import Facts, Library
+from shark_tk.runtime.arrays import Facts
+from shark_tk.runtime.devices import CPU
 from shark_tk.runtime.scalars import check_scalar
-from shark_tk.targets import Target
 
 
 class ConstKey(NamedTuple):
@@ -62,9 +63,13 @@ class Resolved:
     """`described` has for each passed parameter its Facts, ConstKey or symbol value, or None."""
 
     def __init__(
-        self, definition: Definition, constants: dict[Symbol, int], described: Sequence[Any]
+        self,
+        definition: Definition,
+        constants: dict[Symbol, int],
+        described: Sequence[Any],
+        site: Site | None = None,
     ) -> None:
-        self.definition = definition
+        self.definition, self.site = definition, site or site_of(CPU)
         self._context = IndexingContext()
         self._dtypes: dict[DTypeVar, tuple[DType, str]] = {}
         self._fixed: dict[str, ConstKey] = {}
@@ -90,21 +95,27 @@ class Resolved:
             self.shapes[name] = tuple(self.size(dim, f"dim {n} of `{name}`") for n, dim in dims)
         self._declare(constants)
 
-    def build(self, target: Target) -> tuple[Trace, Build]:
+    def build(self) -> tuple[Trace, Build]:
         with self.definition.lock:
             trace = self.definition.trace(self._trace_key, self.invocation)
-            return trace, trace.build(self.values, target)
+            return trace, trace.build(self.values, self.site.target)
 
     def checked(self, scalars: Sequence[Any]) -> list[Number]:
         pairs = zip(self.scalars, scalars, strict=True)
         return [check_scalar(scalar.name, value, scalar.dtype) for scalar, value in pairs]
 
-    def allocate(self, buffer: Buffer, library: Library, *, zeroed: bool) -> Any:
+    def allocate(
+        self, buffer: Buffer, make: Callable[[tuple[int, ...], DType, bool], Any], zeroed: bool
+    ) -> Any:
         shape = self.shapes[buffer.name]
         try:
-            return library.allocate(shape, buffer.dtype, zeroed=zeroed)
+            return make(shape, buffer.dtype, zeroed)
+        except DeviceError:
+            raise
         except (MemoryError, ValueError, OverflowError):
-            raise LimitError(f"`{buffer.name}`, of shape {shape}, does not fit in memory") from None
+            raise OutOfMemoryError(
+                f"`{buffer.name}`, of shape {shape}, does not fit in memory"
+            ) from None
 
     def _declare(self, constants: dict[Symbol, int]) -> None:
         definition = self.definition
@@ -135,6 +146,7 @@ class Resolved:
         self.written = [position for position, x in enumerate(self.buffers) if x.is_written]
         self.neighbours = staging.neighbours(self.sizes, self.written)
         self.is_direct = all(facts.is_direct for facts in self._facts.values())
+        self.is_all_host = not any(facts.device for facts in self._facts.values())
 
     def _bind(self, parameter: Parameter, description: Any) -> None:
         name = parameter.name

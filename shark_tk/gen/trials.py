@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import sys
@@ -17,6 +18,7 @@ from shark_tk.errors import LimitError
 from shark_tk.gen.runners import Argument, CompiledRunner, Runner
 from shark_tk.ir.dtypes import Array
 from shark_tk.runtime.arrays import NUMPY
+from shark_tk.runtime.streams import placement
 from shark_tk.runtime.threads import available_cpus
 from shark_tk.runtime.timing import median
 
@@ -36,6 +38,8 @@ class Search:
         start = perf_counter()
         self._name, self._scalars = name, scalars
         self._compiling_ends, self._ends = start + budget * _COMPILING_SHARE, start + budget
+        if stream := placement.get().stream:
+            stream._timeline().wait()  # it may be writing the arguments, and would skew the times
         views = [library.view(array) for array, library in arrays]
         self._originals = [np.require(x, x.dtype.newbyteorder("="), ["C", "A"]) for x in views]
 
@@ -94,25 +98,18 @@ class Search:
 
     def _trial(self, runner: CompiledRunner) -> float:
         """The median of some runs, each of which starts from the caller's values."""
-        resolved, dispatch = runner.resolved, runner.dispatch()
-        numbers = runner.encoded(resolved.checked(self._scalars))
+        resolved = runner.resolved
         starts: list[Array] = list(self._originals)
         for position, buffer in resolved.provided:
-            starts.insert(position, resolved.allocate(buffer, NUMPY, zeroed=True))
-        arrays, restored = list(starts), []
-        for position in resolved.written:
-            arrays[position] = starts[position].copy()
-            if runner.needs_zeros(resolved.buffers[position].name):  # its old values may be read
-                restored.append(position)
-        addresses = [array.ctypes.data for array in arrays]
+            starts.insert(
+                position,
+                resolved.allocate(buffer, functools.partial(NUMPY.allocate_like, None), True),
+            )
+        timed = runner.timer(starts, resolved.checked(self._scalars))
         samples: list[float] = []
         ends = perf_counter() + _TURN_SECONDS
         while not samples or perf_counter() < ends:
-            for position in restored:
-                arrays[position][...] = starts[position]
-            start = perf_counter()
-            dispatch.run(addresses, numbers)
-            samples.append(perf_counter() - start)
+            samples.append(timed())
         return median(samples)
 
     @contextlib.contextmanager

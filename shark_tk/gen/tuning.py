@@ -17,11 +17,13 @@ from shark_tk.gen.definition import Definition
 from shark_tk.gen.kernels import Kernel
 from shark_tk.gen.resolving import Resolved
 from shark_tk.gen.runners import Argument, CompiledRunner, Runner
+from shark_tk.gen.sites import Site
 from shark_tk.ir.symbolic import Dim, Symbol, by_name
 from shark_tk.lang.symbols import Expr, as_constants, as_dim
 from shark_tk.runtime import cache
 from shark_tk.runtime.threads import num_threads
 from shark_tk.runtime.timing import check_seconds
+from shark_tk.targets import Target
 
 Config = dict[Symbol, int]
 
@@ -51,7 +53,8 @@ def autotune(
                 "@tk.autotune goes once, directly above @tk.gen.thread or @tk.gen.kernel, but it "
                 f"is above {kernel!r}"
             )
-        return TunedKernel(kernel._definition, kernel._bound, _Tuning(candidates, dims, budget))
+        tuning = _Tuning(candidates, dims, budget)
+        return TunedKernel(kernel._definition, kernel._bound, tuning)._inheriting(kernel)
 
     return decorate
 
@@ -81,6 +84,11 @@ class _Tuning:
     key: list[Dim] | None
     budget: float
     rankings: dict[str, list[int]] = field(default_factory=dict)
+    winners: dict[str, Config] = field(default_factory=dict)  # the latest, by kind of target
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process has its own machine to tune for."""
+        return _Tuning, (self.configs, self.key, self.budget)
 
 
 class TunedKernel(Kernel):
@@ -95,6 +103,14 @@ class TunedKernel(Kernel):
         """It tunes only the symbols that the constants leave open."""
         return TunedKernel(self._definition, bound, self._tuning)
 
+    def _configs(self) -> Sequence[Config]:
+        return self._tuning.configs
+
+    def _preferred_configs(self, target: Target) -> list[Config]:
+        """For when there is no launch to time, as in an export."""
+        winner = self._tuning.winners.get(target.kind)
+        return sorted(self._tuning.configs, key=lambda config: config is not winner)
+
     def _prepare(
         self,
         entered: contexts.Entered,
@@ -103,16 +119,19 @@ class TunedKernel(Kernel):
         scalars: list[Any],
     ) -> Runner:
         configs = self._tuning.configs
-        fixed = entered.constants | self._bound.for_target(entered.context._target)
-        candidates = _Candidates(self._definition, configs, fixed, entered.context, described)
+        site = entered.site(self._definition, described)
+        fixed = entered.constants | self._bound.for_target(site.target)
+        candidates = _Candidates(self._definition, configs, fixed, entered.context, described, site)
         order = candidates.order
-        if entered.context._tunes and len(order) > 1:
+        if is_tuned := entered.context._tunes and len(order) > 1:
             # The winner may not fit every shape in its bucket, so the rest follow it.
             order = [*self._ranking(candidates, arrays, scalars), *order]
         for number, runner in candidates.fitting(order):
             with candidates.skipping_limits(number):
                 runner.load()
                 self.best_config = {Expr(x): runner.resolved.values[x] for x in configs[number]}
+                if is_tuned and runner.resolved.programs:
+                    self._tuning.winners[site.target.kind] = configs[number]
                 return runner
         raise candidates.failure()
 
@@ -165,7 +184,9 @@ class _Candidates:
         fixed: Config,
         context: contexts.LaunchContext,
         described: Sequence[Any],
+        site: Site,
     ) -> None:
+        self._site = site
         self._definition, self._context, self._described = definition, context, described
         self._constants = [definition.constants | config | fixed for config in configs]
         distinct: dict[frozenset[tuple[Symbol, int]], int] = {}
@@ -184,7 +205,8 @@ class _Candidates:
 
     def _try(self, number: int) -> None:
         try:
-            resolved = Resolved(self._definition, self._constants[number], self._described)
+            constants = self._constants[number]
+            resolved = Resolved(self._definition, constants, self._described, self._site)
         except BadValueError as error:  # it fails `requires`, or does not fit the shapes
             self._errors[number] = error
             return

@@ -5,39 +5,61 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.autograd.graph import increment_version
 
-from shark_tk.errors import BadTypeError, BadValueError
+from shark_tk.errors import BadTypeError, BadValueError, DeviceError
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import Array, DType
+from shark_tk.runtime import device_arrays
 from shark_tk.runtime.arrays import Library
+from shark_tk.runtime.devices import Device, from_dlpack_device
+from shark_tk.runtime.dlpack import DeviceType
+from shark_tk.runtime.layouts import Layout
 
 _TO_TORCH = {numpy: getattr(torch, numpy.name) for numpy in dtypes.OF_NUMPY}
 _TO_NUMPY = {dtype: numpy for numpy, dtype in _TO_TORCH.items()}
 
 
-class _Memory:
-    """Shows NumPy a tensor's bytes. `Tensor.numpy()` would forbid ever resizing the tensor."""
+# PyTorch calls AMD's GPUs "cuda" too.
+_GPU_TYPE = DeviceType.ROCM if torch.version.hip else DeviceType.CUDA
+_OTHER_TYPES = {
+    "maia": DeviceType.MAIA,
+    "mps": DeviceType.Metal,
+    "vulkan": DeviceType.Vulkan,
+    "xpu": DeviceType.OneAPI,
+}
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor, size = tensor, tensor.element_size()
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": tuple(tensor.shape),
-            "typestr": np.dtype(f"u{size}").str,
-            "data": (tensor.data_ptr(), False),
-            "strides": tuple(stride * size for stride in tensor.stride()),
-        }
+
+def _device_of(name: str, tensor: torch.Tensor) -> Device:
+    where = tensor.device
+    device_type = _GPU_TYPE if where.type == "cuda" else _OTHER_TYPES.get(where.type)
+    if device_type is None:
+        raise DeviceError(
+            f"`{name}` is on the device {where}, which no back end handles. A plug-in can add a "
+            "back end: see docs/plugins.md."
+        )
+    return from_dlpack_device(name, device_type, where.index or 0)
+
+
+def _layout(tensor: torch.Tensor) -> Layout:
+    """Not through `Tensor.numpy()`, which would forbid ever resizing the tensor."""
+    size = tensor.element_size()
+    strides = tuple(stride * size for stride in tensor.stride())
+    return Layout(tensor.data_ptr(), tuple(tensor.shape), strides, size)
+
+
+def _wait_for_pytorch(tensor: torch.Tensor) -> None:
+    """IREE has a stream of its own, and cannot wait for an event of PyTorch's."""
+    if tensor.device.type == "cuda":
+        torch.cuda.current_stream(tensor.device).synchronize()
+    else:
+        _device_of("tensor", tensor)._ask("synchronize")
 
 
 class TorchLibrary(Library):
     def inspect(self, name: str, array: Any) -> tuple[tuple[Any, ...], int]:
-        if not array.is_cpu:
-            raise BadValueError(
-                f"`{name}` is on the device {array.device}, but kernels run on the CPU"
-            )
+        device = None if array.is_cpu else _device_of(name, array)
         if array.requires_grad and torch.is_grad_enabled():
             raise BadValueError(
                 f"`{name}` requires grad, and a kernel would silently drop its gradient. Pass "
@@ -51,24 +73,54 @@ class TorchLibrary(Library):
         except RuntimeError as error:
             raise BadTypeError(f"`{name}` must be a plain dense tensor: {error}") from None
         is_plain = not array.is_neg()  # else its memory holds the negated values
-        return (_TO_NUMPY.get(dtype, dtype), shape, is_direct and is_plain, is_plain), address
+        facts = _TO_NUMPY.get(dtype, dtype), shape, is_direct and is_plain, is_plain, device
+        return facts, address
 
     def view(self, array: Any) -> Array:
-        dtype = _TO_NUMPY[array.dtype]
-        if not array.numel():
-            return np.empty(array.shape, dtype)
-        return np.asarray(_Memory(array.resolve_neg())).view(dtype)
+        if resident := self.resident(array):
+            return resident.numpy()
+        plain = array.resolve_neg()
+        return _layout(plain).words(plain).view(_TO_NUMPY[array.dtype])
+
+    def is_plain(self, array: Any) -> bool:
+        return not array.is_neg()
 
     def allocate(self, shape: Sequence[int], dtype: DType, *, zeroed: bool) -> Any:
-        make = torch.zeros if zeroed else torch.empty
-        try:
-            return make(shape, dtype=_TO_TORCH[dtype.numpy], device="cpu")
-        except (RuntimeError, TypeError) as error:  # a size over 64 bits is a TypeError
-            raise MemoryError(str(error)) from None
+        return _allocate("cpu", shape, dtype, zeroed)
+
+    def allocate_like(self, like: Any, shape: Sequence[int], dtype: DType, zeroed: bool) -> Any:
+        return _allocate(like.device, shape, dtype, zeroed)
 
     def note_written(self, array: Any) -> None:
         # Autograd then refuses a saved tensor that a kernel has overwritten.
         increment_version(array)
+
+    def keeper(self, array: Any) -> object:
+        return array.untyped_storage()  # which `tensor.data = ...` would otherwise free
+
+    def resident(self, array: Any) -> device_arrays.Array | None:
+        if array.is_cpu:
+            return None
+        plain, device = array.resolve_neg(), _device_of("tensor", array)
+        _wait_for_pytorch(plain)
+        return device_arrays.borrowed(device, _layout(plain), _TO_NUMPY[array.dtype], plain)
+
+    def duplicate(self, array: Any) -> device_arrays.Array | None:
+        return self.resident(array.detach().clone(memory_format=torch.contiguous_format))
+
+    def restore(self, array: Any, duplicate: device_arrays.Array) -> bool:
+        if array.numel():
+            array.detach().copy_(duplicate._memory.owner)
+            _wait_for_pytorch(array)
+        return True
+
+
+def _allocate(device: Any, shape: Sequence[int], dtype: DType, zeroed: bool) -> torch.Tensor:
+    make = torch.zeros if zeroed else torch.empty
+    try:
+        return make(shape, dtype=_TO_TORCH[dtype.numpy], device=device)
+    except (RuntimeError, TypeError) as error:  # a size over 64 bits is a TypeError
+        raise MemoryError(str(error)) from None
 
 
 TORCH = TorchLibrary()

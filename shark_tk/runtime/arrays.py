@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from shark_tk.errors import BadTypeError, BadValueError
 from shark_tk.ir.dtypes import Array, DType
 
-_DLPACK_CPU = 1
+if TYPE_CHECKING:
+    from shark_tk.runtime import device_arrays
+    from shark_tk.runtime.devices import Device
+    from shark_tk.runtime.streams import Stream
 
 # From NumPy's C ABI: its flag bits, and the data pointer, which follows the object's header.
 # Reading that is ten times faster than `array.ctypes.data`.
@@ -26,6 +28,7 @@ class Facts(NamedTuple):
     shape: tuple[int, ...]
     is_direct: bool  # contiguous, aligned and native, so that a kernel can use it where it lies
     is_writable: bool
+    device: Device | None = None  # where it stays. A host array has none, and is copied to any.
 
 
 class Library:
@@ -39,49 +42,49 @@ class Library:
         else:
             dtype, is_direct = dtype.newbyteorder("="), False
         address = _word_at(id(array) + _DATA_OFFSET).value
-        return (dtype, array.shape, is_direct, flags & _WRITEABLE != 0), address
+        return (dtype, array.shape, is_direct, flags & _WRITEABLE != 0, None), address
 
     def view(self, array: Any) -> Array:
-        """The same memory, as a NumPy array."""
+        """The same memory as a NumPy array, or a copy of an array that is on a device."""
         return np.asarray(array)
 
+    def is_plain(self, array: Any) -> bool:
+        """Whether its memory holds its values as a kernel would read them."""
+        return not isinstance(array, np.ndarray) or array.dtype.isnative
+
     def allocate(self, shape: Sequence[int], dtype: DType, *, zeroed: bool) -> Any:
+        """On the host."""
         return (np.zeros if zeroed else np.empty)(shape, dtype.numpy)
 
-    def finish(self, output: Any, like: Any) -> Any:
-        """An array from `allocate`, as the caller who passed `like` should get it."""
+    def allocate_like(self, like: Any, shape: Sequence[int], dtype: DType, zeroed: bool) -> Any:
+        """An output, on the device that `like` is on."""
+        return self.allocate(shape, dtype, zeroed=zeroed)
+
+    def finish(self, output: Any, like: Any, stream: Stream | None) -> Any:
+        """An array from `allocate_like`, as the caller who passed `like` should get it."""
         return output
 
     def note_written(self, array: Any) -> None:
         """Tell the library that a kernel changed an array."""
 
+    def keeper(self, array: Any) -> object:
+        """What owns its memory now."""
+        return array
 
-class DLPackLibrary(Library):
-    def inspect(self, name: str, array: Any) -> tuple[tuple[Any, ...], int]:
-        device_type, _ = array.__dlpack_device__()
-        if device_type != _DLPACK_CPU:
-            raise BadValueError(
-                f"`{name}` is on DLPack device type {int(device_type)}, but kernels run on the CPU"
-            )
-        try:
-            view = self.view(array)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise BadTypeError(f"`{name}` cannot be read through DLPack: {error}") from error
-        # Never direct: the address is good only for as long as a view is held.
-        dtype, shape, _, is_writable = super().inspect(name, view)[0]
-        return (dtype, shape, False, is_writable), 0
+    def resident(self, array: Any) -> device_arrays.Array | None:
+        """The same memory, ready for a launch to use. None for a plain host array."""
+        return None
 
-    def view(self, array: Any) -> Array:
-        try:
-            return np.from_dlpack(array)
-        except (BufferError, RuntimeError):
-            if not hasattr(array, "__array__"):
-                raise
-            return np.asarray(array)  # NumPy's DLPack knows no bf16 or fp8
+    def duplicate(self, array: Any) -> device_arrays.Array | None:
+        """A direct copy of an array on a device. None if it has to go by way of the host."""
+        return None
 
-    def finish(self, output: Any, like: Any) -> Any:
-        has_namespace = hasattr(like, "__array_namespace__")
-        return like.__array_namespace__().asarray(output) if has_namespace else output
+    def restore(self, array: Any, duplicate: device_arrays.Array) -> bool:
+        """Copy a duplicate back. False if it has to go by way of the host."""
+        return False
 
 
-NUMPY, DLPACK = Library(), DLPackLibrary()
+NUMPY = Library()
+
+# An array and its library. A plain tuple, because every launch makes some.
+Argument = tuple[Any, Library]

@@ -1,56 +1,111 @@
-"""A compiled kernel, and the call into it."""
+"""A compiled kernel, and the call into it.
+
+Its module has two functions. `launch(buffers..., workload..., scalars...)` returns when the work is
+done. `enqueue` takes two fences more, one to wait for and one to signal, and returns at once.
+"""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import iree.runtime as rt
 
-from shark_tk.errors import Error
-from shark_tk.runtime import cpu
+from shark_tk.errors import DeviceError
+from shark_tk.runtime import cpu, forking
+from shark_tk.runtime.device_arrays import Array
+from shark_tk.runtime.devices import Device
+from shark_tk.runtime.hal import IREE_ERRORS, Connection, reason
+from shark_tk.runtime.memory import DeviceMemory
 from shark_tk.runtime.threads import num_threads, without_preempting
+from shark_tk.runtime.timelines import Point, Timeline
 
 # Waking the workers takes up to 100 microseconds, so a short launch is better off alone.
 _SHORT_SECONDS, _LONG_SECONDS = 200e-6, 10e-3
 _SMALL_BYTES = 4 << 20
 _TRIES = 3
 
+Numbers = Sequence[int | float]
+
 
 class _Caller(NamedTuple):
     """One VM context. It is not thread-safe, so a launch has it to itself."""
 
-    device: cpu.Device
+    connection: Any
     context: Any
-    function: Any
+    launch: Any
+    enqueue: Any
     no_results: Any
 
 
 class Executable:
-    def __init__(self, vmfb: bytes, scratch_bytes: int) -> None:
-        self._vmfb, self._scratch_bytes = vmfb, scratch_bytes
-        self.idle: dict[int, list[_Caller]] = collections.defaultdict(list)  # by thread count
+    """Plain data until it is run. `suffix` follows the name of each of the module's functions."""
+
+    def __init__(self, vmfb: bytes, scratch_bytes: int, suffix: str = "") -> None:
+        self._vmfb, self.scratch_bytes, self._suffix = vmfb, scratch_bytes, suffix
+        # By connection, or for a plain launch on the CPU by thread count, which is quicker to find.
+        self.idle: dict[Hashable, list[_Caller]] = collections.defaultdict(list)
         self._callers: list[_Caller] = []
-        cpu.register(self)
+        forking.register(self)
 
     def abandon(self) -> object:
         held, self._callers = self._callers, []
         self.idle.clear()
         return held
 
-    def new_caller(self, threads: int) -> _Caller:
-        device = cpu.device(self._scratch_bytes, threads)
-        module = rt.VmModule.copy_buffer(device.instance, self._vmfb)
-        context = rt.VmContext(device.instance, [device.module, module])
-        caller = _Caller(device, context, module.lookup_function("launch"), rt.VmVariantList(0))
+    def new_caller(self, connection: Connection) -> _Caller:
+        with connection.calling("load the kernel"):
+            module = rt.VmModule.copy_buffer(connection.instance, self._vmfb)
+            context = rt.VmContext(connection.instance, [connection.module, module])
+        launch, enqueue = (module.lookup_function(x + self._suffix) for x in ("launch", "enqueue"))
+        caller = _Caller(connection, context, launch, enqueue, rt.VmVariantList(0))
         self._callers.append(caller)
         return caller
 
+    def run(self, connection: Connection, arguments: Any) -> None:
+        caller = self._take(connection)
+        with connection.calling("run the kernel"):
+            without_preempting(caller.context.invoke, caller.launch, arguments, caller.no_results)
+        self.idle[connection].append(caller)
+
+    def enqueue(
+        self,
+        connection: Connection,
+        arguments: Any,
+        timeline: Timeline,
+        after: Iterable[Point],
+        held: object,
+    ) -> Point:
+        caller = self._take(connection)
+        call = caller.context.invoke, caller.enqueue, arguments, caller.no_results
+        point = timeline.submit(connection, call, after, (held, self))
+        self.idle[connection].append(caller)
+        return point
+
+    def _take(self, connection: Connection) -> _Caller:
+        try:
+            return self.idle[connection].pop()
+        except IndexError:
+            return self.new_caller(connection)
+
+
+def _pack(buffers: Iterable[Any], workload: Sequence[int], scalars: Numbers) -> Any:
+    """Raw buffers, because IREE's own invoker copies arrays and so loses the writes."""
+    arguments = rt.VmVariantList(8)
+    for buffer in buffers:
+        arguments.push_ref(buffer)
+    for number in (*workload, *scalars):
+        if isinstance(number, float):
+            arguments.push_float(number)
+        else:
+            arguments.push_int(number)
+    return arguments
+
 
 class Dispatch:
-    """An executable with one workload. It learns whether that is worth waking the workers for."""
+    """An executable with one workload, on the CPU. It learns whether to wake the workers."""
 
     def __init__(
         self, executable: Executable, sizes: Sequence[int], workload: Sequence[int], programs: int
@@ -62,29 +117,30 @@ class Dispatch:
         self._slow_runs = 0
         self._packed: tuple[object, Any] = None, None  # the latest launch, and its argument list
 
-    def run(self, addresses: Sequence[int], scalars: Sequence[int | float]) -> None:
+    def run(self, addresses: Sequence[int], scalars: Numbers) -> None:
         """The caller keeps the arrays alive, and does not change the two lists afterwards."""
         if not self._programs:
             return
         threads = num_threads() if self.is_threaded else 1
         idle = self._executable.idle[threads]
         try:
-            try:
-                caller = idle.pop()
-            except IndexError:
-                caller = self._executable.new_caller(threads)
-            device, context, function, no_results = caller
-            launch, (previous, arguments) = (device, addresses, scalars), self._packed
+            caller = idle.pop()
+        except IndexError:
+            caller = self._executable.new_caller(self._connect(threads if threads > 1 else None))
+        connection, context, function, _, no_results = caller
+        launch, (previous, arguments) = (connection, addresses, scalars), self._packed
+        try:
             if launch != previous or 0 in scalars:  # 0.0 equals -0.0
-                arguments = self._pack(device, addresses, scalars)
+                buffers = map(connection.buffer, addresses, self._sizes)
+                arguments = _pack(buffers, self._workload, scalars)
                 self._packed = launch, arguments
             start = perf_counter()
             if threads == 1:
                 context.invoke(function, arguments, no_results)
             else:
                 without_preempting(context.invoke, function, arguments, no_results)
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise Error(f"IREE's runtime could not run the kernel: {error}") from error
+        except IREE_ERRORS as error:
+            raise DeviceError(f"the CPU could not run the kernel: {reason(error)}") from error
         idle.append(caller)
         if self._programs > 1 and not self.is_threaded:
             # One slow run may be noise, such as a page fault.
@@ -92,16 +148,47 @@ class Dispatch:
             self._slow_runs = self._slow_runs + 1 if seconds > _SHORT_SECONDS else 0
             self.is_threaded = self._slow_runs >= _TRIES or seconds > _LONG_SECONDS
 
-    def _pack(
-        self, device: cpu.Device, addresses: Sequence[int], scalars: Sequence[int | float]
-    ) -> Any:
-        """Raw buffers, because IREE's own invoker copies arrays and so loses the writes."""
-        arguments = rt.VmVariantList(len(addresses) + len(self._workload) + len(scalars))
-        for buffer in map(device.buffer, addresses, self._sizes):
-            arguments.push_ref(buffer)
-        for number in (*self._workload, *scalars):
-            if isinstance(number, float):
-                arguments.push_float(number)
-            else:
-                arguments.push_int(number)
-        return arguments
+    def enqueue(
+        self,
+        addresses: Sequence[int],
+        scalars: Numbers,
+        timeline: Timeline,
+        after: Iterable[Point],
+        held: object,
+    ) -> Point:
+        connection = self._connect(num_threads())
+        arguments = _pack(map(connection.buffer, addresses, self._sizes), self._workload, scalars)
+        return self._executable.enqueue(connection, arguments, timeline, after, held)
+
+    def _connect(self, workers: int | None) -> cpu.CpuConnection:
+        if workers is None:
+            return cpu.calling_thread()
+        return cpu.pool(self._executable.scratch_bytes, workers)
+
+
+class DeviceDispatch:
+    """An executable with one workload, on a device with memory of its own."""
+
+    def __init__(self, executable: Executable, workload: Sequence[int], device: Device) -> None:
+        self._executable, self._workload, self._device = executable, workload, device
+
+    def run(self, arrays: Iterable[Array], scalars: Numbers) -> None:
+        self._executable.run(self._device._connect(), self._pack(arrays, scalars))
+
+    def enqueue(
+        self,
+        arrays: Iterable[Array],
+        scalars: Numbers,
+        timeline: Timeline,
+        after: Iterable[Point],
+        held: object,
+    ) -> Point:
+        connection, arguments = self._device._connect(), self._pack(arrays, scalars)
+        return self._executable.enqueue(connection, arguments, timeline, after, held)
+
+    def _pack(self, arrays: Iterable[Array], scalars: Numbers) -> Any:
+        buffers = []
+        for array in arrays:
+            assert isinstance(array._memory, DeviceMemory)
+            buffers.append(array._memory.buffer(whole_words=True))
+        return _pack(buffers, self._workload, scalars)

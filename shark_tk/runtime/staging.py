@@ -1,18 +1,15 @@
-"""Copies for the arrays that a kernel cannot use where they lie."""
+"""Copies for the host arrays that a kernel cannot use where they lie."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
-
-import numpy as np
+from collections.abc import Iterator, Mapping, Sequence
 
 from shark_tk.errors import BadValueError
 from shark_tk.ir.dtypes import Array
-
-_OVERLAP_EFFORT = 100_000  # deciding overlap exactly is NP-complete
-
+from shark_tk.runtime.layouts import Layout
+from shark_tk.runtime.memory import on_host
 
 # Two arguments' positions, and the range that their addresses differ by when they overlap.
 Neighbours = list[tuple[int, int, int, int]]
@@ -34,33 +31,49 @@ def any_overlap(addresses: Sequence[int], pairs: Neighbours) -> bool:
     return False
 
 
+def check_written(
+    names: Sequence[str], layouts: Mapping[int, Layout], written: Sequence[int]
+) -> None:
+    """`layouts` has, by position, the arguments that lie in one address space."""
+    here = [position for position in written if position in layouts]
+    for position in here:
+        if layouts[position].overlaps_itself():
+            raise BadValueError(
+                f"`{names[position]}` is written, but some of its elements share memory, as in a "
+                "broadcast or expanded array. Pass a copy."
+            )
+    for first, second in itertools.combinations(here, 2):
+        if layouts[first].overlaps(layouts[second]):
+            raise BadValueError(
+                f"`{names[first]}` and `{names[second]}` are both written, but they overlap in "
+                "memory. Pass separate arrays."
+            )
+
+
+def needing_copies(
+    layouts: Mapping[int, Layout], direct: Sequence[int], written: Sequence[int]
+) -> list[int]:
+    """Those that are not direct, and the inputs that a write in place would change."""
+    in_place = [layouts[position] for position in written if position in direct]
+    return [
+        position
+        for position, layout in layouts.items()
+        if position not in direct
+        or (position not in written and any(map(layout.overlaps, in_place)))
+    ]
+
+
 @contextlib.contextmanager
 def staged(
     names: Sequence[str], views: Sequence[Array], written: Sequence[int]
 ) -> Iterator[list[Array]]:
     """Direct arrays, with no input overlapping an output. Writes back on success."""
-    for position in written:
-        if _overlaps_itself(views[position]):
-            raise BadValueError(
-                f"`{names[position]}` is written, but some of its elements share memory, as in a "
-                "broadcast or expanded array. Pass a copy."
-            )
-    for first, second in itertools.combinations(written, 2):
-        if _overlap(views[first], views[second]):
-            raise BadValueError(
-                f"`{names[first]}` and `{names[second]}` are both written, but they overlap in "
-                "memory. Pass separate arrays."
-            )
-    in_place = [views[position] for position in written if _is_direct(views[position])]
-    arrays = []
-    for position, view in enumerate(views):
-        is_clobbered = position not in written and any(
-            np.may_share_memory(view, x) for x in in_place
-        )
-        is_usable = _is_direct(view) and not is_clobbered
-        arrays.append(
-            view if is_usable else np.array(view, view.dtype.newbyteorder("="), order="C")
-        )
+    layouts = dict(enumerate(map(Layout.of, views)))
+    check_written(names, layouts, written)
+    direct = [position for position, view in enumerate(views) if _is_direct(view)]
+    arrays = list(views)
+    for position in needing_copies(layouts, direct, written):
+        arrays[position] = on_host(views[position], copy=True)
     yield arrays
     for position in written:
         if arrays[position] is not views[position]:
@@ -69,20 +82,3 @@ def staged(
 
 def _is_direct(array: Array) -> bool:
     return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-
-
-def _overlap(a: Array, b: Array) -> bool:
-    try:
-        return np.shares_memory(a, b, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def _overlaps_itself(array: Array) -> bool:
-    """If two elements overlap, then so do the first and the rest along some axis."""
-    rest = array
-    while rest.ndim and rest.size:
-        if _overlap(rest[:1], rest[1:]):
-            return True
-        rest = rest[0, ...]
-    return False

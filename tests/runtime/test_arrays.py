@@ -209,7 +209,7 @@ def test_a_contiguous_launch_copies_nothing():
     assert peak_bytes(x, y) < x.nbytes / 100
     assert_array_equal(y, x)
     assert peak_bytes(x.T, y) >= x.nbytes
-    for device in cpu._devices.made.values():
+    for device in cpu._connections.values():
         assert not any(device.hal.allocator.statistics.values())
 
 

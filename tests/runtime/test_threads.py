@@ -149,4 +149,4 @@ def test_scratch_larger_than_a_worker_starts_with(unset):
     for count in 4, 1:
         tk.set_num_threads(count)
         assert_array_equal(doubled(ramp(2, size), 3), 8 * ramp(2, size))
-    assert any(f"--task_worker_local_memory={4 << 20}" in flags for flags in cpu._devices.made)
+    assert any(f"--task_worker_local_memory={4 << 20}" in flags for flags in cpu._connections)

@@ -20,6 +20,7 @@ from shark_tk.ir.core import Role
 from shark_tk.ir.dtypes import DType
 from shark_tk.ir.symbolic import Symbol
 
+FUNCTIONS = "launch", "enqueue", "isolated_benchmark"
 _NARROW_FLOAT_TYPES = {"f16": "f16", "bf16": "bf16", "f8e4m3fn": "f8E4M3FN", "f8e5m2": "f8E5M2"}
 
 
@@ -49,36 +50,69 @@ def split_shape(evaluator: Evaluator, extents: Sequence[Node]) -> tuple[list[int
 
 
 def emit_launch(plan: Plan, callee: Any) -> None:
-    """`launch(buffers..., workload..., scalars...)` runs in place on the caller's memory."""
+    """`launch(buffers..., workload..., scalars...)` runs in place on the caller's memory.
+
+    `enqueue(..., wait, signal)` does the same between two fences, and returns at once.
+    """
+    _emit_in_place("launch", plan, callee, fences=0)
+    _emit_in_place("enqueue", plan, callee, fences=2)
+
+
+def _emit_in_place(name: str, plan: Plan, callee: Any, fences: int) -> None:
     arrays, symbols = len(plan.arrays), len(plan.symbols)
     types = [ir.Type.parse("!hal.buffer")] * arrays + [mlir.index_type()] * symbols
     # The runtime's Python bindings can pass no f64, so one arrives as its bits.
     passed = [dtypes.i64 if var.dtype is dtypes.f64 else var.dtype for var in plan.scalars.values()]
-    with _function("launch", types + list(map(scalar_type, passed)), []) as (function, arguments):
+    types += [*map(scalar_type, passed), *[ir.Type.parse("!hal.fence")] * fences]
+    with _function(name, types, []) as (function, arguments):
         function.attributes["iree.abi.stub"] = ir.UnitAttr.get()
-        workload = arguments[arrays : arrays + symbols]
-        evaluator, tensors = with_workload(plan, workload), []
-        for array, buffer in zip(plan.arrays.values(), arguments, strict=False):
-            # Always dynamic: IREE cannot import a tensor whose type says that it is empty.
-            size = evaluator.value(element_count(array)).as_index()
-            element = mlir.register_type(mlir.storage_dtype(array.dtype))
-            type = ir.RankedTensorType.get([ir.ShapedType.get_dynamic_size()], element)
-            attributes = {
-                "target_encoding": ir.TypeAttr.get(type),
-                "operandSegmentSizes": mlir.segments(1, 1, 0, 0),
-            }
-            imported = mlir.value("hal.tensor.import", [buffer, size], type, **attributes)
-            tensors.append(_Tensor(imported, [size]))
+        workload, fence_values = (
+            arguments[arrays : arrays + symbols],
+            arguments[len(types) - fences :],
+        )
+        evaluator = with_workload(plan, workload)
+        tensors = [
+            _import(evaluator, array, buffer, fence_values[:1])
+            for array, buffer in zip(plan.arrays.values(), arguments, strict=False)
+        ]
         scalars = [
             mlir.value("arith.bitcast", [x], scalar_type(var.dtype))
             if var.dtype is dtypes.f64
             else x
-            for var, x in zip(plan.scalars.values(), arguments[arrays + symbols :], strict=True)
+            for var, x in zip(plan.scalars.values(), arguments[arrays + symbols :], strict=False)
         ]
-        for result in _dispatch(plan, callee, tensors, workload, scalars).values():
-            # Without this, IREE deletes a dispatch whose results are unused.
-            mlir.value("util.optimization_barrier", [result], result.type)
+        results = list(_dispatch(plan, callee, tensors, workload, scalars).values())
+        if not fences:
+            for result in results:  # without this, IREE deletes a dispatch whose results are unused
+                mlir.value("util.optimization_barrier", [result], result.type)
+        elif results:  # a kernel that writes nothing is never queued
+            mlir.create(
+                "hal.tensor.barrier", [*results, fence_values[1]], [x.type for x in results]
+            )
         mlir.create("util.return")
+
+
+def _import(evaluator: Evaluator, array: Array, buffer: Any, wait: list[Any]) -> _Tensor:
+    stored = mlir.storage_dtype(array.dtype)
+    size = evaluator.value(element_count(array)).as_index()
+    if mlir.current_target().kind != "cpu":
+        size = _whole_words(size, max(4 // stored.itemsize, 1))
+    # Always dynamic: IREE cannot import a tensor whose type says that it is empty.
+    type = ir.RankedTensorType.get([ir.ShapedType.get_dynamic_size()], mlir.register_type(stored))
+    attributes = {
+        "target_encoding": ir.TypeAttr.get(type),
+        "operandSegmentSizes": mlir.segments(1, 1, len(wait), 0),
+    }
+    imported = mlir.value("hal.tensor.import", [buffer, size, *wait], type, **attributes)
+    return _Tensor(imported, [size])
+
+
+def _whole_words(size: Any, per_word: int) -> Any:
+    """A GPU binds whole 32-bit words, and at least one. The runtime pads its buffers to match."""
+    steps = ("maxui", 1), ("addi", per_word - 1), ("divui", per_word), ("muli", per_word)
+    for operation, operand in steps:
+        size = mlir.value(f"arith.{operation}", [size, constant(operand).as_index()], size.type)
+    return size
 
 
 def emit_benchmark(plan: Plan, callee: Any) -> None:

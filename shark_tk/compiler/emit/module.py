@@ -48,7 +48,7 @@ class InvalidModuleError(Exception):
 
 def emit_module(plan: Plan, backend: Backend, emit_host: Host) -> str:
     name = identifier(plan.program.name)
-    executable = f"{name}_kernel" if name in ("launch", "isolated_benchmark") else name
+    executable = f"{name}_kernel" if name in host.FUNCTIONS else name
     # The function's name reaches the linker, where it must not be that of `exp` or `memset`.
     function = f"{name}_dispatch"
     with _generic_context(), ir.Location.unknown(), mlir.targeting(backend.target):

@@ -1,0 +1,26 @@
+"""A forked child has none of IREE's threads, and hangs if it uses or frees what knew them."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from typing import Protocol
+
+
+class Holder(Protocol):
+    def abandon(self) -> object:
+        """Called in a forked child: forget all of IREE's objects, and return them."""
+
+
+_holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+register = _holders.add
+
+
+def _leak_all() -> None:
+    inherited = [holder.abandon() for holder in list(_holders)]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leak_all)

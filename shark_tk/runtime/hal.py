@@ -1,0 +1,172 @@
+"""An open device of IREE's: its memory, and copies to and from it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+import iree.runtime as rt
+import numpy as np
+from iree.runtime import _binding
+
+from shark_tk.errors import DeviceError, Error, OutOfMemoryError
+from shark_tk.ir.dtypes import Array
+from shark_tk.runtime import forking
+from shark_tk.runtime.backends.protocol import Backend, DriverDevice
+
+# Whatever outlives the interpreter, such as PyTorch's dispatcher, can still hold a kernel.
+_binding.disable_leak_checker()
+
+IREE_ERRORS = RuntimeError, ValueError, IndexError
+_WORD = 4  # GPUs fill and bind whole words, and bind nothing that is empty
+
+_ON_DEVICE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
+_STAGING = (
+    int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
+    int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED),
+)
+
+
+def padded(size: int) -> int:
+    return max(-(-size // _WORD), 1) * _WORD
+
+
+def list_devices(backend: Backend) -> list[DriverDevice]:
+    """Raises DeviceError if the driver cannot start, as when its library is not installed."""
+    try:
+        driver = _binding.create_hal_driver(backend.driver)
+        listed = [
+            DriverDevice(0, x["device_id"], x["name"], x["path"], _description(driver, x))
+            for x in driver.query_available_devices()
+        ]
+    except IREE_ERRORS as error:
+        raise DeviceError(reason(error)) from None
+    return [x._replace(ordinal=n) for n, x in enumerate(filter(backend.accepts, listed))]
+
+
+def _description(driver: Any, listed: dict[str, Any]) -> str:
+    with contextlib.suppress(*IREE_ERRORS):
+        return str(driver.dump_device_info(listed["device_id"]))
+    return ""
+
+
+def reason(error: BaseException) -> str:
+    """IREE's message, without the place in its source."""
+    first_line = str(error).partition("\n")[0]
+    return first_line.partition("; ")[2].rstrip(": ") or first_line
+
+
+class Connection:
+    def __init__(self, instance: Any, driver: str, id: int | None = None) -> None:
+        self.instance = instance
+        # Not get_driver, whose cache would hand a forked child its parent's dead workers.
+        self._driver = made = _binding.create_hal_driver(driver)
+        self.hal = made.create_default_device() if id is None else made.create_device(id)
+        self.module = rt.create_hal_module(instance, self.hal)
+
+    def calling(self, action: str) -> contextlib.AbstractContextManager[None]:
+        """Surrounds calls into IREE, and turns their failures into our errors."""
+        return _translating(f"the CPU could not {action}")
+
+
+@contextlib.contextmanager
+def _translating(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except (*IREE_ERRORS, MemoryError) as error:
+        words = "RESOURCE_EXHAUSTED", "OUT_OF_MEMORY", "OutOfMemory"
+        if isinstance(error, MemoryError) or any(word in str(error) for word in words):
+            raise OutOfMemoryError(f"{failure}: it is out of memory ({reason(error)})") from None
+        raise DeviceError(f"{failure}: {reason(error)}") from error
+
+
+_Made = TypeVar("_Made", bound=Connection)
+
+
+class Connections(dict[Hashable, _Made]):
+    """Each is opened once in a process, when it is first needed."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._instance: Any = None
+        forking.register(self)
+
+    def open(self, key: Hashable, make: Callable[[Any], _Made]) -> _Made:
+        with self._lock:
+            if key not in self:
+                self._instance = self._instance or rt.VmInstance()
+                self[key] = make(self._instance)
+            return self[key]
+
+    def abandon(self) -> object:
+        held = dict(self), self._instance
+        self.clear()
+        self._lock, self._instance = threading.Lock(), None
+        return held
+
+
+class DeviceConnection(Connection):
+    """To a device with memory of its own. Each copy is complete when it returns."""
+
+    def __init__(self, instance: Any, name: str, backend: Backend, device: DriverDevice) -> None:
+        self._name, self._backend, self._device = name, backend, device
+        with self.calling("start"):
+            super().__init__(instance, backend.driver, device.id)
+
+    @contextlib.contextmanager
+    def calling(self, action: str) -> Iterator[None]:
+        with (
+            _translating(f"{self._name} could not {action}"),
+            self._backend.activated(self._device),
+        ):
+            yield
+
+    def allocate(self, size: int, *, zeroed: bool) -> Any:
+        with self.calling(f"allocate {size} bytes"):
+            buffer = self.hal.allocator.allocate_buffer(*_ON_DEVICE, padded(size))
+            if zeroed:
+                commands = rt.HalCommandBuffer(self.hal)
+                commands.fill(buffer, bytes(_WORD), end=True)
+                self._run(self.hal.queue_execute, commands)
+            return buffer
+
+    def upload(self, content: Array, *, pad: bool = True) -> Any:
+        """A new buffer with these bytes."""
+        with self.calling(f"allocate {content.size} bytes"):
+            if pad and (missing := padded(content.size) - content.size):
+                content = np.concatenate([content, np.zeros(missing, np.uint8)])
+            return self.hal.allocator.allocate_buffer_copy(*_ON_DEVICE, self.hal, content)
+
+    def download(self, buffer: Any, size: int) -> Array:
+        """Through a staging buffer, because IREE's own `to_host` fails on Vulkan."""
+        with self.calling(f"copy {size} bytes to the host"):
+            staging = self.hal.allocator.allocate_buffer(*_STAGING, buffer.byte_length())
+            self._run(self.hal.queue_copy, buffer, staging)
+            return np.frombuffer(staging.map(), np.uint8, size).copy()
+
+    def copy(self, source: Any, target: Any) -> None:
+        with self.calling("copy an array"):
+            self._run(self.hal.queue_copy, source, target)
+
+    def borrow(self, address: int, size: int) -> Any:
+        with self.calling("use another library's array"):
+            return self._backend.import_memory(self.hal, address, size)
+
+    def address_of(self, buffer: Any) -> int:
+        with self.calling("give an array's address"):
+            return self._backend.address_of(self.hal, buffer)
+
+    def _run(self, enqueue: Callable[..., None], *arguments: Any) -> None:
+        done = self.hal.create_semaphore(0)
+        enqueue(*arguments, [], [(done, 1)])
+        done.wait(1)
+
+
+DEVICES: Connections[DeviceConnection] = Connections()

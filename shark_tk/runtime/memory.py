@@ -1,0 +1,150 @@
+"""The memory under a `tk.Array`, and the queued launches that use it."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shark_tk.errors import DeviceError, OutOfMemoryError
+from shark_tk.ir.dtypes import Array
+from shark_tk.runtime import forking, timelines
+from shark_tk.runtime.devices import CPU, Device
+from shark_tk.runtime.layouts import Layout
+from shark_tk.runtime.timelines import Point, Timeline
+
+# Memory with no pointer is still given an address, so that overlap is decided in one way.
+_stand_in_addresses = itertools.count(1 << 62, 1 << 62)
+
+
+class Memory:
+    """Host memory, which `owner` keeps alive. The base of device memory."""
+
+    def __init__(self, owner: object, device: Device = CPU) -> None:
+        self.owner, self.device = owner, device
+        self._write: Point | None = None
+        self._reads: dict[Timeline, int] = {}
+
+    def conflicts(self, *, writing: bool) -> list[Point]:
+        """The queued launches that a use must follow."""
+        write, reads = self._write, list(self._reads.items()) if writing else []
+        return [write, *reads] if write else reads
+
+    def wait(self, *, writing: bool) -> None:
+        for timeline, value in self.conflicts(writing=writing):
+            timeline.wait(value)
+
+    def note_use(self, point: Point, *, writing: bool) -> None:
+        if writing:
+            self._write, self._reads = point, {}
+            return
+        self._reads[point[0]] = point[1]
+        for timeline, value in list(self._reads.items()):
+            if timeline is not point[0] and timeline.has_reached(value):
+                self._reads.pop(timeline, None)
+
+    def read(self, layout: Layout, *, is_writable: bool) -> Array:
+        """The elements as unsigned integers: on the host a view, and otherwise a copy."""
+        self.wait(writing=False)
+        return layout.words(self, is_writable=is_writable)
+
+    def write(self, layout: Layout, words: Array) -> None:
+        self.wait(writing=True)
+        layout.words()[...] = words
+
+
+class DeviceMemory(Memory):
+    def __init__(self, device: Device, buffer: Any, address: int, size: int, owner: object) -> None:
+        super().__init__(owner, device)
+        self.address, self.size = address, size
+        self._buffer = buffer  # padded if it is our own, and None until needed if it is not
+        self._is_inherited = False
+        forking.register(self)
+
+    @staticmethod
+    def allocate(device: Device, size: int, *, zeroed: bool) -> DeviceMemory:
+        return _own(device, size, lambda: device._connect().allocate(size, zeroed=zeroed))
+
+    @staticmethod
+    def upload(device: Device, values: Array) -> DeviceMemory:
+        def copied() -> Any:
+            content = on_host(values, copy=None).reshape(-1).view(np.uint8)
+            return device._connect().upload(content)
+
+        return _own(device, values.nbytes, copied)
+
+    @staticmethod
+    def borrow(device: Device, layout: Layout, owner: object) -> DeviceMemory:
+        start, size = layout.span()
+        if not size:
+            return DeviceMemory.allocate(device, 0, zeroed=False)
+        return DeviceMemory(device, None, start, size, owner)
+
+    def buffer(self, *, whole_words: bool = False) -> Any:
+        """A launch binds `whole_words`, though the kernel touches only the elements."""
+        from shark_tk.runtime.hal import padded
+
+        if self._is_inherited:
+            raise DeviceError(f"an array on {self.device} cannot be used in a forked child")
+        if self._buffer is not None:
+            return self._buffer
+        size = padded(self.size) if whole_words else self.size
+        return self.device._connect().borrow(self.address, size)
+
+    def read(self, layout: Layout, *, is_writable: bool) -> Array:
+        self.wait(writing=False)
+        return self._within(self._download(), layout)
+
+    def write(self, layout: Layout, words: Array) -> None:
+        self.wait(writing=True)
+        if not self.size:
+            return
+        # The gaps of a strided array may be another's elements, so they keep their values.
+        content = np.empty(self.size, np.uint8) if layout.is_contiguous else self._download()
+        self._within(content, layout)[...] = words
+        connection = self.device._connect()
+        connection.copy(connection.upload(content, pad=self._buffer is not None), self.buffer())
+
+    def abandon(self) -> object:
+        held, self._buffer, self._is_inherited = self._buffer, None, True
+        return held
+
+    def _download(self) -> Array:
+        buffer = self.buffer()
+        return self.device._connect().download(buffer, self.size)
+
+    def _within(self, content: Array, layout: Layout) -> Array:
+        moved = layout._replace(address=content.ctypes.data + layout.address - self.address)
+        return moved.words(content)
+
+
+def _own(device: Device, size: int, make_buffer: Callable[[], Any]) -> DeviceMemory:
+    device._require()
+    total = device.total_global_memory
+    if size > (total or 1 << 62):
+        has = f", and it has {total}" if total else ""
+        raise OutOfMemoryError(f"{device} is out of memory: the array needs {size} bytes{has}")
+    try:
+        buffer = make_buffer()
+    except OutOfMemoryError:
+        timelines.release_all()
+        gc.collect()
+        buffer = make_buffer()
+    if device._backend.has_addresses:
+        address = device._connect().address_of(buffer)
+    else:
+        address = next(_stand_in_addresses)
+    return DeviceMemory(device, buffer, address, size, None)
+
+
+def on_host(values: Array, *, copy: bool | None) -> Array:
+    """Contiguous, and in native byte order."""
+    try:
+        return np.array(values, values.dtype.newbyteorder("="), copy=copy, order="C")
+    except MemoryError:
+        raise OutOfMemoryError(
+            f"the host is out of memory: the array needs {values.nbytes} bytes"
+        ) from None

@@ -1,0 +1,92 @@
+"""`tk.Stream`, and the device and stream that are current."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
+
+from shark_tk.errors import BadTypeError, DeviceError
+from shark_tk.runtime import timelines
+
+if TYPE_CHECKING:
+    from shark_tk.runtime.devices import Device
+
+
+class Stream:
+    """A queue of launches, from `Device.create_stream`. They return at once, and run in order.
+
+    `with stream:` makes it current in this thread. Leaving the block neither waits nor closes it.
+    """
+
+    def __init__(self, device: Device) -> None:
+        timelines.release_finished()
+        self._device, self._is_closed = device, False
+        self._latest = timelines.Timeline(device)
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def closed(self) -> bool:
+        return self._is_closed
+
+    def sync(self) -> None:
+        """Wait for every launch so far. If one failed, raise that: the stream then works again."""
+        self._latest.finish()
+
+    def close(self) -> None:
+        """Wait as `sync` does, and refuse any later launch."""
+        self._is_closed = True
+        self.sync()
+
+    def __enter__(self) -> Self:
+        enter(self._device, self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        leave()
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' * self._is_closed}stream on {self._device}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise BadTypeError("a stream cannot be pickled or copied: it belongs to one process")
+
+    def _timeline(self) -> timelines.Timeline:
+        """For a launch."""
+        if self._is_closed:
+            raise DeviceError(f"this stream on {self._device} is closed, and takes no launch")
+        if self._latest.is_spent:
+            self._latest = timelines.Timeline(self._device)
+        return self._latest
+
+
+def checked(stream: object, device: Device | None) -> Stream:
+    if not isinstance(stream, Stream):
+        raise BadTypeError(f"`stream` must come from `Device.create_stream()`, but got {stream!r}")
+    if device not in (None, stream.device):
+        raise DeviceError(f"the stream belongs to {stream.device}, not to {device}")
+    return stream
+
+
+class Placement(NamedTuple):
+    device: Device | None  # None for wherever the arrays are
+    stream: Stream | None
+    outer: Placement | None
+
+
+_NOWHERE = Placement(None, None, None)
+placement: ContextVar[Placement] = ContextVar("shark_tk device and stream", default=_NOWHERE)
+
+
+def enter(device: Device | None, stream: Stream | None) -> None:
+    """What is None is inherited, but a stream never is by another device."""
+    outer = placement.get()
+    if stream is None and device in (None, outer.device):
+        device, stream = outer.device, outer.stream
+    placement.set(Placement(device, stream, outer))
+
+
+def leave() -> None:
+    placement.set(placement.get().outer or _NOWHERE)
