@@ -13,7 +13,7 @@ from shark_tk.ir.core import Role
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.lang.buffer_types import DTypeVar
 from shark_tk.lang.grid import GridType
-from shark_tk.lang.signature import definition_of, read_parameters
+from shark_tk.lang.signature import Parameter, definition_of, read_parameters
 from shark_tk.lang.symbols import Relation
 from shark_tk.lang.tracing import Invocation
 
@@ -30,10 +30,12 @@ class Definition:
         constants: dict[Symbol, int],
         requires: tuple[Relation, ...],
         is_functional: bool,
+        parameters: tuple[Parameter, ...] | None = None,
     ) -> None:
+        """`parameters` is for a function whose annotations cannot be read here."""
         self.function, self.grid, self.constants = function, grid, constants
         self.requires, self.is_functional = requires, is_functional
-        self.parameters = read_parameters(function)
+        self.parameters = read_parameters(function) if parameters is None else parameters
         provided = (Role.TEMPORARY, Role.OUTPUT) if is_functional else (Role.TEMPORARY,)
         self.passed = tuple(x for x in self.parameters if x.role not in provided)
         self.provided = tuple(x for x in self.parameters if x.role in provided)
@@ -42,6 +44,11 @@ class Definition:
         self._traces: dict[Hashable, Trace] = {}
         self._builds: dict[str, Build] = {}
         self.lock = ProcessLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """With no traces. An annotation that is text may name what another process lacks."""
+        given = self.function, self.grid, self.constants, self.requires, self.is_functional
+        return Definition, (*given, self.parameters)
 
     def trace(self, key: Hashable, invocation: Invocation) -> Trace:
         """The caller holds the lock."""

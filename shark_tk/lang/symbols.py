@@ -45,6 +45,9 @@ class Expr(Operators):
     def _sympy_(self) -> sympy.Expr:
         return self._expr
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self._expr,)
+
     def __hash__(self) -> int:
         return hash(self._expr)
 
@@ -132,7 +135,7 @@ class Relation:
     """A comparison made outside a kernel, for `requires=`."""
 
     def __init__(self, comparison: str, left: sympy.Expr, right: sympy.Expr) -> None:
-        self._comparison = comparison
+        self.comparison = comparison
         self.sides = (left, right)
         self._was_tested = False
 
@@ -140,26 +143,29 @@ class Relation:
         """Whether the relation holds by its structure, whatever the symbols' values."""
         left, right = self.sides
         self._was_tested = True
-        if self._comparison in ("eq", "ne"):
-            return bool(getattr(operator, self._comparison)(left, right))
+        if self.comparison in ("eq", "ne"):
+            return bool(getattr(operator, self.comparison)(left, right))
         difference = left - right
-        return bool(difference.is_Number and getattr(operator, self._comparison)(difference, 0))
+        return bool(difference.is_Number and getattr(operator, self.comparison)(difference, 0))
 
-    def holds(self, values: Mapping[Symbol, int]) -> bool:
+    def check_is_whole(self) -> None:
         if self._was_tested:  # `1 <= N <= 8` evaluates to its first half, and the rest is gone
             raise BadValueError(
                 f"the requirement `{self}` was used as a truth value, as in a chained comparison "
                 "or `and`, which drops the rest. List each comparison on its own."
             )
+
+    def holds(self, values: Mapping[Symbol, int]) -> bool:
+        self.check_is_whole()
         try:
             left, right = (symbolic.evaluate(side, values) for side in self.sides)
         except ArithmeticError:
             return False
-        return bool(getattr(operator, self._comparison)(left, right))
+        return bool(getattr(operator, self.comparison)(left, right))
 
     def __repr__(self) -> str:
         left, right = map(symbolic.show, self.sides)
-        return f"{left} {FUNCTIONS[self._comparison].spelling} {right}"
+        return f"{left} {FUNCTIONS[self.comparison].spelling} {right}"
 
 
 class _Symbols:
@@ -169,6 +175,9 @@ class _Symbols:
         if name.startswith("__") or not name.isidentifier():
             raise AttributeError(f"{name!r} cannot name a symbol")
         return Expr(symbolic.symbol(name))
+
+    def __reduce__(self) -> str:
+        return "sym"
 
 
 sym = _Symbols()

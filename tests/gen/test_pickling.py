@@ -1,0 +1,169 @@
+"""Kernels cross to other processes, whichever way they were defined."""
+
+import pickle
+import sys
+import types
+
+import cloudpickle
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+import shark_tk as tk
+import shark_tk.lang as tkl
+from shark_tk.gen import compiling
+from tests import launching
+from tests.launching import B, M, N, T, ramp, run_python, scaled
+
+
+def copied(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        tkl.InputBuffer,
+        tkl.OutputBuffer[M, 2 * N + 1, T],
+        tkl.KernelBuffer[tkl.bf16],
+        tkl.InputBuffer[N // 2, tkl.index] | None,
+        tkl.Grid[tkl.cdiv(M, B), 3],
+        (2 * (N % 3)) % 5,
+        tkl.sym,
+    ],
+    ids=str,
+)
+def test_the_parts_of_a_signature(value):
+    assert bool(copied(value) == value)
+
+
+def test_a_modules_kernel_goes_by_name():
+    assert copied(scaled) is scaled
+    assert b"factor" not in pickle.dumps(scaled)
+    bound = copied(scaled.bind({N: 3}))
+    assert bound._definition is scaled._definition  # and so shares its traces
+    with pytest.raises(ValueError, match="N = 3 from a constant"):
+        bound(ramp(2, 2))
+
+
+def test_a_module_that_cloudpickle_is_told_to_copy():
+    cloudpickle.register_pickle_by_value(launching)
+    try:
+        other = copied(scaled)
+    finally:
+        cloudpickle.unregister_pickle_by_value(launching)
+    assert other._definition is not scaled._definition
+    assert_array_equal(other(ramp(2, 3)), 2 * ramp(2, 3))
+
+
+def make_shift(offset):
+    @tk.gen.kernel(tkl.cdiv(N, B), constants={B: 4}, requires=[N % 2 == 0])
+    def shift(x: tkl.InputBuffer[N, tkl.f32], y: tkl.OutputBuffer[N, tkl.f32], *, k: tkl.f32 = 1):
+        start = tkl.program_id(0) * B
+        y[start : start + B] = k * x[start : start + B] + offset + B
+
+    return shift
+
+
+def test_a_closure_keeps_its_values_bindings_and_checks(mode):
+    kernel = copied(make_shift(10).bind({B: 2}, on="cpu").bind({B: 64}, on="gpu"))
+    assert_array_equal(kernel(ramp(6), k=2), 2 * ramp(6) + 12)
+    assert_array_equal(copied(make_shift(20))(ramp(6)), ramp(6) + 24)
+    with pytest.raises(ValueError, match="`shift` requires `N % 2 == 0`"):
+        kernel(ramp(3))
+
+
+def test_a_kernel_that_arrives_with_every_task_is_traced_once(monkeypatch):
+    kernel, traces, trace = make_shift(7), [], compiling.trace
+    monkeypatch.setattr(compiling, "trace", lambda x: traces.append(x) or trace(x))
+    with tk.gen.TestLaunchContext(run=False):
+        for _ in range(3):
+            copied(kernel)(ramp(2))
+        assert len(traces) == 1
+        before = pickle.dumps(kernel)
+        kernel(ramp(2))
+    assert pickle.dumps(kernel) == before  # Dask names its tasks by these bytes
+
+
+def test_an_autotuned_kernel_tunes_afresh():
+    kernel = tk.autotune({B: [2, 4]}, key=[N], budget=30)(make_shift(10))
+    kernel(ramp(6))
+    other = copied(kernel)
+    assert other.best_config is None
+    assert_array_equal(other(ramp(6)), ramp(6) + 10 + other.best_config[B])
+
+
+def test_a_backward_that_calls_its_own_kernel():
+    @tk.gen.kernel(1)
+    def triple(x: tkl.InputBuffer[N, tkl.f32], y: tkl.OutputBuffer[N, tkl.f32]):
+        y[:] = 3 * x[:]
+
+    triple.register_backward(lambda inputs, outputs, grads: [triple(grads[0])])
+    for kernel in triple, tk.autotune([{}])(triple).bind({B: 1}):
+        x = torch.ones(2, requires_grad=True)
+        copied(kernel)(x).sum().backward()
+        assert x.grad.tolist() == [3, 3]
+
+
+WRITES = """
+    from __future__ import annotations
+
+    import pickle, sys
+    import shark_tk as tk
+    import shark_tk.lang as tkl
+
+    SECRET, LIMIT, N = "not for the cluster", 3, tkl.sym.N
+    é, halve = 1, (lambda n: n // 2
+        if n % 2 == 0 else 3 * n + 1)
+
+    class Rule:
+        @staticmethod
+        def steps(n):
+            count = 0
+            while n != 1:
+                n, count = halve(n), count + 1
+            return count
+
+    if __name__ == "__main__":
+
+        @tk.gen.kernel(N)
+        def hail(x: tkl.InputBuffer[N, tkl.i64], y: tkl.OutputBuffer[N, tkl.i64], bad: tkl.Const):
+            i = tkl.program_id(0)
+            if x[i] > LIMIT:
+                y[i] = Rule.steps(x[i])
+            if bad:
+                x[i] = 0
+
+        open(sys.argv[1], "wb").write(pickle.dumps(hail))
+"""
+
+
+def test_a_scripts_kernel_runs_where_its_source_is_not(tmp_path):
+    run_python(tmp_path, WRITES, path := tmp_path / "kernel.pickle")
+    assert b"not for the cluster" not in path.read_bytes()
+    (tmp_path / "script.py").write_text("another = 'file'\n" * 50)
+    kernel = pickle.loads(path.read_bytes())
+    for arrived in kernel, copied(kernel):  # as when a worker passes it on
+        assert arrived(np.array([3, 6, 27]), False).tolist() == [0, 8, 111]
+    with pytest.raises(tk.Error, match=r'script\.py.*", line 28\n +x\[i\] = 0\n') as caught:
+        kernel(np.array([1]), True)
+    assert str(copied(caught.value)) == str(caught.value)
+
+
+def test_a_module_that_no_other_process_can_import(monkeypatch):
+    module = types.ModuleType("made_by_hand")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    vars(module).update(tk=tk, tkl=tkl)
+    exec("@tk.gen.kernel(1)\ndef seven(y: tkl.OutputBuffer[1, tkl.i32]): y[0] = 7", vars(module))
+    payload = pickle.dumps(module.seven)
+    monkeypatch.delitem(sys.modules, module.__name__)
+    assert pickle.loads(payload)() == 7
+
+
+def test_bytecode_of_another_python_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "version_info", (3, 99, 0))
+        payload = pickle.dumps(make_shift(1))
+    with pytest.raises(tk.Error, match=r"pickled by value in Python 3\.99"):
+        pickle.loads(payload)
