@@ -26,10 +26,10 @@ from shark_tk.ir.symbolic import Symbol
 from shark_tk.ir.verifier import verify
 from shark_tk.targets import Target
 from shark_tk.targets.cpu import CpuTarget
+from shark_tk.targets.gpu import GpuTarget
 
 if TYPE_CHECKING:
-    from shark_tk.compiler.cpu.layout import Layout
-    from shark_tk.compiler.emit.module import Host
+    from shark_tk.compiler.emit.module import Backend, Host
     from shark_tk.compiler.plan.statements import Plan
 
 _GENERATING = ProcessLock()  # the plan's interned nodes are shared by all threads
@@ -70,10 +70,10 @@ class Compilation:
         self.program = specialize(source.program, constants)
         self.target = target
         verify(self.program)
-        check_dispatch_limits(self.program)
+        check_dispatch_limits(self.program, target)
         facts = print_program(self.program), repr(target), _toolchain()
         self.key = hashlib.sha256("\n".join(facts).encode()).hexdigest()
-        self._planned: tuple[Plan, Layout] | None = None
+        self._planned: tuple[Plan, Backend] | None = None
         self._test_ir = ""
         self._dump = Dump(self.program.name, self.key)
         self._dump.write("traced.tile", lambda: source.traced_text)
@@ -106,20 +106,16 @@ class Compilation:
         self._test_ir = self._test_ir or self.emit(emit_benchmark, "isolated_benchmark")
         return self._test_ir
 
-    def _plan(self) -> tuple[Plan, Layout]:
-        from shark_tk.compiler.cpu.layout import choose_layout
-        from shark_tk.compiler.passes.batching import batch_scalar_programs
-        from shark_tk.compiler.plan.holding import Policy
-        from shark_tk.compiler.plan.merging import merge_nests
-        from shark_tk.compiler.plan.planner import make_plan
+    def _plan(self) -> tuple[Plan, Backend]:
         from shark_tk.compiler.plan.printer import print_plan
 
         if self._planned is None:
-            assert isinstance(self.target, CpuTarget)
-            plan = make_plan(batch_scalar_programs(self.program), Policy())
-            merge_nests(plan)
+            if isinstance(self.target, GpuTarget):
+                plan, _ = self._planned = _plan_for_gpu(self.program, self.target)
+            else:
+                assert isinstance(self.target, CpuTarget)
+                plan, _ = self._planned = _plan_for_cpu(self.program, self.target)
             self._dump.write("plan.txt", lambda: print_plan(plan))
-            self._planned = plan, choose_layout(plan, self.target)
         return self._planned
 
     def emit(self, emit_host: Host, stage: str) -> str:
@@ -127,17 +123,38 @@ class Compilation:
             return self._generate(emit_host, stage)
 
     def _generate(self, emit_host: Host, stage: str) -> str:
-        # The later stages are imported where used: a launch from a warm cache needs none of them.
-        from shark_tk.compiler.cpu.program import CpuBackend
         from shark_tk.compiler.emit.module import InvalidModuleError, emit_module
 
-        plan, layout = self._plan()
         try:
-            text = emit_module(plan, CpuBackend(plan, layout), emit_host)
+            text = emit_module(*self._plan(), emit_host)
         except InvalidModuleError as error:
             raise iree_compiler.compiler_fault(self.program.name, str(error), self._dump) from None
         self._dump.write(f"{stage}.mlir", lambda: text)
         return text
+
+
+# The later stages are imported where used: a launch from a warm cache needs none of them.
+def _plan_for_cpu(program: Program, target: CpuTarget) -> tuple[Plan, Backend]:
+    from shark_tk.compiler.cpu.layout import choose_layout
+    from shark_tk.compiler.cpu.program import CpuBackend
+    from shark_tk.compiler.passes.batching import batch_scalar_programs
+    from shark_tk.compiler.plan.holding import Policy
+    from shark_tk.compiler.plan.merging import merge_nests
+    from shark_tk.compiler.plan.planner import make_plan
+
+    plan = make_plan(batch_scalar_programs(program), Policy())
+    merge_nests(plan)
+    return plan, CpuBackend(plan, choose_layout(plan, target))
+
+
+def _plan_for_gpu(program: Program, target: GpuTarget) -> tuple[Plan, Backend]:
+    from shark_tk.compiler.gpu.fitting import fit
+    from shark_tk.compiler.gpu.program import GpuBackend
+    from shark_tk.compiler.gpu.support import check_support
+
+    check_support(program, target)
+    plan, layout = fit(program, target)
+    return plan, GpuBackend(plan, layout)
 
 
 @functools.cache

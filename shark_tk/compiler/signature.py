@@ -6,18 +6,21 @@ from shark_tk import limits
 from shark_tk.errors import LimitError
 from shark_tk.ir import dtypes
 from shark_tk.ir.core import Program
+from shark_tk.targets import Target
+from shark_tk.targets.gpu import GpuTarget
 
 
-def check_dispatch_limits(program: Program) -> None:
+def check_dispatch_limits(program: Program, target: Target) -> None:
     if len(program.buffers) > limits.BUFFERS:
         raise LimitError(
             f"`{program.name}` has {len(program.buffers)} buffers; the limit is {limits.BUFFERS}"
         )
     scalars = [dtypes.carrier(x.dtype) for x in program.scalars if x.binds is None]
     words = 2 * len(program.workload) + sum(dtype.bits // 32 for dtype in scalars)
-    if words > limits.OPERAND_WORDS:
+    limit = target.operand_words if isinstance(target, GpuTarget) else limits.OPERAND_WORDS
+    if words > limit:
         raise LimitError(
             f"the scalar arguments and workload symbols of `{program.name}` take {words} 32-bit "
-            f"words, but the limit is {limits.OPERAND_WORDS}. A symbol or a 64-bit scalar takes "
+            f"words, but the limit is {limit}. A symbol or a 64-bit scalar takes "
             "two. Make some of them constants, or pass them in a buffer."
         )

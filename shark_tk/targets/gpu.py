@@ -22,6 +22,8 @@ _PORTABLE: frozenset[Feature] = frozenset(["i8", "i16", "i64", "f16"])
 _BEYOND_SPIRV: frozenset[Feature] = frozenset(["atomic_i64", "atomic_swap"])
 _COMPUTE = {"f64": "fp64", "f16": "fp16", "i64": "int64", "i16": "int16", "i8": "int8"}
 
+# Before 1.4, one flag cannot choose between vectors. For 1.6, IREE's output fails spirv-val.
+_SPIRV = "spirv:v1.4,cap:Shader"
 # With 32 bits, an offset of 2**32 would pass a bounds check.
 _WIDE_INDICES = "--iree-spirv-index-bits=64"
 
@@ -86,8 +88,7 @@ def vulkan(
 ) -> GpuTarget:
     """For a device with these readings. The defaults suit desktop GPUs of any subgroup size."""
     usable = frozenset(features) - _BEYOND_SPIRV
-    # For SPIR-V 1.6, IREE's output fails spirv-val.
-    extras = "spirv:v1.3,cap:Shader"
+    extras = _SPIRV
     if "atomic_f32_add" in usable:
         extras += ",cap:AtomicFloat32AddEXT,ext:SPV_EXT_shader_atomic_float_add"
     described = _described("", extras, usable, subgroup_size, max_threads, shared_bytes)
@@ -97,8 +98,10 @@ def vulkan(
 
 
 def metal() -> GpuTarget:
-    device = "--iree-hal-target-device=metal", "--iree-metal-compile-to-metallib=false"
-    return GpuTarget("metal", (*device, _WIDE_INDICES, KEEP_F64), 32, 1024, 32 << 10, _PORTABLE)
+    described = _described("apple", _SPIRV, _PORTABLE, 32, 1024, 32 << 10)
+    device = _device_flag("metal", "metal-spirv", "metal-msl-fb", described)
+    flags = device, "--iree-metal-compile-to-metallib=false", _WIDE_INDICES, KEEP_F64
+    return GpuTarget("metal", flags, 32, 1024, 32 << 10, _PORTABLE)
 
 
 def _device_flag(device: str, backend: str, format: str, described: str) -> str:

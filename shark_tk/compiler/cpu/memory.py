@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 from iree.compiler import ir
 
 from shark_tk.compiler.cpu.layout import CACHE_LINE, Layout
-from shark_tk.compiler.emit import arithmetic, conversions, mlir
+from shark_tk.compiler.emit import atomics, conversions, mlir
 from shark_tk.compiler.emit.numbers import Num, constant, from_index
 from shark_tk.compiler.plan.nodes import Array, Memory
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType
-
-_ATOMIC_ADD_INTEGERS = 1  # arith::AtomicRMWKind::addi
 
 
 class Pointer(NamedTuple):
@@ -115,21 +113,9 @@ class Memories:
 
     def update(self, memory: Memory, address: Num, combine: str, value: Num) -> Num:
         """Atomically combine one element with a value, and give what it was."""
-        dtype, type = memory.dtype, _stored_type(memory.dtype)
-        memref, address = self._locate(memory, address)
-        place = [memref, address.as_index()]
-        if combine == "add" and dtype.is_integer:
-            kind = mlir.integer(_ATOMIC_ADD_INTEGERS)
-            return Num(
-                mlir.value("memref.atomic_rmw", [value.value, *place], type, kind=kind), dtype
-            )
-        op = mlir.create("memref.generic_atomic_rmw", place, [type], regions=1)
-        with mlir.block(op.regions[0], [type]) as (current,):
-            wide = dtypes.arithmetic_dtype(dtype)
-            operands = [conversions.cast(x, wide) for x in (_loaded(current, dtype, 0), value)]
-            result = conversions.cast(arithmetic.lower(combine, wide, operands), dtype)
-            mlir.create("memref.atomic_yield", [_stored(result).value])
-        return _loaded(op.result, dtype, 0)
+        is_plain = combine == "add" and memory.dtype.is_integer
+        update = atomics.by_instruction if is_plain else atomics.by_swapping
+        return update(*self._locate(memory, address), combine, value)
 
     def at(self, memory: Memory, address: Num) -> Pointer:
         memref, address = self._locate(memory, address)

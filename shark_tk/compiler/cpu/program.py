@@ -34,6 +34,7 @@ class CpuBackend:
 
     def __init__(self, plan: st.Plan, layout: Layout) -> None:
         self._plan, self._layout, self.target = plan, layout, layout.target
+        self.scratch_bytes = layout.scratch_bytes
         self._programs = functools.reduce(indices.mul, plan.grid)
         self._stretch = indices.ceil_divide(self._programs, _MAX_WORKGROUPS)
         has_loop = any(isinstance(x, st.Loop | st.Contraction) for x in st.flattened(plan.body))

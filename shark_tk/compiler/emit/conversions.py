@@ -46,14 +46,18 @@ def _to_f32_for_rounding(x: Num, dtype: DType) -> Num:
     is_safe = not x.dtype.is_float and (x.dtype.bits <= 16 or dtype is not dtypes.bf16)
     if x.dtype is f32 or is_safe:  # integers too large for f32 overflow the narrow type anyway
         return x.to(f32)
-    if x.dtype.is_integer and x.dtype.bits == 64:  # f64 would round too, so the same goes for it
-        is_exact = abs(x.to(f64)) < 2.0**53
-        x = select(is_exact, x, (x | (x & 0x7FF) + 0x7FF) >> 11 << 11)
-    wide = x.to(f64)
-    nearest = wide.to(f32)
+    if x.dtype.is_integer:
+        # By its size, fold enough low bits into the next that the rest fit, and ten or more stay.
+        size, short = abs(x.to(f32)), x
+        for power, count in ((24, 14), (38, 28), (52, 42)):
+            if power < x.dtype.bits:
+                low = (1 << count) - 1
+                short = select(size < 2.0**power, short, (x | (x & low) + low) >> count << count)
+        return short.to(f32)
+    nearest = x.to(f32)
     back = nearest.to(f64)
-    toward_zero = nearest.bitcast(u32) - (abs(back) > abs(wide)).to(u32)
-    odd: Num = toward_zero | ((back != wide) & (wide == wide)).to(u32)
+    toward_zero = nearest.bitcast(u32) - (abs(back) > abs(x)).to(u32)
+    odd: Num = toward_zero | ((back != x) & (x == x)).to(u32)
     return odd.bitcast(f32)
 
 

@@ -13,6 +13,7 @@ from shark_tk.errors import Location
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType, Number
 from shark_tk.targets import Target
+from shark_tk.targets.gpu import GpuTarget
 
 _target: ContextVar[Target] = ContextVar("shark_tk target")
 
@@ -29,6 +30,11 @@ def targeting(target: Target) -> Iterator[None]:
 def current_target() -> Target:
     """For the few functions that one target has an instruction for."""
     return _target.get()
+
+
+def is_spirv() -> bool:
+    target = _target.get()
+    return isinstance(target, GpuTarget) and target.is_spirv
 
 
 def create(

@@ -29,6 +29,8 @@ _RESOURCES = """#stream.resource_config<{
 
 
 class Backend(Protocol):
+    scratch_bytes: int
+
     @property
     def target(self) -> Target: ...
 

@@ -26,6 +26,13 @@ _PREDICATES = {
     "gt": (2, 4, 8),
     "ge": (3, 5, 9),
 }
+# Unless it is told not to, a Vulkan driver takes `x * 0` for 0 and `x + c - c` for x.
+_UNRELAXED = {
+    "arith.addf": "spirv.FAdd",
+    "arith.subf": "spirv.FSub",
+    "arith.mulf": "spirv.FMul",
+    "math.fma": "spirv.GL.Fma",
+}
 
 
 def _operator(*names: str, is_reflected: bool = False) -> Any:
@@ -128,6 +135,9 @@ class Num:
         at = ir.DenseI64ArrayAttr.get([position])
         return make("vector.extract", [self], self.dtype, 0, static_position=at)
 
+    def each_lane(self) -> list[Num]:
+        return [self.lane(position) for position in range(self.lanes)] or [self]
+
 
 Operand: TypeAlias = Num | Number
 
@@ -150,6 +160,14 @@ def iota(lanes: int, dtype: DType = dtypes.index) -> Num:
     return make("arith.constant", [], dtype, lanes, value=attribute)
 
 
+def from_lanes(scalars: Sequence[Num]) -> Num:
+    """One scalar stays a scalar."""
+    first = scalars[0]
+    return (
+        make("vector.from_elements", scalars, first.dtype, len(scalars)) if scalars[1:] else first
+    )
+
+
 def from_index(value: Any) -> Num:
     return Num(
         mlir.value("arith.index_cast", [value], mlir.register_type(dtypes.index)), dtypes.index
@@ -168,7 +186,10 @@ def unify(*operands: Operand, lanes: int = 0) -> list[Num]:
 def call(name: str, *operands: Operand) -> Num:
     """An MLIR operation whose operands and result have one type."""
     unified = unify(*operands)
-    return make(name, unified, unified[0].dtype, unified[0].lanes)
+    dtype, lanes = unified[0].dtype, unified[0].lanes
+    if name in _UNRELAXED and mlir.current_target().kind == "vulkan":
+        return make(_UNRELAXED[name], unified, dtype, lanes, no_contraction=ir.UnitAttr.get())
+    return make(name, unified, dtype, lanes)
 
 
 def select(condition: Num, chosen: Operand, other: Operand) -> Num:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 
 from iree.compiler import ir
 
-from shark_tk.compiler.emit import control
+from shark_tk.compiler.emit import control, mlir
 from shark_tk.compiler.emit.math import floats
-from shark_tk.compiler.emit.numbers import Num, call, fma, greater, make, select
+from shark_tk.compiler.emit.numbers import Num, call, greater, make, select
 
 
 def mod(a: Num, b: Num) -> Num:
@@ -43,8 +45,8 @@ def _truncated_remainder(a: Num, b: Num) -> Num:
             a.dtype
         )
         digit = call("math.floor", rest / scaled)
-        is_over = floats.bits(fma(-digit, scaled, rest)) < 0  # the quotient was rounded up
-        reduced = fma(select(is_over, 1.0 - digit, -digit), scaled, rest)
+        is_over = floats.bits(floats.cancelling_fma(-digit, scaled, rest)) < 0  # it was rounded up
+        reduced = floats.cancelling_fma(select(is_over, 1.0 - digit, -digit), scaled, rest)
         rest = select(rest >= divisor, reduced, rest)
         return [_any(rest >= divisor), rest]
 
@@ -55,7 +57,7 @@ def _truncated_remainder(a: Num, b: Num) -> Num:
 
 
 def _any(flags: Num) -> Num:
-    if not flags.lanes:
-        return flags
+    if mlir.is_spirv() or not flags.lanes:
+        return functools.reduce(operator.or_, flags.each_lane())
     kind = ir.Attribute.parse("#vector.kind<or>")
     return make("vector.reduction", [flags], flags.dtype, 0, kind=kind)

@@ -15,12 +15,13 @@ from shark_tk.ir.dtypes import f32, f64
 # From here on the functions round to 1.
 _TANH_LIMIT = {f32: 10.0, f64: 20.0}
 _ERF_LIMIT = {f32: 4.0, f64: 6.0}
+_EXPONENT_BITS = 11
 _ERF = coefficients.ERF_F32 | coefficients.ERF_F64
 
 
 def exp(x: Num, low: Num | None = None) -> Num:
     """`low` extends the precision of x. It must be far less than 1."""
-    ln2, ln2_low = floats.split(LN2, x.dtype, 2)
+    ln2, ln2_low = floats.split(LN2, x.dtype, 2, 0 if floats.fuses() else _EXPONENT_BITS)
 
     def rest(x: Num, whole: Num) -> Num:
         difference = fma(whole, -ln2_low, fma(whole, -ln2, x))
@@ -53,7 +54,7 @@ def _exponential(
 def _expm1(x: Num) -> Num:
     """For moderate x. One float serves for ln 2, as both callers flatten out where x is large."""
     whole, biased = floats.nearest_integer(x, float(1 / LN2), BIAS[x.dtype])
-    rest = fma(whole, -float(LN2), x)
+    rest = floats.cancelling_fma(whole, -float(LN2), x)
     small = fma(rest * rest, polynomial(rest, coefficients.EXPM1[x.dtype]), rest)
     scale = floats.power_of_two(biased, x.dtype)
     return fma(small, scale, scale - 1.0)

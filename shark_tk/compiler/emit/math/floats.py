@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from shark_tk.compiler.emit.numbers import Num, Operand, constant, fma, greater, lesser
+from shark_tk.compiler.emit import mlir
+from shark_tk.compiler.emit.numbers import Num, Operand, call, constant, fma, greater, lesser, unify
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType, f32, f64
 
@@ -20,11 +21,15 @@ LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068000
 PI = Fraction("3.141592653589793238462643383279502884197169399375105820974944592")
 
 
-def split(exact: Fraction, dtype: DType, count: int) -> list[float]:
-    """Floats of falling size whose sum is nearest to `exact`."""
-    parts = []
+def split(exact: Fraction, dtype: DType, count: int, spare_bits: int = 0) -> list[float]:
+    """Floats of falling size whose sum is nearest to `exact`.
+
+    The first ends in `spare_bits` zeros, so that its product with a small integer is exact.
+    """
+    parts: list[float] = []
     for _ in range(count):
-        parts.append(float(dtype.numpy.type(float(exact))))
+        pattern = bits_of(float(exact), dtype) & (-1 if parts else -1 << spare_bits)
+        parts.append(float(np.array(pattern, dtypes.SIGNED[dtype.bits].numpy).view(dtype.numpy)))
         exact -= Fraction(parts[-1])
     return parts
 
@@ -67,6 +72,9 @@ def nearest_integer(x: Num, factor: float, offset: int = 0) -> tuple[Any, Num]:
     Adding a number whose last place is 1 does the rounding, if the product is far smaller than it.
     """
     shifter = 1.5 * 2.0 ** MANTISSA_BITS[x.dtype] + offset
+    if mlir.current_target().kind == "metal":  # whose compiler would cancel the two shifters
+        whole = call("math.floor", fma(x, factor, 0.5))
+        return whole, bits(whole + shifter)
     shifted = x + shifter if factor == 1 else fma(x, factor, shifter)
     return shifted - shifter, bits(shifted)
 
@@ -80,7 +88,32 @@ def power_of_two(biased: Num, dtype: DType) -> Num:
 def exact_product(a: Num, b: Operand) -> tuple[Num, Num]:
     """The rounded product and its error. A plain `a * b` might be fused into a later sum."""
     product = fma(a, b, 0.0)
-    return product, fma(a, b, -product)
+    if fuses():
+        return product, fma(a, b, -product)
+    (a_high, a_low), (b_high, b_low) = map(_halves, unify(a, b))
+    error = a_high * b_high - product + a_high * b_low + a_low * b_high
+    return product, error + a_low * b_low
+
+
+def cancelling_fma(a: Num, b: Operand, c: Num) -> Num:
+    """For a sum that is far smaller than the product, and so depends on all of its bits."""
+    if fuses():
+        return fma(a, b, c)
+    product, error = exact_product(a, b)
+    total: Num = c + product + error
+    return total
+
+
+def fuses() -> bool:
+    """Whether `fma` rounds only once. On Vulkan it need not, and on lavapipe it does not."""
+    return mlir.current_target().kind != "vulkan"
+
+
+def _halves(x: Num) -> tuple[Num, Num]:
+    """Two parts, so short that the product of any two such is exact."""
+    dropped = MANTISSA_BITS[x.dtype] // 2 + 1
+    high = (bits(x) + (1 << dropped - 1) & -1 << dropped).bitcast(x.dtype)
+    return high, x - high
 
 
 def exact_sum(larger: Num, smaller: Num) -> tuple[Num, Num]:

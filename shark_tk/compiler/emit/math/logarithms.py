@@ -8,10 +8,12 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
+from shark_tk.compiler.emit import mlir
 from shark_tk.compiler.emit.math import coefficients, exponentials, floats
 from shark_tk.compiler.emit.math.floats import LN2, exact_product, exact_sum, polynomial
 from shark_tk.compiler.emit.numbers import Num, call, fma, select
 from shark_tk.ir.dtypes import f32, f64, i32
+from shark_tk.targets.gpu import GpuTarget
 
 
 def log(x: Num) -> Num:
@@ -34,7 +36,8 @@ def log1p(x: Num) -> Num:
 
 def power(base: Num, exponent: Num) -> Num:
     size = abs(base)
-    if base.dtype is f32:  # the logarithm needs 8 more bits than the result has
+    # The logarithm needs 8 more bits than the result has. On a GPU, f64 is slow or absent.
+    if base.dtype is f32 and not isinstance(mlir.current_target(), GpuTarget):
         result = exponentials.exp2(log2(size.to(f64)) * exponent.to(f64)).to(f32)
     else:
         result = _positive_power(size, exponent)
@@ -74,21 +77,21 @@ def _positive_power(base: Num, exponent: Num) -> Num:
 
 
 def _extended_log(x: Num) -> tuple[Num, Num]:
-    """The logarithm of an f64 to about 64 bits, as a sum of two."""
+    """The logarithm to about 11 more bits than x has, as a sum of two."""
     k, f = _decompose(x)
     divisor, divisor_low = exact_sum(floats.like(f, 2.0), f)
     s = f / divisor
-    s_low = fma(-s, divisor_low, fma(-s, divisor, f)) / divisor
+    s_low = fma(-s, divisor_low, floats.cancelling_fma(-s, divisor, f)) / divisor
 
     square, square_low = exact_product(s, s)
     cube, cube_low = exact_product(square, s)
-    two_thirds, two_thirds_low = floats.split(Fraction(2, 3), f64, 2)
+    two_thirds, two_thirds_low = floats.split(Fraction(2, 3), x.dtype, 2)
     cubic, low = exact_product(cube, two_thirds)
     low = fma(fma(square_low, s, cube_low), two_thirds, fma(cube, two_thirds_low, low))
     low = fma(s_low, polynomial(square, (2.0, 2.0, 2.0)), low)  # the slope is 2 / (1 - s**2)
     low = fma(cube * square, polynomial(square, coefficients.ATANH_TAIL[f64]), low)
 
-    ln2, ln2_low = floats.split(LN2, f64, 2)
+    ln2, ln2_low = floats.split(LN2, x.dtype, 2)
     whole, whole_low = exact_product(k, ln2)
     series, series_low = exact_sum(s + s, cubic)
     high, high_low = exact_sum(whole, series)

@@ -21,7 +21,7 @@ def _sine(x: Num, quarter_turns: int) -> Num:
     whole, quadrant = floats.nearest_integer(x, float(2 / PI), quarter_turns)
     rest = x
     for part in floats.split(PI / 2, x.dtype, 3):
-        rest = fma(whole, -part, rest)
+        rest = floats.cancelling_fma(whole, -part, rest)
     rest = floats.clamp(rest, 1.0)  # for a huge x it is noise, but the result stays in [-1, 1]
     square = rest * rest
     sine = fma(rest * square, polynomial(square, coefficients.SIN[x.dtype]), rest)

@@ -1,0 +1,139 @@
+"""Where each tile that is not in registers lies in shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from shark_tk.compiler.gpu import spreading, tiling
+from shark_tk.compiler.gpu.placement import Placement
+from shark_tk.compiler.gpu.spreading import ACCESS_BYTES
+from shark_tk.compiler.plan import indices, nodes
+from shark_tk.compiler.plan.lifetimes import lifetimes
+from shark_tk.compiler.plan.nodes import Array, Element, Fold, Node, Read, Running, Slot, Var
+from shark_tk.compiler.plan.statements import Contraction, Nest, Plan
+from shark_tk.ir import dtypes
+from shark_tk.ir.dtypes import DType
+
+EXCHANGE_WORDS = 2  # that each thread can pass to other subgroups between two barriers
+_REGISTER_BYTES = 512  # a thread's larger tiles end up in its private memory
+
+
+def arena_dtype(dtype: DType) -> DType:
+    """SPIR-V cannot view memory as another type, so each width has shared memory of its own."""
+    return dtypes.UNSIGNED[8 * dtype.itemsize]
+
+
+class Layout:
+    def __init__(self, plan: Plan, placement: Placement) -> None:
+        self.placement, self.target = placement, placement.target
+        self.exchange_words = EXCHANGE_WORDS * placement.threads * _needs_exchange(placement)
+        self._spans = {
+            x: span for x, span in lifetimes(plan).items() if x not in placement.registers
+        }
+        self._turned = _turned_operands(placement)
+        self._allocate(is_padded=True)
+        if self.shared_bytes > self.target.shared_bytes:
+            self._allocate(is_padded=False)
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.exchange_words + sum(n * x.itemsize for x, n in self.arenas.items())
+
+    @property
+    def private_bytes(self) -> int:
+        """What each thread keeps in memory of its own, beyond its registers."""
+        sizes = map(self.bytes_per_thread, self.placement.registers)
+        return sum(size for size in sizes if size > _REGISTER_BYTES)
+
+    def bytes_per_thread(self, slot: Slot) -> int:
+        placement = self.placement
+        return placement.register_count(slot) * placement.register_run(slot) * slot.dtype.itemsize
+
+    def address(self, element: Element) -> Node:
+        """In elements, from the start of the array or of the shared memory of that width."""
+        memory = element.memory.storage
+        if isinstance(memory, Array):
+            return indices.flatten(element.indices, memory.extents)
+        parts = zip(element.indices, self.strides[memory], strict=True)
+        return indices.weighted_sum([*parts, (self.places[memory].start, 1)])
+
+    def overlap(self, a: Slot, b: Slot) -> bool:
+        first, second = self.places[a], self.places[b]
+        is_one_arena = a.dtype.itemsize == b.dtype.itemsize
+        return is_one_arena and first.start < second.stop and second.start < first.stop
+
+    def _allocate(self, *, is_padded: bool) -> None:
+        """First fit, among the tiles of one width that are live together."""
+        self.strides = {slot: self._strides(slot, is_padded) for slot in self._spans}
+        self.places: dict[Slot, range] = {}
+        self.arenas: dict[DType, int] = {}
+        live: list[Slot] = []
+        for slot, span in self._spans.items():
+            unit, arena = ACCESS_BYTES // slot.dtype.itemsize, arena_dtype(slot.dtype)
+            pairs = zip(self.strides[slot], slot.capacity, strict=True)
+            size = -(-max(1, *map(math.prod, pairs)) // unit) * unit
+            live = [other for other in live if self._spans[other].stop > span.start]
+            taken = [self.places[other] for other in live if arena_dtype(other.dtype) is arena]
+            start = 0
+            for place in sorted(taken, key=lambda place: place.start):
+                if start + size > place.start:
+                    start = max(start, place.stop)
+            self.places[slot] = range(start, start + size)
+            self.arenas[arena] = max(self.arenas.get(arena, 0), start + size)
+            live.append(slot)
+
+    def _strides(self, slot: Slot, is_padded: bool) -> list[int]:
+        order = [dim for dim, size in enumerate(slot.capacity) if size != 1]
+        strides, stride = [0] * len(slot.capacity), 1
+        for count, dim in enumerate(order if slot in self._turned else reversed(order)):
+            # Otherwise a column would lie in a few of the 32 banks.
+            if is_padded and count == 1 and stride * slot.dtype.itemsize % (2 * ACCESS_BYTES) == 0:
+                stride += ACCESS_BYTES // slot.dtype.itemsize
+            strides[dim] = stride
+            stride *= slot.capacity[dim]
+        return strides
+
+
+def _turned_operands(placement: Placement) -> set[Slot]:
+    """A matrix unit reads its operands either way round, so they lie as they are written."""
+    products = [x for x in placement.steps if isinstance(x, Contraction)]
+    free = {s.storage for x in products if tiling.uses_matrix_unit(x) for s in (x.left, x.right)}
+    turned = set()
+    for step, distribution in placement.distributions.items():
+        for place in step.targets():
+            if isinstance(place, Element) and (slot := place.memory.storage) in free:
+                down = {x: s for x, s in distribution.items() if x is place.indices[0]}
+                if isinstance(slot, Slot) and any(s.run > 1 or 0 in s.bits for s in down.values()):
+                    turned.add(slot)
+    return turned
+
+
+def is_broadcast(nest: Nest) -> bool:
+    """Whether a scalar is taken from the first thread.
+
+    Other programs may be writing the array that it comes from. If threads saw different values,
+    they could take different branches, and wait at different barriers for ever.
+    """
+    if nest.axes or not any(isinstance(place, Var) for place in nest.targets()):
+        return False
+    return nest.is_atomic or _reads_written_array(nest.roots())
+
+
+def _reads_written_array(roots: Sequence[Node]) -> bool:
+    memories = (x.element.memory for x in nodes.walk(roots) if isinstance(x, Read))
+    return any(isinstance(memory, Array) and memory.buffer.is_written for memory in memories)
+
+
+def _needs_exchange(placement: Placement) -> bool:
+    if placement.is_scalar:
+        return False
+    lane_bits = placement.target.subgroup_size.bit_length() - 1
+    for step, distribution in placement.distributions.items():
+        if any(isinstance(node, Fold | Running) for node in nodes.walk(step.roots())):
+            return True
+        if isinstance(step, Nest):
+            bits = spreading.bits_of(distribution[axis] for axis in step.reduced)
+            if is_broadcast(step) or any(bit >= lane_bits for bit in bits):
+                return True
+    return False

@@ -1,0 +1,246 @@
+"""Emits loop nests. Each thread takes its steps, and then the threads combine what they found."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shark_tk.compiler.emit import control
+from shark_tk.compiler.emit.numbers import Num, select
+from shark_tk.compiler.gpu import alignment, spreading
+from shark_tk.compiler.gpu.elements import ElementEmitter
+from shark_tk.compiler.gpu.layout import Layout, is_broadcast
+from shark_tk.compiler.gpu.spreading import Distribution
+from shark_tk.compiler.plan import indices, monoids, nodes
+from shark_tk.compiler.plan.nodes import (
+    Array,
+    Axis,
+    Element,
+    Fold,
+    Monoid,
+    Node,
+    Pick,
+    Read,
+    Running,
+    Var,
+)
+from shark_tk.compiler.plan.statements import Nest, Reduction, Write
+
+# Unrolling keeps tiles in registers, and puts several loads in flight at once.
+_MOST_STEPS, _MOST_NODES = 64, 2500
+
+_Body = Callable[[], list[Num]]
+
+
+class _Work(NamedTuple):
+    """What the innermost loop evaluates and writes, and how its axes are spread."""
+
+    roots: Sequence[Node]
+    written: Sequence[Element]
+    distribution: Distribution
+    is_unrolled: bool
+
+
+class LoopEmitter(ElementEmitter):
+    """Every loop combines what its body gives by a monoid. For plain writes that is empty."""
+
+    def __init__(self, layout: Layout, memrefs: Mapping[Array, Any]) -> None:
+        super().__init__(layout, memrefs)
+        self._is_diverged = False  # inside a loop that not all threads leave together
+
+    def nest(self, nest: Nest) -> None:
+        written = [place for place in nest.targets() if isinstance(place, Element)]
+        work = self._work(nest.roots(), written, self.layout.placement.distributions[nest])
+        reductions = [step for step in nest.steps if isinstance(step, Reduction)]
+        monoid = monoids.product([step.monoid for step in reductions])
+
+        def element() -> list[Num]:
+            terms = []
+            for step in nest.steps:
+                if isinstance(step, Write):
+                    self.write(step)
+                else:
+                    terms += self.values(step.values)
+            return terms
+
+        def line() -> list[Num]:
+            results = iter(self._reduce(nest.reduced, work, monoid, element))
+            for step in reductions:
+                self.assign(step.target, [next(results) for _ in step.values][-1])
+            return []
+
+        self._aligned_loops(
+            [x for x in nest.axes if x not in nest.reduced], work, monoids.NOTHING, line
+        )
+        for place in nest.targets() if is_broadcast(nest) else ():
+            if isinstance(place, Var):
+                self.variables[place] = self.workgroup.from_first(self.variables[place])
+
+    def inputs(self, node: Node) -> Sequence[Node]:
+        return () if isinstance(node, Fold | Running) else super().inputs(node)
+
+    def compute(self, node: Node) -> Num:
+        if isinstance(node, Pick):
+            return self.components[node.args[0]][node.position]
+        if not isinstance(node, Fold):
+            return super().compute(node)
+        outer = self.run_axis, self._is_diverged
+        self._is_diverged |= spreading.is_ragged(node)
+        distribution = self._fold_distribution(node)
+        if not self.width_of([node]):
+            self.run_axis = None
+        work = self._work(node.values, (), distribution)
+        results = self._reduce(node.over, work, node.monoid, lambda: self.values(node.values))
+        self.run_axis, self._is_diverged = outer
+        self.components[node] = results
+        return results[0]
+
+    def _fold_distribution(self, fold: Fold) -> Distribution:
+        """The threads that would compute the same fold share it."""
+        taken = spreading.bits_of(self.positions[axis].spread for axis in fold.axes)
+        bits = [bit for bit in self.layout.placement.bits if bit not in taken]
+        if self._is_diverged or not fold.monoid.commutes:
+            return dict.fromkeys(fold.over, spreading.Spread())
+        chosen = spreading.distribute(self.layout.target, bits, fold.over, fold.values)
+        if self.width_of([fold]):  # its lanes are those of the run in hand
+            return {axis: spread._replace(run=1) for axis, spread in chosen.items()}
+        return chosen
+
+    def _work(
+        self, roots: Sequence[Node], written: Sequence[Element], distribution: Distribution
+    ) -> _Work:
+        parts = list(nodes.walk(roots))
+        extents = {axis: nodes.static_value(axis.extent) for axis in distribution}
+        steps = math.prod(distribution[x].steps(n) for x, n in extents.items() if n is not None)
+        has_loops = None in extents.values() or any(isinstance(x, Fold) for x in parts)
+        is_small = steps <= _MOST_STEPS and steps * len(parts) <= _MOST_NODES
+        return _Work(roots, written, distribution, steps <= 1 or (is_small and not has_loops))
+
+    def _reduce(self, axes: Sequence[Axis], work: _Work, monoid: Monoid, body: _Body) -> list[Num]:
+        def term() -> list[Num]:
+            terms = body()
+            for inside in self.inside(axes):
+                pairs = zip(terms, self.values(monoid.identity), strict=True)
+                terms = [select(inside, value, neutral) for value, neutral in pairs]
+            return terms
+
+        totals = self._aligned_loops(axes, work, monoid, term)
+        combine = functools.partial(self.combine, monoid)
+        if totals and any(work.distribution[axis].run > 1 for axis in axes):
+            by_lane = zip(*(total.each_lane() for total in totals), strict=True)
+            totals = functools.reduce(combine, map(list, by_lane))
+        bits = spreading.bits_of(work.distribution[axis] for axis in axes)
+        return self.workgroup.reduce(totals, bits, combine) if totals else []
+
+    def _aligned_loops(
+        self, axes: Sequence[Axis], work: _Work, monoid: Monoid, body: _Body
+    ) -> list[Num]:
+        """Twice, if it is known only at run time whether the runs are aligned."""
+        runs = [axis for axis in axes if work.distribution[axis].run > 1]
+        width = work.distribution[runs[0]].run if runs else self.width_of(self.bound)
+        loops = functools.partial(self._loops, _ordered(axes, work), work, monoid, width, body)
+        needed = self._alignment(runs[0], work) if runs else []
+        if not needed:
+            return loops()
+
+        def aligned() -> list[Num]:
+            with self.assuming(needed):
+                return loops()
+
+        with self.scope():
+            self.hoist(work.roots)
+            condition = self.value(indices.all_of(needed))
+            return control.branch(condition, self.identity(monoid, width), aligned, loops)
+
+    def _alignment(self, axis: Axis, work: _Work) -> list[Node]:
+        reads = (node.element for node in nodes.walk(work.roots) if isinstance(node, Read))
+        run = work.distribution[axis].run
+        found = (alignment.conditions(self.layout, x, axis, run) for x in (*work.written, *reads))
+        return list(dict.fromkeys(x for part in found for x in part or () if x not in self.assumed))
+
+    def _loops(
+        self, axes: Sequence[Axis], work: _Work, monoid: Monoid, width: int, body: _Body
+    ) -> list[Num]:
+        """Combine what the body gives over this thread's steps, lane by lane."""
+        with self.scope():
+            if not axes:
+                return body()
+            axis, spread = axes[0], work.distribution[axes[0]]
+            inner = functools.partial(self._loops, axes[1:], work, monoid, width, body)
+            self.hoist(work.roots)
+            total = self.identity(monoid, width)
+            count = _step_count(axis, spread)
+            scans = [x for x in nodes.walk(work.roots) if isinstance(x, Running) and x.axis is axis]
+            if scans:
+                return self._stream(scans, work, monoid, total, inner)
+
+            def step(number: Num | int) -> list[Num]:
+                with self.at(axis, spread, number):
+                    return inner()
+
+            known = nodes.static_value(count)
+            if known is None or not work.is_unrolled:
+                return self.accumulate((indices.ZERO, count, 1), monoid, total, step)
+            for number in range(known):
+                total = self.combine(monoid, total, step(number))
+            return total
+
+    def _stream(
+        self, scans: Sequence[Running], work: _Work, monoid: Monoid, total: list[Num], body: _Body
+    ) -> list[Num]:
+        """A loop that goes in order, and carries each scan's value so far."""
+        axis, reverse = scans[0].axis, scans[0].reverse
+        spread = work.distribution[axis]
+        steps = _step_count(axis, spread)
+        count, known = self.value(steps), nodes.static_value(steps)
+
+        def trip(number: Num | int, carried: list[Num]) -> list[Num]:
+            states, following = iter(carried[len(total) :]), []
+            with self.at(axis, spread, count - 1 - number if reverse else number):
+                for scan in scans:
+                    state = [next(states) for _ in scan.start]
+                    following += self._advance(scan, state, spread.bits)
+                terms = body()
+            return [*self.combine(monoid, carried[: len(total)], terms), *following]
+
+        carried = [*total, *(value for scan in scans for value in self.values(scan.start))]
+        if known is None or not work.is_unrolled:
+            return control.loop(0, count, 1, carried, trip)[: len(total)]
+        for number in range(known):
+            carried = trip(number, carried)
+        return carried[: len(total)]
+
+    def _advance(self, scan: Running, state: list[Num], bits: Sequence[int]) -> list[Num]:
+        """Give the scan its value at this step, and return the state for the next."""
+        values, combine = self.values(scan.values), functools.partial(self.combine, scan.monoid)
+        for inside in self.inside([scan.axis]):
+            pairs = zip(values, self.values(scan.monoid.identity), strict=True)
+            values = [select(inside, value, neutral) for value, neutral in pairs]
+        prefix, whole = self.workgroup.scan(values, bits, combine, reverse=scan.reverse)
+        self.components[scan] = combine(state, prefix)
+        self.bind(scan, self.components[scan][0])
+        return combine(state, whole)
+
+
+def _step_count(axis: Axis, spread: spreading.Spread) -> Node:
+    known = nodes.static_value(axis.extent)
+    if known is not None:
+        return nodes.const(spread.steps(known))
+    # With a shift, because a GPU has no instruction for a 64-bit division.
+    shift = nodes.const(spread.stride.bit_length() - 1)
+    return indices.add(nodes.apply("shr", axis.dtype, indices.sub(axis.extent, 1), shift), 1)
+
+
+def _ordered(axes: Sequence[Axis], work: _Work) -> list[Axis]:
+    """Outermost the axes that inner folds depend on, so that those hoist. Innermost a scan's."""
+    parts = list(nodes.walk(work.roots))
+    folds = [node for node in parts if isinstance(node, Fold)]
+    streamed = {node.axis for node in parts if isinstance(node, Running)}
+
+    def depth(axis: Axis) -> tuple[bool, int, int]:
+        lowest_bit = min(work.distribution[axis].bits, default=0)
+        return axis in streamed, -sum(axis in fold.axes for fold in folds), -lowest_bit
+
+    return sorted(axes, key=depth)

@@ -1,0 +1,84 @@
+"""The dispatch function: a workgroup for each program of the flattened grid."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shark_tk.compiler.emit import control, mlir
+from shark_tk.compiler.emit.blocks import BlockEmitter
+from shark_tk.compiler.emit.numbers import Num, constant, from_index
+from shark_tk.compiler.gpu import dot
+from shark_tk.compiler.gpu.barriers import Fence, place_barriers
+from shark_tk.compiler.gpu.layout import Layout
+from shark_tk.compiler.gpu.loops import LoopEmitter
+from shark_tk.compiler.plan import indices
+from shark_tk.compiler.plan.grid_order import fastest_first
+from shark_tk.compiler.plan.nodes import Array, Node
+from shark_tk.compiler.plan.statements import Contraction, Nest, Plan
+from shark_tk.ir import dtypes
+
+_MOST_ALONG_AXIS = 65535  # workgroups: all that Vulkan promises, and CUDA's limit on y and z
+
+
+class GpuBackend:
+    scratch_bytes = 0
+
+    def __init__(self, plan: Plan, layout: Layout) -> None:
+        self._plan, self._layout, self.target = plan, layout, layout.target
+        self._programs = functools.reduce(indices.mul, plan.grid)
+        self._fences = place_barriers(plan, layout)
+
+    @property
+    def translation_info(self) -> str:
+        """Without it, IREE would run one thread on CUDA, and give wrong results on Vulkan."""
+        lanes = self.target.subgroup_size
+        return (
+            "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline "
+            f"workgroup_size = [{self._layout.placement.threads}, 1, 1]"
+            f"{f' subgroup_size = {lanes}' if lanes > 1 else ''}>"
+        )
+
+    def workgroups(self) -> Sequence[Node]:
+        placement, count = self._layout.placement, self._programs
+        if placement.is_scalar:
+            count = indices.ceil_divide(count, placement.threads)
+        z = indices.ceil_divide(count, _MOST_ALONG_AXIS**2)
+        y = indices.ceil_divide(count, indices.mul(z, _MOST_ALONG_AXIS))
+        return indices.ceil_divide(count, indices.mul(y, z)), y, z
+
+    def emit(self, variables: dict[Node, Num], memrefs: Mapping[Array, Any]) -> None:
+        emitter = LoopEmitter(self._layout, memrefs)
+        emitter.variables.update(variables)
+        order = fastest_first(self._plan)
+        with emitter.scope():
+            programs = emitter.value(self._programs)
+            sizes = emitter.values(indices.maximum(self._plan.grid[axis], 1) for axis in order)
+        number = constant(0)
+        for axis in (2, 1, 0):
+            number = number * _workgroup("count", axis) + _workgroup("id", axis)
+        if self._layout.placement.is_scalar:
+            number = number * self._layout.placement.threads + emitter.workgroup.thread
+
+        def step(statement: Nest | Contraction) -> None:
+            emitter.workgroup.barrier(self._fences.get(statement, Fence.NONE))
+            if isinstance(statement, Nest):
+                emitter.nest(statement)
+            else:
+                dot.emit_product(emitter, statement)
+
+        def program() -> None:
+            rest = number.bitcast(dtypes.u64)
+            for axis, size in zip(order, sizes, strict=True):
+                position = rest if axis == order[-1] else rest % size
+                emitter.variables[self._plan.program_ids[axis]] = position.bitcast(dtypes.index)
+                rest = rest / size
+            BlockEmitter(emitter, step).block(self._plan.body)
+
+        control.when(number < programs, program)
+
+
+def _workgroup(fact: str, axis: int) -> Num:
+    name, dimension = f"stream.dispatch.workgroup.{fact}", mlir.integer(axis, mlir.index_type())
+    return from_index(mlir.value(name, [], mlir.index_type(), dimension=dimension))

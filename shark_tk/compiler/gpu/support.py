@@ -1,0 +1,57 @@
+"""Refuses what a target cannot do, on the user's line. Some of it would crash IREE."""
+
+from __future__ import annotations
+
+from shark_tk.errors import BadTypeError, Location
+from shark_tk.ir import dtypes
+from shark_tk.ir.core import Program
+from shark_tk.ir.dtypes import DType
+from shark_tk.ir.memory_ops import Atomic
+from shark_tk.targets.gpu import Feature, GpuTarget
+
+_ATOMIC_NAMES = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}
+
+
+def check_support(program: Program, target: GpuTarget) -> None:
+    if "i64" not in target.features:
+        raise BadTypeError(f"this {target.name} device has no 64-bit integers, which indices need")
+    for op in program.body.walk():
+        for value in (*op.results, *op.operands):
+            _check_dtype(value.dtype, target, "", op.location)
+        if isinstance(op.kind, Atomic):
+            _check_atomic(op.kind, target, op.location)
+    for parameter in (*program.buffers, *program.scalars):
+        _check_dtype(parameter.dtype, target, f", the dtype of `{parameter.name}`", None)
+
+
+def _check_dtype(dtype: DType, target: GpuTarget, detail: str, location: Location | None) -> None:
+    if not target.features.issuperset(_needs(dtype)):
+        usable = "f32" if dtype.is_float else "i32"
+        raise BadTypeError(
+            f"the target {target.name} cannot compute with {dtype}{detail}. Use {usable}.", location
+        )
+
+
+def _needs(dtype: DType) -> list[Feature]:
+    """A narrow float is kept as an integer. All but bf16 are converted through f16."""
+    if dtype is dtypes.f64:
+        return ["f64"]
+    if dtypes.is_narrow_float(dtype) and dtype is not dtypes.bf16:
+        return ["i16", "f16", "i8"] if dtype.bits == 8 else ["i16", "f16"]
+    return ["i16"] if dtype.bits == 16 else ["i8"] if dtype.bits in (4, 8) else []
+
+
+def _check_atomic(kind: Atomic, target: GpuTarget, location: Location | None) -> None:
+    def is_possible(dtype: DType) -> bool:
+        if dtype.bits != 32:
+            return ("atomic_i64" if dtype.bits == 64 else "atomic_swap") in target.features
+        return not dtype.is_float or kind.combine != "add" or "atomic_f32_add" in target.features
+
+    if not is_possible(kind.buffer.dtype):
+        usable = [x.name for x in (dtypes.i32, dtypes.u32, dtypes.f32) if is_possible(x)]
+        raise BadTypeError(
+            f"the target {target.name} has no tkl.{_ATOMIC_NAMES[kind.combine]} on "
+            f"{kind.buffer.dtype}, the dtype of `{kind.buffer.name}`. It has one on "
+            f"{', '.join(usable[:-1])} and {usable[-1]}.",
+            location,
+        )
