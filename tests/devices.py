@@ -16,7 +16,3 @@ def vulkan_device():
             pytest.fail(message)
         pytest.skip(message)
     return device
-
-
-def device_of_kind(kind):
-    return vulkan_device() if kind == "vulkan" else tk.Device(kind)

@@ -4,8 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
+from importlib import metadata
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.launching import ROOT
 
@@ -18,9 +23,10 @@ def run(*command, cwd, **environment):
     return done.stdout
 
 
-def built_wheel(folder):
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", folder, ROOT, cwd=folder)
-    (wheel,) = folder.glob("*.whl")
+def built_wheel(folder, project=ROOT):
+    wheels = folder / "wheels" / project.name
+    run(sys.executable, "-m", "build", "-w", "--no-isolation", "-o", wheels, project, cwd=folder)
+    (wheel,) = wheels.glob("*.whl")
     return wheel
 
 
@@ -54,3 +60,39 @@ def test_the_softmax_example_runs_from_an_installation(source, tmp_path):
     )
     assert printed.splitlines() == ["softmax matches NumPy", str(site / "shark_tk/__init__.py")]
     assert (site / "shark_tk/py.typed").exists()
+
+
+def dependencies(name, found):
+    """The installed distributions that `name` needs at run time, and those that they need."""
+    for requirement in map(Requirement, metadata.requires(name) or []):
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            distribution = metadata.distribution(requirement.name)
+            if distribution.name not in found:
+                found[distribution.name] = distribution
+                dependencies(requirement.name, found)
+    return found
+
+
+def clean_environment(folder):
+    """Its Python. It has links to shark_tk's dependencies, and no other package."""
+    venv.create(folder, symlinks=True)
+    site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    for distribution in dependencies("shark_tk", {}).values():
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (site / top).exists():  # IREE's two share a folder
+                (site / top).symlink_to(distribution.locate_file(top))
+    return folder / "bin/python"
+
+
+def test_a_kernel_runs_on_the_device_of_an_installed_plugin(tmp_path):
+    python = clean_environment(tmp_path / "environment")
+    wheels = built_wheel(tmp_path), built_wheel(tmp_path, ROOT / "examples/plugin")
+    pip = sys.executable, "-m", "pip", "--disable-pip-version-check", "--python", python
+    isolated = {"cwd": tmp_path, "PYTHONPATH": "", "SHARK_TK_CACHE_DIR": str(tmp_path / "cache")}
+    run(*pip, "install", "--no-index", "--no-compile", "--no-cache-dir", *wheels, **isolated)
+    shutil.copy(ROOT / "examples/plugin/demo.py", tmp_path)
+    assert run(python, "demo.py", **isolated) == "toy:0, of DLPack type 12, matches NumPy\n"
+    where = "import importlib.util as u, shark_tk; print(shark_tk.__file__, u.find_spec('torch'))"
+    package, torch = run(python, "-c", where, **isolated).split()
+    assert (Path(package).is_relative_to(tmp_path), torch) == (True, "None")
+    assert "Toy on local-sync" in run(python.with_name("shark-tk"), "devices", **isolated)

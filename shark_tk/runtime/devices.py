@@ -94,6 +94,7 @@ class Device:
     def sync(self, stream: streams.Stream | None = None) -> None:
         """Wait for one of this device's streams, or for all. Raises if their work failed."""
         if stream is None:
+            self._require()
             timelines.finish_all(self)
         else:
             streams.checked(stream, self).sync()
