@@ -1,14 +1,17 @@
 """A library of kernels, written in the language with its public API only.
 
 Each takes NumPy arrays or PyTorch tensors of f32, f16 or bf16, computes in f32, and returns an
-array of the first argument's library. With `out=` it writes there instead of allocating.
+array of the first argument's library. With `out=` it writes there instead of allocating. On
+tensors each has a gradient, and works under `torch.compile`.
 """
 
 from shark_tk.kernels.attending import attention
 from shark_tk.kernels.elementwise import add, swiglu
 from shark_tk.kernels.grids import stencil, transpose
+from shark_tk.kernels.norms import add_rmsnorm, layernorm
 from shark_tk.kernels.products import matmul
-from shark_tk.kernels.rows import add_rmsnorm, cross_entropy, layernorm, softmax, sum
+from shark_tk.kernels.rows import cross_entropy, softmax
+from shark_tk.kernels.sums import sum
 
 __all__ = [
     "add",

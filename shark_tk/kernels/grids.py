@@ -33,7 +33,17 @@ def _stencil(
     out[i, :] = centre * row(0, 0) + neighbour * around
 
 
-@operation(tkl.cdiv(M, B), tkl.cdiv(N, B), constants={B: 64})
+@_stencil.backward()
+def _stencil_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
+    return stencil(*grads, *inputs[1:])  # it is symmetric
+
+
+@operation(tkl.cdiv(M, B), tkl.cdiv(N, B), cpu={B: 64}, gpu={B: 32})
 def _transpose(x: tkl.InputBuffer[M, N, T], out: tkl.OutputBuffer[N, M, T]) -> None:
     m, n = tkl.program_id(0) * B, tkl.program_id(1) * B
     tkl.store(out, (n, m), tkl.load(x, (m, n), (B, B)).T)
+
+
+@_transpose.backward()
+def _transpose_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
+    return transpose(*grads)

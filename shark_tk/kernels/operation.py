@@ -1,10 +1,16 @@
-"""What the library's functions share: `out=`, and arrays with any number of leading dims."""
+"""What the library's functions share: `out=`, and arrays with any number of leading dims.
+
+`torch.compile` traces those functions, on sizes that may be symbolic. So they build no kernel, and
+compare sizes only to refuse them or through `surely`.
+"""
 
 from __future__ import annotations
 
+import copy
 import inspect
 import math
 import operator
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +19,8 @@ import shark_tk.lang as tkl
 
 T = tkl.DTypeVar("T")
 Shape = tuple[int, ...]
+Constants = Mapping[Any, int]
+Formula = Callable[[Any, Any, Any], Any]
 
 
 class ShapeError(tk.Error, ValueError):
@@ -26,14 +34,20 @@ class DTypeError(tk.Error, TypeError):
 class Operation:
     """A kernel whose last parameters are its outputs, in both of its forms."""
 
-    def __init__(
-        self, body: Callable[..., None], grid: Sequence[Any], constants: Mapping[Any, int]
-    ) -> None:
-        # Bound, so that a caller's launch context cannot change a block size of the same name.
-        self._allocating = tk.gen.kernel(*grid)(body).bind(constants)
-        self._in_place = tk.gen.thread(*grid)(body).bind(constants)
-        forms = self._in_place, self._allocating
+    def __init__(self, body: Callable[..., None], grid: Sequence[Any]) -> None:
+        self.allocating = tk.gen.kernel(*grid)(body)
+        self._in_place = tk.gen.thread(*grid)(body)
+        forms = self._in_place, self.allocating
         self._outputs = operator.sub(*(len(inspect.signature(x).parameters) for x in forms))
+
+    def sized(self, cpu: Constants, gpu: Constants) -> Operation:
+        result = copy.copy(self)
+        result.allocating = sized(self.allocating, cpu, gpu)
+        result._in_place = sized(self._in_place, cpu, gpu)
+        return result
+
+    def backward(self, *, keep_outputs: bool = False) -> Callable[[Formula], Formula]:
+        return lambda formula: self.allocating.register_backward(formula, keep_outputs=keep_outputs)
 
     def __call__(self, *args: Any, out: Any, shape: Shape, flat: Shape) -> Any:
         """The caller sees each output in `shape`, and the kernel in `flat`."""
@@ -41,7 +55,7 @@ class Operation:
         if out is not None:
             if len(outputs) != self._outputs:
                 raise ShapeError(f"`out` must be {self._outputs} arrays, but got {len(outputs)}")
-            if shape == flat:
+            if len(shape) == len(flat) and shape == flat:
                 self._in_place(*args, *outputs)
                 return out
             for output in outputs:
@@ -49,7 +63,7 @@ class Operation:
             if all(map(_is_contiguous, outputs)):
                 self._in_place(*args, *(reshaped(output, flat) for output in outputs))
                 return out
-        result = self._allocating(*args)
+        result = self.allocating(*args)
         results = [reshaped(x, shape) for x in (result if isinstance(result, tuple) else [result])]
         if out is None:
             return tuple(results) if len(results) > 1 else results[0]
@@ -62,9 +76,34 @@ class Operation:
 
 
 def operation(
-    *grid: Any, constants: Mapping[Any, int] | None = None
+    *grid: Any, cpu: Constants | None = None, gpu: Constants | None = None
 ) -> Callable[[Callable[..., None]], Operation]:
-    return lambda body: Operation(body, grid, constants or {})
+    def decorate(body: Callable[..., None]) -> Operation:
+        return Operation(body, grid).sized(cpu, gpu or {}) if cpu else Operation(body, grid)
+
+    return decorate
+
+
+def helper(*grid: Any, cpu: Constants, gpu: Constants) -> Callable[[Callable[..., None]], Any]:
+    """A kernel whose outputs only the library sees."""
+    return lambda body: sized(tk.gen.kernel(*grid)(body), cpu, gpu)
+
+
+def sized(kernel: Any, cpu: Constants, gpu: Constants) -> Any:
+    """Bound, so that a caller's launch context cannot change a block size of the same name."""
+    return kernel.bind(cpu).bind(gpu, on="gpu")
+
+
+def surely(condition: Any) -> bool:
+    """Whether a comparison of sizes holds, for all that PyTorch's graph will be run on."""
+    if "torch" in sys.modules:
+        import torch
+
+        if type(condition) is not bool or torch.compiler.is_dynamo_compiling():
+            from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+            return statically_known_true(condition)
+    return bool(condition)
 
 
 def shape_of(name: str, array: Any, least_rank: int = 0) -> Shape:
@@ -87,7 +126,12 @@ def merged(shape: Shape, kept: int) -> Shape:
 
 
 def reshaped(array: Any, shape: Shape) -> Any:
-    return array if array.shape == shape else array.reshape(shape)
+    is_same = len(array.shape) == len(shape) and array.shape == shape
+    return array if is_same else array.reshape(shape)
+
+
+def needs_gradient(tensor: Any) -> bool:
+    return tensor is not None and tensor.requires_grad
 
 
 def wide(tile: Any) -> Any:

@@ -1,23 +1,36 @@
 """Matrix products."""
 
-import functools
 import math
 from typing import Any
 
 import shark_tk.lang as tkl
+from shark_tk.kernels.elementwise import gelu_backward
 from shark_tk.kernels.operation import (
     Operation,
     ShapeError,
     T,
     merged,
+    needs_gradient,
     reshaped,
     shape_of,
+    surely,
     wide,
 )
+from shark_tk.kernels.sums import column_sums
 
 G, M, N, K = tkl.sym.G, tkl.sym.M, tkl.sym.N, tkl.sym.K
 BM, BN, BK = tkl.sym.BM, tkl.sym.BN, tkl.sym.BK
 W = tkl.DTypeVar("W")
+
+# (BM, BN, BK) on a CPU and on a GPU. One row is bound by reading `b`, so a CPU reads long stretches
+# of its rows. Large blocks fetch each element less often, but there must be enough to share out.
+_BLOCKS = {
+    "row by rows": ((1, 32, 8), (1, 8, 8)),
+    "short row": ((1, 256, 8), (1, 64, 64)),
+    "long row": ((1, 1024, 8), (1, 256, 16)),
+    "small": ((64, 128, 128), (64, 64, 32)),
+    "large": ((256, 256, 128), (128, 128, 16)),
+}
 
 
 def matmul(
@@ -41,49 +54,93 @@ def matmul(
         raise ShapeError(f"`a` is {left} and `b` is {right}, but their leading dims must match")
     flat = merged(left, 2) if len(right) > 2 else (1, *merged(left, 1))
     columns = right[-2 if transpose_b else -1]
-    kernel = _kernel(bool(transpose_b), _blocks(flat[0], flat[1], columns, bool(transpose_b)))
+    kernel = _chosen("b" if transpose_b else None, flat[0], flat[1], columns)
     inputs = reshaped(a, flat), reshaped(b, merged(right, 2)), bias, scales, bool(gelu)
     return kernel(*inputs, out=out, shape=(*left[:-1], columns), flat=(*flat[:2], columns))
 
 
-def _blocks(batch: int, rows: int, columns: int, is_transposed: bool) -> tuple[int, int, int]:
-    if rows == 1:  # bound by reading `b`, so read long stretches of its rows
-        return 1, 32 if is_transposed else 256 if columns < 2048 else 1024, 8
-    # Large blocks pack each element less often, but there must be enough of them to share out.
-    is_large = min(rows, columns) > 128 and batch * rows * columns >= 512 * 512
-    return (256, 256, 128) if is_large else (64, 128, 128)
+def _chosen(transposed: str | None, batch: int, rows: int, columns: int) -> Operation:
+    if transposed == "b" and surely(rows == 1):
+        size = "row by rows"
+    elif transposed is None and surely(rows == 1):
+        size = "short row" if surely(columns < 2048) else "long row"
+    elif surely(rows <= 128) or surely(columns <= 128) or surely(batch * rows * columns < 512**2):
+        size = "small"
+    else:
+        size = "large"
+    return _KERNELS[transposed][size]
 
 
-@functools.cache
-def _kernel(is_transposed: bool, blocks: tuple[int, int, int]) -> Operation:
+def _kernels(transposed: str | None, *sizes: str) -> dict[str, Operation]:
+    """`transposed` names the operand that is stored with its last two dims swapped."""
+    swaps_a, swaps_b = transposed == "a", transposed == "b"
+
     def matmul(
-        a: tkl.InputBuffer[G, M, K, T],
-        b: tkl.InputBuffer[G, N, K, W] if is_transposed else tkl.InputBuffer[G, K, N, W],
+        a: tkl.InputBuffer[G, K, M, T] if swaps_a else tkl.InputBuffer[G, M, K, T],
+        b: tkl.InputBuffer[G, N, K, W] if swaps_b else tkl.InputBuffer[G, K, N, W],
         bias: tkl.InputBuffer[N, T] | None,
         scales: tkl.InputBuffer[N, tkl.f32] | None,
         gelu: tkl.Const,
         out: tkl.OutputBuffer[G, M, N, T],
     ) -> None:
         m, n, g = tkl.program_id(0) * BM, tkl.program_id(1) * BN, tkl.program_id(2)
+        rows, columns = tkl.s_[m : m + BM], tkl.s_[n : n + BN]
         total: Any = 0.0
-        if is_transposed and BM == 1:
-            total = tkl.sum(wide(a[g, m, :]) * b[g, n : n + BN, :], axis=1)[None, :]
+        if swaps_b and BM == 1:
+            total = tkl.sum(wide(a[g, m, :]) * b[g, columns, :], axis=1)[None, :]
         else:
             for k in range(0, K, BK):
-                right = (
-                    b[g, n : n + BN, k : k + BK].T
-                    if is_transposed
-                    else b[g, k : k + BK, n : n + BN]
-                )
-                left = wide(a[g, m : m + BM, k : k + BK])
+                inner = tkl.s_[k : k + BK]
+                right = b[g, columns, inner].T if swaps_b else b[g, inner, columns]
+                left = wide(a[g, inner, rows].T if swaps_a else a[g, rows, inner])
                 total = tkl.dot(left, tkl.to_dtype(right, left.dtype), total)
         if scales is not None:
-            total = total * scales[n : n + BN]
+            total = total * scales[columns]
         if bias is not None:
-            total = total + bias[n : n + BN]
+            total = total + bias[columns]
         if gelu:
             total = 0.5 * total * (1 + tkl.erf(total * math.sqrt(0.5)))
         tkl.store(out, (g, m, n), total)
 
-    grid = tkl.cdiv(M, BM), tkl.cdiv(N, BN), G
-    return Operation(matmul, grid, dict(zip((BM, BN, BK), blocks, strict=True)))
+    kernel = Operation(matmul, (tkl.cdiv(M, BM), tkl.cdiv(N, BN), G))
+    kernel.backward()(lambda inputs, outputs, grads: _gradients(transposed, *inputs, *grads))
+    return {
+        size: kernel.sized(*(dict(zip((BM, BN, BK), x, strict=True)) for x in _BLOCKS[size]))
+        for size in ("small", "large", *sizes)
+    }
+
+
+def _product(transposed: str | None, a: Any, b: Any, bias: Any = None, scales: Any = None) -> Any:
+    rows, columns = a.shape[2 if transposed == "a" else 1], b.shape[1 if transposed == "b" else 2]
+    return _chosen(transposed, a.shape[0], rows, columns).allocating(a, b, bias, scales, False)
+
+
+def _gradients(
+    transposed: str | None, a: Any, b: Any, bias: Any, scales: Any, gelu: bool, grad: Any
+) -> tuple[Any, ...]:
+    """Each is a product again. What the forward fused away is computed a second time."""
+    da = db = dbias = dscales = None
+    grad = grad.contiguous()
+    if gelu:
+        before = _product(transposed, a, b, bias, scales)
+        grad = gelu_backward(before.flatten()[None], grad.flatten()[None]).view_as(grad)
+    if needs_gradient(bias):
+        dbias = column_sums(grad.flatten(0, 1))
+    if needs_gradient(scales):
+        dscales = column_sums(grad.flatten(0, 1), _product(transposed, a, b).flatten(0, 1))
+    if scales is not None:
+        grad = (grad * scales).to(grad.dtype)
+    if needs_gradient(a):
+        pair = (b.to(a.dtype), grad) if transposed == "a" else (grad, b)
+        da = _product(None if transposed == "b" else "b", *pair)
+    if needs_gradient(b):
+        pair = (grad, a) if transposed == "b" else (a, grad)
+        db = _product(None if transposed == "a" else "a", *pair)
+    return da, db, dbias, dscales, None
+
+
+_KERNELS = {
+    None: _kernels(None, "short row", "long row"),
+    "a": _kernels("a"),
+    "b": _kernels("b", "row by rows"),
+}

@@ -1,4 +1,4 @@
-"""Kernels that reduce along the last dim."""
+"""Softmax and cross-entropy along the last dim, with a program for each row."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.kernels.operation import T, merged, operation, require_shape, reshaped, shape_of, wide
 
-M, K, B = tkl.sym.M, tkl.sym.K, tkl.sym.B
+M, K = tkl.sym.M, tkl.sym.K
 Label = tkl.DTypeVar("Label")
 
 
@@ -15,26 +15,6 @@ def softmax(x: Any, *, out: Any = None) -> Any:
     shape = shape_of("x", x, 1)
     flat = merged(shape, 1)
     return _softmax(reshaped(x, flat), out=out, shape=shape, flat=flat)
-
-
-def layernorm(
-    x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None
-) -> Any:
-    """Normalise the last dim to mean 0 and variance 1, then scale and shift it."""
-    shape = shape_of("x", x, 1)
-    flat = merged(shape, 1)
-    return _layernorm(reshaped(x, flat), weight, bias, eps, out=out, shape=shape, flat=flat)
-
-
-def add_rmsnorm(
-    x: Any, residual: Any, weight: Any, eps: float = 1e-6, *, out: tuple[Any, Any] | None = None
-) -> Any:
-    """The RMSNorm of `x + residual` along the last dim, and that sum for the next layer."""
-    shape = shape_of("x", x, 1)
-    require_shape("residual", residual, shape)
-    flat = merged(shape, 1)
-    inputs = reshaped(x, flat), reshaped(residual, flat), weight, eps
-    return _add_rmsnorm(*inputs, out=out, shape=shape, flat=flat)
 
 
 def cross_entropy(logits: Any, labels: Any, *, out: Any = None) -> Any:
@@ -46,50 +26,29 @@ def cross_entropy(logits: Any, labels: Any, *, out: Any = None) -> Any:
     return _cross_entropy(*inputs, out=out, shape=shape[:-1], flat=flat[:1])
 
 
-def sum(x: Any, *, out: Any = None) -> Any:
-    """The sum of all elements, as an f32 array of rank 0. It is the same on every run."""
-    parts = _sum_blocks(reshaped(x, merged(shape_of("x", x), 0)))
-    return _sum_parts(parts, out=out, shape=(), flat=())
+def _probabilities(row: Any) -> Any:
+    e = tkl.exp(row - tkl.max(row))
+    return e * (1 / tkl.sum(e))
 
 
 @operation(M)
 def _softmax(x: tkl.InputBuffer[M, K, T], out: tkl.OutputBuffer[M, K, T]) -> None:
     i = tkl.program_id(0)
-    row = wide(x[i, :])
-    e = tkl.exp(row - tkl.max(row))
-    out[i, :] = e * (1 / tkl.sum(e))
+    out[i, :] = _probabilities(wide(x[i, :]))
 
 
-@operation(M)
-def _layernorm(
-    x: tkl.InputBuffer[M, K, T],
-    weight: tkl.InputBuffer[K, T] | None,
-    bias: tkl.InputBuffer[K, T] | None,
-    eps: tkl.f32,
-    out: tkl.OutputBuffer[M, K, T],
+@tk.gen.kernel(M)
+def _softmax_backward(
+    y: tkl.InputBuffer[M, K, T], dy: tkl.InputBuffer[M, K, T], dx: tkl.OutputBuffer[M, K, T]
 ) -> None:
     i = tkl.program_id(0)
-    row = wide(x[i, :])
-    centred = row - tkl.mean(row)
-    y = centred * tkl.rsqrt(tkl.mean(centred * centred) + eps)
-    if weight is not None:
-        y = y * weight[:]
-    out[i, :] = y if bias is None else y + bias[:]
+    row, grad = wide(y[i, :]), wide(dy[i, :])
+    dx[i, :] = row * (grad - tkl.sum(row * grad))
 
 
-@operation(M)
-def _add_rmsnorm(
-    x: tkl.InputBuffer[M, K, T],
-    residual: tkl.InputBuffer[M, K, T],
-    weight: tkl.InputBuffer[K, T],
-    eps: tkl.f32,
-    out: tkl.OutputBuffer[M, K, T],
-    total: tkl.OutputBuffer[M, K, T],
-) -> None:
-    i = tkl.program_id(0)
-    row = wide(x[i, :] + residual[i, :])
-    total[i, :] = row
-    out[i, :] = row * tkl.rsqrt(tkl.mean(row * row) + eps) * weight[:]
+@_softmax.backward(keep_outputs=True)
+def _softmax_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
+    return _softmax_backward(*outputs, *grads)
 
 
 @operation(M)
@@ -105,14 +64,19 @@ def _cross_entropy(
     out[i] = tkl.where((label >= 0) & (label < K), loss, 0)
 
 
-def _partial_sums(x: tkl.InputBuffer[K, T], out: tkl.OutputBuffer[tkl.cdiv(K, B), tkl.f64]) -> None:
+@tk.gen.kernel(M)
+def _cross_entropy_backward(
+    logits: tkl.InputBuffer[M, K, T],
+    labels: tkl.InputBuffer[M, Label],
+    dloss: tkl.InputBuffer[M, tkl.f32],
+    dlogits: tkl.OutputBuffer[M, K, T],
+) -> None:
     i = tkl.program_id(0)
-    out[i] = tkl.sum(wide(x[i * B : i * B + B]))
+    label = labels[i]
+    errors = _probabilities(wide(logits[i, :])) - (tkl.arange(K) == label)
+    dlogits[i, :] = tkl.where((label >= 0) & (label < K), errors * dloss[i], 0)
 
 
-_sum_blocks = tk.gen.kernel(tkl.cdiv(K, B))(_partial_sums).bind({B: 16384})
-
-
-@operation(1)
-def _sum_parts(parts: tkl.InputBuffer[K, tkl.f64], out: tkl.OutputBuffer[tkl.f32]) -> None:
-    out[...] = tkl.sum(parts[:])
+@_cross_entropy.backward()
+def _cross_entropy_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
+    return _cross_entropy_backward(*inputs, *grads), None

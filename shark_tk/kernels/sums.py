@@ -1,0 +1,77 @@
+"""Long sums, in two launches: many programs sum a part each, and then the parts are summed.
+
+Atomics would spare a launch, but their order changes from run to run, and not all GPUs have them.
+"""
+
+from typing import Any
+
+import shark_tk as tk
+import shark_tk.lang as tkl
+from shark_tk.kernels.operation import T, helper, merged, operation, reshaped, shape_of, wide
+
+M, N, BN = tkl.sym.M, tkl.sym.N, tkl.sym.BN
+# These size the outputs, so they are the same on every target.
+_ELEMENTS, ROWS = 16384, 64
+
+
+def sum(x: Any, *, out: Any = None) -> Any:
+    """The sum of all elements, as an f32 array of rank 0. It is the same on every run."""
+    flat = reshaped(x, merged(shape_of("x", x), 0))
+    parts = (_f64_parts if str(x.dtype).endswith(("float64", "f64")) else _f32_parts)(flat)
+    return _sum_parts(parts, out=out, shape=(), flat=())
+
+
+def _parts_kernel(dtype: Any) -> Any:
+    @tk.gen.kernel(tkl.cdiv(N, _ELEMENTS))
+    def partial_sums(
+        x: tkl.InputBuffer[N, T], out: tkl.OutputBuffer[tkl.cdiv(N, _ELEMENTS), dtype]
+    ) -> None:
+        i = tkl.program_id(0)
+        out[i] = tkl.sum(wide(tkl.load(x, (i * _ELEMENTS,), (_ELEMENTS,))))
+
+    partial_sums.register_backward(_spread_parts, keep_outputs=False)
+    return partial_sums
+
+
+def _spread_parts(inputs: Any, outputs: Any, grads: Any) -> Any:
+    """Every part has the same gradient, since `_sum_parts` is all that reads them."""
+    return grads[0][:1].sum().to(inputs[0].dtype).expand_as(inputs[0])
+
+
+_f32_parts, _f64_parts = _parts_kernel(tkl.f32), _parts_kernel(tkl.f64)
+
+
+@operation(1)
+def _sum_parts(parts: tkl.InputBuffer[N, T], out: tkl.OutputBuffer[tkl.f32]) -> None:
+    out[...] = tkl.sum(parts[:])
+
+
+@_sum_parts.backward()
+def _spread_total(inputs: Any, outputs: Any, grads: Any) -> Any:
+    return grads[0].expand_as(inputs[0])
+
+
+def column_sums(x: Any, factors: Any = None) -> Any:
+    """The sums down the columns of `x * factors`, in f32: the gradient of a vector."""
+    return sum_column_parts(_column_parts(x, factors))
+
+
+@helper(tkl.cdiv(N, BN), tkl.cdiv(M, ROWS), cpu={BN: 128}, gpu={BN: 256})
+def _column_parts(
+    x: tkl.InputBuffer[M, N, T],
+    factors: tkl.InputBuffer[M, N, T] | None,
+    parts: tkl.OutputBuffer[tkl.cdiv(M, ROWS), N, tkl.f32],
+) -> None:
+    n, part = tkl.program_id(0) * BN, tkl.program_id(1)
+    terms = wide(tkl.load(x, (part * ROWS, n), (ROWS, BN)))
+    if factors is not None:
+        terms = terms * tkl.load(factors, (part * ROWS, n), (ROWS, BN))
+    parts[part, n : n + BN] = tkl.sum(terms, axis=0)
+
+
+@helper(tkl.cdiv(N, BN), cpu={BN: 128}, gpu={BN: 64})
+def sum_column_parts(
+    parts: tkl.InputBuffer[M, N, tkl.f32], out: tkl.OutputBuffer[N, tkl.f32]
+) -> None:
+    n = tkl.program_id(0) * BN
+    out[n : n + BN] = tkl.sum(parts[:, n : n + BN], axis=0)
