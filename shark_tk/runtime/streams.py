@@ -23,6 +23,10 @@ class Stream:
         self._device, self._is_closed = device, False
         self._latest = timelines.Timeline(device)
 
+    @staticmethod
+    def current() -> Stream | None:
+        return placement.get().stream
+
     @property
     def device(self) -> Device:
         return self._device
