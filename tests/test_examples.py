@@ -2,18 +2,22 @@
 
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import shark_tk as tk
 from examples import attention, layernorm, matmul, softmax
+from tests.devices import vulkan_device
 
 FOLDER = Path(__file__).parents[1] / "examples"
-STANDALONE = sorted({path.stem for path in FOLDER.glob("*.py")} - {"demo", "gpt2"})
+OPERATORS = {path.stem for path in FOLDER.glob("custom_op_*.py")}
+STANDALONE = sorted({path.stem for path in FOLDER.glob("*.py")} - {"demo", "gpt2"} - OPERATORS)
 MILLION = 1_000_000
 
 
@@ -41,6 +45,35 @@ def test_example_has_no_race_or_missing_mask(name, capsys):
     with tk.gen.DebugLaunchContext():
         runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
     assert capsys.readouterr().out.endswith(f"{name} matches NumPy\n")
+
+
+def run_copy(name, folder):
+    return runpy.run_path(str(shutil.copy(FOLDER / f"{name}.py", folder)), run_name="__main__")
+
+
+@pytest.mark.parametrize("device", ["cpu", "vulkan"])
+def test_custom_operator_runs_alone(device, tmp_path, capsys):
+    if device == "vulkan":
+        vulkan_device()
+    run_copy(f"custom_op_{device}", tmp_path)
+    assert "matches PyTorch" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("device", ["cuda", "vulkan"])
+def test_custom_operator_says_that_its_device_is_absent(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(tk.Device, "exist", False)
+    with pytest.raises(SystemExit, match=f"(?i)needs a {device} device"):
+        run_copy(f"custom_op_{device}", tmp_path)
+
+
+def test_the_cuda_operator_is_right_on_the_cpu_and_lowers_for_cuda(capsys):
+    example = runpy.run_path(str(FOLDER / "custom_op_cuda.py"))
+    example["check"]("cpu")
+    assert "matches PyTorch" in capsys.readouterr().out
+    x = torch.ones(2, 3, requires_grad=True)
+    with tk.gen.TestLaunchContext(target="cuda:sm_80", run=False) as context:
+        example["softcap"](x, 2.0).sum().backward()
+    assert ["gpu.thread_id" in launch.mlir for launch in context.launches] == [True, True]
 
 
 def test_demo_runs_without_pytorch(tmp_path):

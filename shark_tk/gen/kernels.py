@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from shark_tk.errors import BadTypeError
+from shark_tk.errors import BadTypeError, Error
 from shark_tk.gen.backward import Backward, Formula
 from shark_tk.gen.binding import Bindings
 from shark_tk.gen.definition import Definition
@@ -45,11 +45,16 @@ class Kernel(Launcher):
             from shark_tk.gen.operators import dynamo
 
             return dynamo.call(self, args, kwargs)
-        if _needs_operator()((*args, *kwargs.values()) if kwargs else args):
-            from shark_tk.gen.operators import eager
+        routing, values = _routing(), (*args, *kwargs.values()) if kwargs else args
+        if not routing.is_watched(values):
+            try:
+                return _launch(self, *args, **kwargs)
+            except Error:
+                if not routing.only_operator_takes(values):
+                    raise
+        from shark_tk.gen.operators import eager
 
-            return eager.call(self, args, kwargs)
-        return _launch(self, *args, **kwargs)
+        return eager.call(self, args, kwargs)
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__} on {self._definition.grid}>"
@@ -131,7 +136,8 @@ def register_operators() -> None:
 
 
 @functools.cache
-def _needs_operator() -> Callable[[tuple[Any, ...]], bool]:
-    from shark_tk.gen.operators.routing import needs_operator
+def _routing() -> Any:
+    """An import statement would cost a launch more than all that the module does."""
+    from shark_tk.gen.operators import routing
 
-    return needs_operator
+    return routing

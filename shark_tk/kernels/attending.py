@@ -58,12 +58,12 @@ def _head_class(q: Any, v: Any) -> int:
     return size
 
 
-def _first_end(m: Any, causal: bool) -> Any:
+def _first_end(m: Any, causal: Any) -> Any:
     """Query `m` sees the keys before this one."""
     return m + S - L + 1 if causal else S
 
 
-def _masked_scores(queries: Any, keys: Any, m: Any, n: Any, causal: bool) -> Any:
+def _masked_scores(queries: Any, keys: Any, m: Any, n: Any, causal: Any) -> Any:
     scores, first_end = queries @ keys.T, _first_end(m, causal)
     if n + BN > first_end:
         ends = tkl.minimum(first_end + tkl.arange(BM)[:, None], S) if causal else S

@@ -70,6 +70,8 @@ class Operation:
         for output, value in zip(outputs, results, strict=True):
             if output.dtype != value.dtype:
                 raise DTypeError(f"`out` must have dtype {value.dtype}, but has {output.dtype}")
+        if stream := _current_stream():
+            stream.sync()
         for output, value in zip(outputs, results, strict=True):
             output[...] = value  # reshaping it would have made a copy, and lost the result
         return out
@@ -96,14 +98,22 @@ def sized(kernel: Any, cpu: Constants, gpu: Constants) -> Any:
 
 def surely(condition: Any) -> bool:
     """Whether a comparison of sizes holds, for all that PyTorch's graph will be run on."""
-    if "torch" in sys.modules:
-        import torch
+    if type(condition) is bool and not _is_traced():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-        if type(condition) is not bool or torch.compiler.is_dynamo_compiling():
-            from torch.fx.experimental.symbolic_shapes import statically_known_true
+    return statically_known_true(condition)
 
-            return statically_known_true(condition)
-    return bool(condition)
+
+def _is_traced() -> bool:
+    """`torch.compile` shows symbolic sizes as plain ints."""
+    compiler = sys.modules.get("torch.compiler")
+    return hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling()  # type: ignore[union-attr]
+
+
+def _current_stream() -> tk.Stream | None:
+    """Python must wait for it before copying an array, which a launch may still be writing."""
+    return None if _is_traced() else tk.Stream.current()
 
 
 def shape_of(name: str, array: Any, least_rank: int = 0) -> Shape:
@@ -126,8 +136,11 @@ def merged(shape: Shape, kept: int) -> Shape:
 
 
 def reshaped(array: Any, shape: Shape) -> Any:
-    is_same = len(array.shape) == len(shape) and array.shape == shape
-    return array if is_same else array.reshape(shape)
+    if len(array.shape) == len(shape) and array.shape == shape:
+        return array
+    if (stream := _current_stream()) and not _is_contiguous(array):
+        stream.sync()
+    return array.reshape(shape)
 
 
 def needs_gradient(tensor: Any) -> bool:

@@ -158,3 +158,12 @@ def test_transforms(transform):
         for f in (affine, affine_reference)
     )
     assert_close(got, want)
+
+
+def test_on_a_stream_pytorch_never_reads_unfinished_work():
+    x, shifted = normal(1500, 2000, grad=True), torch.zeros(1500, 2000)
+    with tk.Device("cpu").create_stream():
+        copy(x.detach() + 1, shifted)
+        y = affine(shifted.requires_grad_(), squared=True).clone()
+        gradient = gradient_of(affine, x).clone()
+    assert_close((y, gradient), (2 * (x + 1) ** 2, torch.full_like(x, 2)))

@@ -8,6 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.library import opcheck
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shark_tk as tk
@@ -208,3 +209,9 @@ def test_a_dim_of_each_form_is_symbolic():
     graph = make_fx(shape_of, tracing_mode="symbolic")(torch.empty(6, 19))
     with tk.gen.DebugLaunchContext(), pytest.warns(tk.KernelWarning):
         assert graph(torch.empty(8, 17)).shape == (8, 4, 2, 7, 4)
+
+
+def test_a_tensor_subclass_sees_the_operator():
+    x = normal(3, 5)[1:]
+    result = affine(TwoTensor(x, (3 * normal(3, 5))[1:]))
+    assert_close((result.a, result.b), (2 * x, 6 * x))

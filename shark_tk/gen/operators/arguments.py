@@ -17,7 +17,7 @@ import torch
 
 from shark_tk.errors import BadTypeError, BadValueError
 from shark_tk.gen.definition import Definition
-from shark_tk.gen.operators import constants
+from shark_tk.gen.operators import context
 from shark_tk.gen.operators.naming import Names, fingerprint
 from shark_tk.gen.resolving import ConstKey
 from shark_tk.ir.core import Role
@@ -75,7 +75,7 @@ def encode(
         elif parameter.buffer is None:
             value = spell(parameter.name, value)
         encoded.append(value)
-    return *encoded, constants.spell_current(), *stand_ins
+    return *encoded, context.spell_current(), *stand_ins
 
 
 def _number(name: str, value: Any) -> Any:

@@ -15,7 +15,7 @@ from shark_tk.gen.operators.registry import operator_of
 if TYPE_CHECKING:
     from shark_tk.gen.kernels import Kernel
 
-launch_untraced = torch.compiler.disable(  # type: ignore[no-untyped-call]
+launch_untraced = torch.compiler.disable(
     Launcher.__call__, reason="a kernel is an operator only when its arrays are all tensors"
 )
 
@@ -60,7 +60,7 @@ def _scalar(value: Any) -> Any:
     return torch.as_tensor(value) if hasattr(value, "ndim") else value
 
 
-def _spell_const(name: str, value: Any) -> str:
+def _spell_const(name: str, value: Any) -> Any:
     if type(value) is tuple:
         return arguments.spell_tuple([_spell_const(name, item) for item in value])
     if type(value) in (bool, int, float):

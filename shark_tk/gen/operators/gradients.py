@@ -10,7 +10,7 @@ import torch
 from shark_tk.errors import BadTypeError, BadValueError, Error
 from shark_tk.gen.backward import Formula
 from shark_tk.gen.definition import Definition
-from shark_tk.gen.operators import constants
+from shark_tk.gen.operators import context
 from shark_tk.gen.operators.arguments import Decoder
 
 
@@ -19,7 +19,7 @@ class GradientError(Error, RuntimeError):
 
 
 # An operator, so that a compiled graph raises when its backward runs and not when it is traced.
-_LIBRARY = torch.library.Library("shark_tk", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("shark_tk", "FRAGMENT")
 _LIBRARY.define("missing_gradient(Tensor[] grads, Tensor like, str problem) -> Tensor")
 
 
@@ -55,7 +55,7 @@ class Gradient:
         inputs = tuple(x if t is None else t for x, t in zip(ctx.values, saved, strict=False))
         gradients: Sequence[Any] = [None] * count
         if self._formula:
-            with constants.applied(ctx.constants):
+            with context.applied(ctx.constants):
                 returned = self._formula.function(inputs, tuple(saved[count:]), grads)
             gradients = self._one_per_input(returned)
         results = [None] * len(needed)

@@ -13,7 +13,7 @@ import torch
 
 from shark_tk.gen.backward import Formula
 from shark_tk.gen.launching import Launcher
-from shark_tk.gen.operators import arguments, constants, transforms
+from shark_tk.gen.operators import arguments, context, transforms
 from shark_tk.gen.operators.gradients import Gradient, refuse_gradients
 from shark_tk.gen.operators.naming import Names, fingerprint
 from shark_tk.gen.operators.shapes import fake_outputs
@@ -22,7 +22,7 @@ from shark_tk.ir.core import Role
 if TYPE_CHECKING:
     from shark_tk.gen.kernels import Kernel
 
-_LIBRARY = torch.library.Library("shark_tk", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("shark_tk", "FRAGMENT")
 _NAMES: Names[Hashable] = Names()
 _LOCK = threading.Lock()
 # An operator lasts as long as the process, since any graph may still name it.
@@ -79,24 +79,24 @@ class Operator:
             torch.library.register_vmap(qualified, rule, lib=_LIBRARY)
 
     def _decode(self, encoded: tuple[Any, ...]) -> tuple[list[Any], str]:
-        values, context = self._decoder.decode(encoded)
+        values, constants = self._decoder.decode(encoded)
         if self._mutates:
             refuse_gradients(self._kernel._definition, values)
-        return values, context
+        return values, constants
 
     def _launch(self, *encoded: Any) -> Any:
-        values, context = self._decode(encoded)
+        values, constants = self._decode(encoded)
         for position in self._decoder.stand_ins:
             if isinstance(values[position], torch.Tensor):
                 values[position] = values[position].detach()
         split = len(values) - len(self._keywords)
         keywords = dict(zip(self._keywords, values[split:], strict=True))
-        with constants.applied(context):
+        with context.applied(constants):
             return _launcher()(self._kernel, *values[:split], **keywords)
 
     def _fake(self, *encoded: Any) -> Any:
-        values, context = self._decode(encoded)
-        outputs = fake_outputs(self._kernel, values, constants.read(context))
+        values, constants = self._decode(encoded)
+        outputs = fake_outputs(self._kernel, values, context.read(constants))
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
 

@@ -4,37 +4,35 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad, profiler
-from torch.overrides import has_torch_function
 
+_function_mode = torch._C._is_torch_function_mode_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_transformed = torch._C._are_functorch_transforms_active
-_is_jit_tracing = torch._C._is_tracing  # type: ignore[attr-defined]
-_Parameter, _ndarray = torch.nn.Parameter, np.ndarray
+_is_jit_tracing = torch._C._is_tracing
+# The types that are no subclass of Tensor join these as they are met.
+_PLAIN: set[type] = {torch.Tensor, torch.nn.Parameter}
 
 
-def needs_operator(values: tuple[Any, ...]) -> bool:
-    """Whether some part of PyTorch has to see a call with these arguments."""
-    has_tensors = False
-    for value in values:
-        kind = type(value)  # isinstance is slow for a class with a metaclass
-        if kind is _ndarray:
-            continue
-        if kind is Tensor or kind is _Parameter:
-            # A launch takes no scalar that requires grad, even where none is recorded.
-            if (value.requires_grad and (is_grad_enabled() or not value.ndim)) or value.is_meta:
-                return True
-            has_tensors = True
-        elif Tensor in kind.__mro__:
+def is_watched(values: tuple[Any, ...]) -> bool:
+    """Whether a tracer, a mode or a tensor subclass has to see a call. Every launch asks."""
+    if not _PLAIN.issuperset(map(type, values)):
+        _PLAIN.update(type(x) for x in values if not issubclass(type(x), torch.Tensor))
+        if not _PLAIN.issuperset(map(type, values)):
             return True
-    return has_tensors and bool(
-        has_torch_function(values)
+    return bool(
+        _function_mode()
         or _dispatch_modes()
         or _is_transformed()
         or _is_jit_tracing()
         or forward_ad._current_level >= 0
         or profiler._is_profiler_enabled
     )
+
+
+def only_operator_takes(values: tuple[Any, ...]) -> bool:
+    """Asked only once a direct launch has refused them, so that no other launch pays for it."""
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    records = torch.is_grad_enabled()
+    return any(x.is_meta or (x.requires_grad and (records or not x.ndim)) for x in tensors)

@@ -27,7 +27,7 @@ class _Call(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         # After `vjp` has returned, saved tensors are wrappers that only an operator can open. Any
         # mode sends launches through their operators.
-        with BaseTorchFunctionMode():  # type: ignore[no-untyped-call]
+        with BaseTorchFunctionMode():
             return None, None, *ctx.gradient.backward(ctx, *grads, skipped=2)
 
 

@@ -1,13 +1,13 @@
-"""The launch context's constants, which go into a graph as text such as "BM=64 BN=32".
+"""What an operator takes from the launch context.
 
-They can size an output or change a gradient. So a graph keeps those that it was traced with, and a
-backward gets those of its forward.
+Its constants can size an output or change a gradient. So they go into a graph, as text such as
+"BM=64 BN=32", and a backward gets those of its forward. The rest is read as each launch runs.
 """
 
 from __future__ import annotations
 
 import contextlib
-import copy
+from collections.abc import Iterator
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from shark_tk.errors import BadValueError
 from shark_tk.gen import contexts
 from shark_tk.ir.symbolic import Symbol, symbol
+from shark_tk.runtime.streams import placement
 
 
 class _Current:
@@ -48,10 +49,17 @@ def read(text: str) -> dict[Symbol, int]:
     return {symbol(name): int(value) for name, _, value in pairs}
 
 
-def applied(text: str) -> contextlib.AbstractContextManager[Any]:
-    """Launches inside it get these constants, and otherwise run as they would have."""
-    if not text or text == spell_current():
-        return contextlib.nullcontext()
-    context = copy.copy(contexts.entered.get().context)
-    context._constants = read(text)
-    return context
+@contextlib.contextmanager
+def applied(text: str) -> Iterator[None]:
+    """Launches inside it get these constants, and are complete on return, as PyTorch expects."""
+    with contextlib.ExitStack() as stack:
+        entered, placed = contexts.entered.get(), placement.get()
+        if text and text != spell_current():
+            changed = entered._replace(
+                constants=entered.constants | read(text), key=(entered.key, text)
+            )
+            stack.callback(contexts.entered.reset, contexts.entered.set(changed))
+        if placed.stream:
+            placed.stream.sync()
+            stack.callback(placement.reset, placement.set(placed._replace(stream=None)))
+        yield
