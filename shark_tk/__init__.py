@@ -14,6 +14,7 @@ from shark_tk.errors import (
     PluginWarning,
     RaceError,
 )
+from shark_tk.gen.loading import load
 from shark_tk.gen.tuning import autotune
 from shark_tk.interop.libraries import asarray
 from shark_tk.lang.debugger.mode import DEBUG
@@ -46,5 +47,6 @@ __all__ = [
     "devices",
     "gen",
     "lang",
+    "load",
     "set_num_threads",
 ]

@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from time import perf_counter
@@ -14,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from shark_tk.errors import LimitError
+from shark_tk.compiler.remote import RemoteCompiler
+from shark_tk.errors import KernelWarning, LimitError, OutOfMemoryError
 from shark_tk.gen.runners import Argument, CompiledRunner, Runner
 from shark_tk.ir.dtypes import Array
 from shark_tk.runtime.arrays import NUMPY
@@ -23,6 +25,7 @@ from shark_tk.runtime.threads import available_cpus
 from shark_tk.runtime.timing import median
 
 _COMPILING_SHARE = 0.75  # of the budget
+_IN_FLIGHT = 64  # compiles on an executor, which does not say how many workers it has
 _ROUNDS = 5
 _TURN_SECONDS = 0.03  # in one turn, a dispatch learns whether to use the worker threads
 _HOPELESS = 2.0  # a candidate that takes this many times the best is not timed again
@@ -43,45 +46,71 @@ class Search:
         views = [library.view(array) for array, library in arrays]
         self._originals = [np.require(x, x.dtype.newbyteorder("="), ["C", "A"]) for x in views]
 
-    def rank(self, candidates: Iterator[tuple[int, Runner]], count: int) -> list[int]:
+    def rank(
+        self,
+        candidates: Iterator[tuple[int, Runner]],
+        count: int,
+        executor: futures.Executor | None = None,
+    ) -> list[int]:
         """The numbers of those that were timed, fastest first. `count` is for the progress bar."""
-        workers = available_cpus()
-        # Threads are enough, because IREE compiles in a child process.
-        with (
-            self._progress("compiling", count) as step,
-            futures.ThreadPoolExecutor(workers) as pool,
-        ):
-            runners = self._compile(candidates, pool, workers, step)
+        with self._progress("compiling", count) as step:
+            if executor is None:
+                runners = self._compile(candidates, _load, available_cpus(), step)
+            else:
+                runners = self._compile_on(executor, candidates, step)
         if len(runners) < 2:
             return list(runners)
         with self._progress("timing", _ROUNDS * len(runners)) as step:
             times = self._time(runners, step)
         return sorted(times, key=times.__getitem__)
 
+    def _compile_on(
+        self,
+        executor: futures.Executor,
+        candidates: Iterator[tuple[int, Runner]],
+        step: Callable[[], object],
+    ) -> dict[int, CompiledRunner]:
+        remote = RemoteCompiler(executor, self._compiling_ends, available_cpus())
+
+        def load(runner: CompiledRunner) -> None:
+            runner.build.executable(remote.compile)
+
+        runners = self._compile(candidates, load, _IN_FLIGHT, step, remote.close)
+        if trouble := remote.trouble():
+            message = f"while autotuning `{self._name}`, the executor {trouble}"
+            warnings.warn(message, KernelWarning, stacklevel=2)
+        return runners
+
     def _compile(
         self,
         candidates: Iterator[tuple[int, Runner]],
-        executor: futures.Executor,
+        load: Callable[[CompiledRunner], None],
         workers: int,
         step: Callable[[], object],
+        finish: Callable[[], None] = lambda: None,
     ) -> dict[int, CompiledRunner]:
-        """No work is queued, so that the budget or an interrupt has nothing to cancel."""
-        running: dict[futures.Future[None], tuple[int, Runner]] = {}
+        """No work is queued here, so that the budget or an interrupt has nothing to cancel."""
+        running: dict[futures.Future[None], tuple[int, CompiledRunner]] = {}
         loaded: dict[int, CompiledRunner] = {}
-        while True:
-            if perf_counter() < self._compiling_ends or not (loaded or running):
-                for number, runner in itertools.islice(candidates, workers - len(running)):
-                    runner.resolved.checked(self._scalars)
-                    running[executor.submit(runner.load)] = number, runner
-            if not running:
-                return dict(sorted(loaded.items()))
-            for future in futures.wait(running, return_when=futures.FIRST_COMPLETED).done:
-                number, runner = running.pop(future)
-                assert isinstance(runner, CompiledRunner)
-                with contextlib.suppress(LimitError):
-                    future.result()
-                    loaded[number] = runner
-                step()
+        # Threads are enough, because IREE compiles in a child process.
+        with futures.ThreadPoolExecutor(workers) as pool, contextlib.ExitStack() as stack:
+            stack.callback(finish)  # before the pool waits for its threads
+            while True:
+                is_in_time = perf_counter() < self._compiling_ends
+                if is_in_time or not (loaded or running):
+                    room = workers - len(running) if is_in_time else 1
+                    for number, runner in itertools.islice(candidates, room):
+                        assert isinstance(runner, CompiledRunner)
+                        runner.resolved.checked(self._scalars)
+                        running[pool.submit(load, runner)] = number, runner
+                if not running:
+                    return dict(sorted(loaded.items()))
+                for future in futures.wait(running, return_when=futures.FIRST_COMPLETED).done:
+                    number, runner = running.pop(future)
+                    with contextlib.suppress(LimitError):
+                        future.result()
+                        loaded[number] = runner
+                    step()
 
     def _time(
         self, runners: dict[int, CompiledRunner], step: Callable[[], object]
@@ -91,8 +120,10 @@ class Search:
         for turn, (number, runner) in itertools.product(range(_ROUNDS), runners.items()):
             if perf_counter() > self._ends:
                 break
-            if turn < _ROUNDS_BEFORE_DROPPING or times[number] < _HOPELESS * min(times.values()):
-                times[number] = min(times.get(number, math.inf), self._trial(runner))
+            best = min(times.values(), default=0.0)
+            if turn < _ROUNDS_BEFORE_DROPPING or times.get(number, math.inf) < _HOPELESS * best:
+                with contextlib.suppress(OutOfMemoryError):  # no room for the scratch copies
+                    times[number] = min(times.get(number, math.inf), self._trial(runner))
             step()
         return times
 
@@ -100,11 +131,9 @@ class Search:
         """The median of some runs, each of which starts from the caller's values."""
         resolved = runner.resolved
         starts: list[Array] = list(self._originals)
+        on_host = functools.partial(NUMPY.allocate_like, None)
         for position, buffer in resolved.provided:
-            starts.insert(
-                position,
-                resolved.allocate(buffer, functools.partial(NUMPY.allocate_like, None), True),
-            )
+            starts.insert(position, resolved.allocate(buffer, on_host, True))
         timed = runner.timer(starts, resolved.checked(self._scalars))
         samples: list[float] = []
         ends = perf_counter() + _TURN_SECONDS
@@ -121,3 +150,7 @@ class Search:
 
         with tqdm(total=total, desc=f"autotuning {self._name}: {stage}", leave=False) as bar:
             yield bar.update
+
+
+def _load(runner: CompiledRunner) -> None:
+    runner.load()

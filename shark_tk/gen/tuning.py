@@ -8,7 +8,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shark_tk.errors import BadTypeError, BadValueError, LimitError
 from shark_tk.gen import contexts
@@ -21,11 +21,23 @@ from shark_tk.gen.sites import Site
 from shark_tk.ir.symbolic import Dim, Symbol, by_name
 from shark_tk.lang.symbols import Expr, as_constants, as_dim
 from shark_tk.runtime import cache
+from shark_tk.runtime.devices import CPU
 from shark_tk.runtime.threads import num_threads
 from shark_tk.runtime.timing import check_seconds
 from shark_tk.targets import Target
 
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
 Config = dict[Symbol, int]
+
+# Two GPUs can share a target, and yet favour different tiles.
+_TELLING_PROPERTIES = (
+    "device_name",
+    "multi_processor_count",
+    "l2_cache_size_bytes",
+    "driver_version",
+)
 
 
 def autotune(
@@ -33,14 +45,17 @@ def autotune(
     key: Sequence[Expr] | None = None,
     *,
     budget: float = 60.0,
+    executor: Executor | None = None,
 ) -> Callable[[Kernel], TunedKernel]:
     """Goes above `@tk.gen.thread` or `@tk.gen.kernel`, and picks the fastest of some constants.
 
     `configs` is a list of constants dicts, or a dict from symbol to candidate values. The choice
     is made again when an expression in `key` passes a power of two; by default those are all the
     symbols that the arguments bind. A search starts nothing new after `budget` seconds.
+    With an `executor`, or a Dask client, its workers do the compiles.
     """
     check_seconds("budget", budget)
+    executor = _as_executor(executor)
     candidates, dims = _as_configs(configs), None
     if key is not None:
         if not isinstance(key, tuple | list):
@@ -53,10 +68,24 @@ def autotune(
                 "@tk.autotune goes once, directly above @tk.gen.thread or @tk.gen.kernel, but it "
                 f"is above {kernel!r}"
             )
-        tuning = _Tuning(candidates, dims, budget)
+        tuning = _Tuning(candidates, dims, budget, executor)
         return TunedKernel(kernel._definition, kernel._bound, tuning)._inheriting(kernel)
 
     return decorate
+
+
+def _as_executor(given: Any) -> Executor | None:
+    if given is None:
+        return None
+    is_instance = not isinstance(given, type)
+    executor: Executor = (
+        given.get_executor() if is_instance and hasattr(given, "get_executor") else given
+    )
+    if not (is_instance and hasattr(executor, "submit")):
+        raise BadTypeError(
+            f"`executor` must be a concurrent.futures.Executor or a Dask client, but got {given!r}"
+        )
+    return executor
 
 
 def _as_configs(configs: Any) -> list[Config]:
@@ -83,11 +112,12 @@ class _Tuning:
     configs: list[Config]
     key: list[Dim] | None
     budget: float
+    executor: Executor | None = None
     rankings: dict[str, list[int]] = field(default_factory=dict)
     winners: dict[str, Config] = field(default_factory=dict)  # the latest, by kind of target
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process has its own machine to tune for."""
+        """Another process has its own machine to tune for, and cannot use our executor."""
         return _Tuning, (self.configs, self.key, self.budget)
 
 
@@ -151,19 +181,26 @@ class TunedKernel(Kernel):
                 from shark_tk.gen.trials import Search
 
                 search = Search(self.__name__, arrays, scalars, self._tuning.budget)
-                rankings[key] = search.rank(candidates.fitting(order), len(order))
-                cache.write(key, json.dumps(rankings[key]).encode())
+                fitting, executor = candidates.fitting(order), self._tuning.executor
+                rankings[key] = search.rank(fitting, len(order), executor)
+                if rankings[
+                    key
+                ]:  # else an executor gave nothing, and a later process may do better
+                    cache.write(key, json.dumps(rankings[key]).encode())
             return rankings[key]
 
     def _storage_key(self, first: CompiledRunner, candidates: _Candidates) -> str:
         resolved, tuning = first.resolved, self._tuning
         dims = resolved.invocation.variant.workload if tuning.key is None else tuning.key
+        device = resolved.site.device
         facts = (
             first.build.compilation.key,  # covers the kernel's code, its dtypes and the machine
             [[(sym, config[sym]) for sym in by_name(config)] for config in tuning.configs],
             candidates.order,
             [(dim, _bucket(resolved.size(dim, "the autotuning key"))) for dim in dims],
-            num_threads(),
+            num_threads()
+            if device is CPU
+            else [str(device), *(getattr(device, name) for name in _TELLING_PROPERTIES)],
             float(tuning.budget),
         )
         return f"ranking-{hashlib.sha256(repr(facts).encode()).hexdigest()}"

@@ -40,7 +40,7 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, payload: bytes) -> None:
     """Other processes see either the whole entry or none."""
-    limit, directory = _max_bytes(), folder()
+    limit, directory = max_bytes(), folder()
     with contextlib.suppress(OSError):
         directory.mkdir(parents=True, exist_ok=True, mode=0o700)  # entries are machine code
         handle, partial = tempfile.mkstemp(_PARTIAL_SUFFIX, dir=directory)
@@ -50,28 +50,50 @@ def write(key: str, payload: bytes) -> None:
             os.replace(partial, directory / f"{key}{_SUFFIX}")
         finally:
             Path(partial).unlink(missing_ok=True)
-        _evict(directory, limit)
+        _evict(limit)
+
+
+def entry_sizes() -> list[int]:
+    """In bytes. Unlike a launch, this and `clear` raise OSError if the folder cannot be used."""
+    sizes = []
+    for entry in _own_files(_SUFFIX):
+        with contextlib.suppress(FileNotFoundError):  # another process has evicted it
+            sizes.append(entry.stat().st_size)
+    return sizes
+
+
+def clear() -> None:
+    for entry in _own_files(_SUFFIX, _PARTIAL_SUFFIX):
+        Path(entry).unlink(missing_ok=True)
+
+
+def _own_files(*suffixes: str) -> list[os.DirEntry[str]]:
+    """The folder may be one that the user keeps other things in."""
+    try:
+        with os.scandir(folder()) as entries:
+            return [x for x in entries if x.name.endswith(suffixes) and x.is_file()]
+    except FileNotFoundError:
+        return []
 
 
 def _with_checksum(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(key.encode() + payload).digest() + payload
 
 
-def _max_bytes() -> int:
+def max_bytes() -> int:
     text = os.environ.get("SHARK_TK_CACHE_MAX_BYTES") or str(_DEFAULT_MAX_BYTES)
     if not text.isdecimal():
         raise BadValueError(f"SHARK_TK_CACHE_MAX_BYTES must be a number of bytes, but is {text!r}")
     return int(text)
 
 
-def _evict(directory: Path, limit: int) -> None:
-    """Only our own files: the folder may be one that the user keeps other things in."""
+def _evict(limit: int) -> None:
     entries, abandoned = [], time.time() - _ABANDONED_SECONDS
-    for entry in os.scandir(directory):
+    for entry in _own_files(_SUFFIX, _PARTIAL_SUFFIX):
         with contextlib.suppress(OSError):  # another process may be evicting too
             if entry.name.endswith(_SUFFIX):
                 entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-            elif entry.name.endswith(_PARTIAL_SUFFIX) and entry.stat().st_mtime < abandoned:
+            elif entry.stat().st_mtime < abandoned:
                 os.unlink(entry.path)
     total = 0
     for _, size, path in sorted(entries, reverse=True):

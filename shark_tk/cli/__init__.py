@@ -1,0 +1,51 @@
+"""The `shark-tk` command. Internal: docs/cli.md describes what users may rely on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from shark_tk.cli.parser import make_parser
+from shark_tk.errors import Error, Location, is_users
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status: 1 for an error, and 2 for a command line that does not parse."""
+    options = make_parser().parse_args(arguments)
+    try:
+        # What a kernel's file prints must not end up in the IR or the JSON.
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            result = options.command(options)
+        print(result.rstrip("\n"), flush=True)
+    except BrokenPipeError:  # as under `| head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if (message := _message(error)) is None:
+            raise
+        print(f"shark-tk: error: {message}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    print(f"shark-tk: warning: {message}", file=sys.stderr)
+
+
+def _message(error: Exception) -> str | None:
+    """None for a fault of our own, which deserves its traceback."""
+    if isinstance(error, Error):
+        return str(error)
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        library = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if is_users(frame) and library not in {*sys.stdlib_module_names, "iree", "sympy"}:
+            return f"{summary}\n{Location(frame.f_code, line).excerpt()}"
+    return summary if isinstance(error, OSError | SyntaxError | MemoryError) else None

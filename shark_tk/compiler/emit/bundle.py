@@ -1,0 +1,67 @@
+"""Joins the modules of a kernel's variants into the one module of an exported file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from iree.compiler import ir
+
+from shark_tk.compiler.emit import host, mlir
+from shark_tk.compiler.plan.statements import Plan
+
+_FOR_TOOLS = "isolated_benchmark"
+
+
+def emit_entry_points(plan: Plan, callee: Any) -> None:
+    host.emit_launch(plan, callee)
+    host.emit_benchmark(plan, callee)
+
+
+def bundle(modules: Sequence[str], suffixes: Sequence[str], reflection: dict[str, str]) -> str:
+    """Each module's host functions get its suffix, but for the first `isolated_benchmark`.
+
+    That one carries the reflection data. IREE's tools pass over names with a `$`, and so run it
+    without being told which function to call.
+    """
+    with ir.Context() as context, ir.Location.unknown():
+        context.enable_multithreading(False)  # a thread pool would not survive a fork
+        parsed = list(map(ir.Module.parse, modules))
+        for number, (module, suffix) in enumerate(zip(parsed, suffixes, strict=True)):
+            if number:
+                _rename_executable(module, f"_{number}")
+            for op in [x.operation for x in module.body.operations]:
+                if not number and _is_function(op) and _name(op) == _FOR_TOOLS:
+                    texts = {key: mlir.text(text) for key, text in reflection.items()}
+                    op.attributes["iree.reflection"] = ir.DictAttr.get(texts)
+                elif _is_function(op):
+                    op.attributes["sym_name"] = mlir.text(_name(op) + suffix)
+                if number:
+                    parsed[0].body.append(op)
+        return str(parsed[0].operation.get_asm(enable_debug_info=True))
+
+
+def _is_function(op: Any) -> bool:
+    return bool(op.name == "util.func")
+
+
+def _name(op: Any) -> str:
+    return str(ir.StringAttr(op.attributes["sym_name"]).value)
+
+
+def _rename_executable(module: Any, suffix: str) -> None:
+    """IREE links the executables into one, so their dispatch functions need new names too."""
+
+    def rename(op: Any) -> Any:
+        attributes = op.attributes
+        if op.name in ("stream.executable", "stream.executable.export", "func.func"):
+            attributes["sym_name"] = mlir.text(_name(op) + suffix)
+        if op.name == "stream.executable.export":
+            attributes["function_ref"] = ir.FlatSymbolRefAttr.get(_name(op))
+        if op.name == "flow.dispatch":
+            (callee,) = attributes["entry_points"]
+            path = [name + suffix for name in ir.SymbolRefAttr(callee).value]
+            attributes["entry_points"] = ir.ArrayAttr.get([ir.SymbolRefAttr.get(path)])
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(rename)

@@ -1,0 +1,114 @@
+"""`kernel.export`: a `.vmfb` that holds every variant, and a manifest of how to call them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from shark_tk import targets
+from shark_tk.compiler import iree_compiler
+from shark_tk.compiler.dump import Dump
+from shark_tk.compiler.passes.coverage import wholly_written
+from shark_tk.compiler.pipeline import Compilation
+from shark_tk.errors import BadValueError, LimitError
+from shark_tk.gen import contexts, manifest, portability, sealing, variants
+from shark_tk.gen.definition import Definition
+from shark_tk.gen.files import write_file
+from shark_tk.gen.kernels import Kernel
+from shark_tk.gen.loading import LoadedKernel
+from shark_tk.gen.tuning import TunedKernel
+from shark_tk.gen.variants import Choice
+from shark_tk.ir.symbolic import Symbol
+from shark_tk.targets import Target
+
+# By default a module is also a ZIP archive, whose own checksums ours would make wrong.
+_NO_ZIP = "--iree-vm-emit-polyglot-zip=false"
+
+
+def export_kernel(
+    kernel: Kernel, path: Any, target: str | None, wanted: Mapping[Any, Any] | None = None
+) -> None:
+    chosen = contexts.entered.get().target() if target is None else targets.find_target(target)
+    write_file(path, exported(kernel, chosen, variants.choices(kernel._definition, wanted), {}))
+
+
+class Planned(NamedTuple):
+    constants: dict[Symbol, int]
+    compilations: list[Compilation]  # one for each choice
+
+
+def planned(
+    kernel: Kernel, target: Target, choices: list[Choice], sizes: Mapping[Symbol, int]
+) -> Planned:
+    """With the first of the kernel's configs that fits. Only an autotuned kernel has several."""
+    errors = []
+    for constants in candidate_constants(kernel, target):
+        plan = Planned(dict(constants), [])
+        try:
+            for choice in choices:
+                compilation, folded = variants.compilation_of(
+                    kernel._definition, choice, constants, sizes, target
+                )
+                compilation.test_dispatch_ir()  # which finds whether its tiles fit the target
+                plan.constants.update(folded)
+                plan.compilations.append(compilation)
+        except (LimitError, variants.RequirementError) as error:
+            errors.append(error)
+        else:
+            return plan
+    raise errors[0]
+
+
+def candidate_constants(kernel: Kernel, target: Target) -> list[dict[Symbol, int]]:
+    if isinstance(kernel, LoadedKernel):
+        kernel._refuse("it cannot be compiled again")
+    fixed = contexts.entered.get().constants | kernel._bound.for_target(target)
+    configs = kernel._preferred_configs(target) if isinstance(kernel, TunedKernel) else [{}]
+    return [kernel._definition.constants | config | fixed for config in configs]
+
+
+def exported(
+    kernel: Kernel, target: Target, choices: list[Choice], sizes: Mapping[Symbol, int]
+) -> bytes:
+    iree_compiler.version()  # a clear error if the compiler is missing
+    from shark_tk.compiler.emit.bundle import bundle, emit_entry_points
+
+    definition, target = kernel._definition, portability.portable(target)
+    constants, compilations = planned(kernel, target, choices, sizes)
+    stored = [
+        _variant(definition, choice, compilation, f"${number}")
+        for number, (choice, compilation) in enumerate(zip(choices, compilations, strict=True))
+    ]
+    text = sealing.as_text(
+        {
+            "target": portability.write_target(target),
+            "signature": manifest.write_signature(definition, constants),
+            "variants": stored,
+        }
+    )
+    modules = [x.emit(emit_entry_points, "exported") for x in compilations]
+    module = bundle(modules, [x["suffix"] for x in stored], {sealing.REFLECTION_KEY: text})
+    name = definition.function.__name__
+    dump = Dump(f"{name}-exported", compilations[0].key)
+    flags = *target.flags, _NO_ZIP
+    return sealing.sealed(iree_compiler.compile_module(name, module.encode(), flags, dump))
+
+
+def _variant(
+    definition: Definition, choice: Choice, compilation: Compilation, suffix: str
+) -> dict[str, Any]:
+    for name, value in choice.fixed.items():
+        default = definition.signature.parameters.get(name)
+        if manifest.is_nameless(value) and not (default and value is default.default):
+            raise BadValueError(
+                f"an exported file cannot name {value!r}, so no caller could pass it as `{name}`. "
+                "Use numbers, strings, tuples, dtypes, enums or a module's functions, or make it "
+                "the parameter's default."
+            )
+    return {
+        **manifest.write_choice(*choice),
+        "suffix": suffix,
+        "workload": [sym.name for sym in compilation.program.workload],
+        "scratch_bytes": compilation.scratch_bytes,
+        "wholly_written": sorted(wholly_written(compilation.program)),
+    }
