@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from importlib import metadata
 from typing import Any, NamedTuple
 
-from shark_tk import targets
+from shark_tk import __version__, targets
 from shark_tk.compiler import iree_compiler
 from shark_tk.compiler.dump import Dump
 from shark_tk.compiler.passes.coverage import wholly_written
@@ -81,6 +82,7 @@ def exported(
     ]
     text = sealing.as_text(
         {
+            "made_by": {"shark_tk": __version__, "iree": metadata.version("iree-base-compiler")},
             "target": portability.write_target(target),
             "signature": manifest.write_signature(definition, constants),
             "variants": stored,
