@@ -149,12 +149,12 @@ class Device:
         return limit
 
     def _connect(self) -> DeviceConnection:
+        """Whatever keeps one of IREE's objects must keep this too, or it may be closed."""
         from shark_tk.runtime.hal import DEVICES, DeviceConnection
 
-        if connection := DEVICES.get(self):
-            return connection
-        listed = self._require()
-        return DEVICES.open(self, lambda vm: DeviceConnection(vm, str(self), self._backend, listed))
+        return DEVICES.open(
+            self, lambda vm: DeviceConnection(vm, str(self), self._backend, self._require())
+        )
 
 
 PROPERTIES = tuple(name for name, x in vars(Device).items() if isinstance(x, _Property))

@@ -7,9 +7,10 @@ done. `enqueue` takes two fences more, one to wait for and one to signal, and re
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import iree.runtime as rt
 
@@ -33,11 +34,16 @@ Numbers = Sequence[int | float]
 class _Caller(NamedTuple):
     """One VM context. It is not thread-safe, so a launch has it to itself."""
 
-    connection: Any
+    import_buffer: Any  # on the CPU
     context: Any
     launch: Any
     enqueue: Any
     no_results: Any
+
+
+class _Callers(NamedTuple):
+    made: list[_Caller]
+    idle: list[_Caller]
 
 
 class Executable:
@@ -45,13 +51,14 @@ class Executable:
 
     def __init__(self, vmfb: bytes, scratch_bytes: int, suffix: str = "") -> None:
         self._vmfb, self.scratch_bytes, self._suffix = vmfb, scratch_bytes, suffix
-        # By connection, or for a plain launch on the CPU by thread count, which is quicker to find.
-        self.idle: dict[Hashable, list[_Caller]] = collections.defaultdict(list)
-        self._callers: list[_Caller] = []
+        self._callers: WeakKeyDictionary[Connection, _Callers] = WeakKeyDictionary()
+        # For a plain launch on the CPU, by thread count, which is quicker to find.
+        self.idle: dict[int, list[_Caller]] = collections.defaultdict(list)
         forking.register(self)
 
     def abandon(self) -> object:
-        held, self._callers = self._callers, []
+        held = list(self._callers.values())
+        self._callers.clear()
         self.idle.clear()
         return held
 
@@ -60,15 +67,16 @@ class Executable:
             module = rt.VmModule.copy_buffer(connection.instance, self._vmfb)
             context = rt.VmContext(connection.instance, [connection.module, module])
         launch, enqueue = (module.lookup_function(x + self._suffix) for x in ("launch", "enqueue"))
-        caller = _Caller(connection, context, launch, enqueue, rt.VmVariantList(0))
-        self._callers.append(caller)
+        import_buffer = connection.buffer if isinstance(connection, cpu.CpuConnection) else None
+        caller = _Caller(import_buffer, context, launch, enqueue, rt.VmVariantList(0))
+        self._callers.setdefault(connection, _Callers([], [])).made.append(caller)
         return caller
 
     def run(self, connection: Connection, arguments: Any) -> None:
         caller = self._take(connection)
         with connection.calling("run the kernel"):
             without_preempting(caller.context.invoke, caller.launch, arguments, caller.no_results)
-        self.idle[connection].append(caller)
+        self._callers[connection].idle.append(caller)
 
     def enqueue(
         self,
@@ -81,13 +89,13 @@ class Executable:
         caller = self._take(connection)
         call = caller.context.invoke, caller.enqueue, arguments, caller.no_results
         point = timeline.submit(connection, call, after, (held, self))
-        self.idle[connection].append(caller)
+        self._callers[connection].idle.append(caller)
         return point
 
     def _take(self, connection: Connection) -> _Caller:
         try:
-            return self.idle[connection].pop()
-        except IndexError:
+            return self._callers[connection].idle.pop()
+        except LookupError:
             return self.new_caller(connection)
 
 
@@ -127,11 +135,11 @@ class Dispatch:
             caller = idle.pop()
         except IndexError:
             caller = self._executable.new_caller(self._connect(threads if threads > 1 else None))
-        connection, context, function, _, no_results = caller
-        launch, (previous, arguments) = (connection, addresses, scalars), self._packed
+        import_buffer, context, function, _, no_results = caller
+        launch, (previous, arguments) = (import_buffer, addresses, scalars), self._packed
         try:
             if launch != previous or 0 in scalars:  # 0.0 equals -0.0
-                buffers = map(connection.buffer, addresses, self._sizes)
+                buffers = map(import_buffer, addresses, self._sizes)
                 arguments = _pack(buffers, self._workload, scalars)
                 self._packed = launch, arguments
             start = perf_counter()

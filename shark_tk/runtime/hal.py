@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
@@ -23,6 +25,8 @@ IREE_ERRORS = RuntimeError, ValueError, IndexError
 _WORD = 4  # GPUs fill and bind whole words, and bind nothing that is empty
 
 _ON_DEVICE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
+_MAPPING = int(rt.BufferUsage.MAPPING_SCOPED)
+_LIKE_THE_HOSTS = sum(int(rt.MemoryType[f"HOST_{x}"]) for x in ("VISIBLE", "COHERENT", "CACHED"))
 _STAGING = (
     int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
     int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED),
@@ -59,6 +63,8 @@ def reason(error: BaseException) -> str:
 
 
 class Connection:
+    idle_seconds: float | None = None  # after which it is closed, if nothing holds it
+
     def __init__(self, instance: Any, driver: str, id: int | None = None) -> None:
         self.instance = instance
         # Not get_driver, whose cache would hand a forked child its parent's dead workers.
@@ -88,7 +94,7 @@ _Made = TypeVar("_Made", bound=Connection)
 
 
 class Connections(dict[Hashable, _Made]):
-    """Each is opened once in a process, when it is first needed."""
+    """Each is opened when it is first needed, and shared by all threads."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
@@ -96,6 +102,7 @@ class Connections(dict[Hashable, _Made]):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._instance: Any = None
+        self._used: set[Hashable] = set()
         forking.register(self)
 
     def open(self, key: Hashable, make: Callable[[Any], _Made]) -> _Made:
@@ -103,7 +110,29 @@ class Connections(dict[Hashable, _Made]):
             if key not in self:
                 self._instance = self._instance or rt.VmInstance()
                 self[key] = make(self._instance)
+                if seconds := self[key].idle_seconds:
+                    threading.Thread(target=self._watch, args=(key, seconds), daemon=True).start()
+            self._used.add(key)
             return self[key]
+
+    def _watch(self, key: Hashable, seconds: float) -> None:
+        while not (device := self._drop_if_idle(key)):
+            time.sleep(seconds)
+        # IREE's objects do not keep their device alive, and the last may still be on its way out.
+        time.sleep(seconds / 10)
+        del device
+
+    def _drop_if_idle(self, key: Hashable) -> Any:
+        """Returns IREE's device, if the connection is now gone."""
+        with self._lock:
+            if key in self._used:
+                self._used.remove(key)
+                return None
+            device, reference = self[key].hal, weakref.ref(self.pop(key))
+            if (held_elsewhere := reference()) is None:
+                return device
+            self[key] = held_elsewhere
+            return None
 
     def abandon(self) -> object:
         held = dict(self), self._instance
@@ -119,6 +148,8 @@ class DeviceConnection(Connection):
         self._name, self._backend, self._device = name, backend, device
         with self.calling("start"):
             super().__init__(instance, backend.driver, device.id)
+            self.idle_seconds = backend.idle_seconds(device)
+            self.is_mappable = self._shares_host_memory()
 
     @contextlib.contextmanager
     def calling(self, action: str) -> Iterator[None]:
@@ -130,8 +161,10 @@ class DeviceConnection(Connection):
 
     def allocate(self, size: int, *, zeroed: bool) -> Any:
         with self.calling(f"allocate {size} bytes"):
-            buffer = self.hal.allocator.allocate_buffer(*_ON_DEVICE, padded(size))
-            if zeroed:
+            buffer = self.hal.allocator.allocate_buffer(*self._memory_kind(), padded(size))
+            if zeroed and self.is_mappable:
+                buffer.fill_zero(0, padded(size))
+            elif zeroed:
                 commands = rt.HalCommandBuffer(self.hal)
                 commands.fill(buffer, bytes(_WORD), end=True)
                 self._run(self.hal.queue_execute, commands)
@@ -142,13 +175,15 @@ class DeviceConnection(Connection):
         with self.calling(f"allocate {content.size} bytes"):
             if pad and (missing := padded(content.size) - content.size):
                 content = np.concatenate([content, np.zeros(missing, np.uint8)])
-            return self.hal.allocator.allocate_buffer_copy(*_ON_DEVICE, self.hal, content)
+            return self.hal.allocator.allocate_buffer_copy(*self._memory_kind(), self.hal, content)
 
     def download(self, buffer: Any, size: int) -> Array:
-        """Through a staging buffer, because IREE's own `to_host` fails on Vulkan."""
+        """Not with IREE's own `to_host`, which fails on Vulkan."""
         with self.calling(f"copy {size} bytes to the host"):
-            staging = self.hal.allocator.allocate_buffer(*_STAGING, buffer.byte_length())
-            self._run(self.hal.queue_copy, buffer, staging)
+            staging = buffer
+            if not (self.is_mappable and buffer.allowed_usage() & _MAPPING):
+                staging = self.hal.allocator.allocate_buffer(*_STAGING, buffer.byte_length())
+                self._run(self.hal.queue_copy, buffer, staging)
             return np.frombuffer(staging.map(), np.uint8, size).copy()
 
     def copy(self, source: Any, target: Any) -> None:
@@ -162,6 +197,15 @@ class DeviceConnection(Connection):
     def address_of(self, buffer: Any) -> int:
         with self.calling("give an array's address"):
             return self._backend.address_of(self.hal, buffer)
+
+    def _shares_host_memory(self) -> bool:
+        """As an integrated GPU does. Copies then need no trip through the device's queue."""
+        usual = self.hal.allocator.allocate_buffer(*_ON_DEVICE, _WORD)
+        return bool(usual.memory_type() & _LIKE_THE_HOSTS == _LIKE_THE_HOSTS)
+
+    def _memory_kind(self) -> tuple[int, int]:
+        memory, usage = _ON_DEVICE
+        return (memory | _LIKE_THE_HOSTS, usage | _MAPPING) if self.is_mappable else _ON_DEVICE
 
     def _run(self, enqueue: Callable[..., None], *arguments: Any) -> None:
         done = self.hal.create_semaphore(0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from shark_tk.runtime import forking, timelines
 from shark_tk.runtime.devices import CPU, Device
 from shark_tk.runtime.layouts import Layout
 from shark_tk.runtime.timelines import Point, Timeline
+
+if TYPE_CHECKING:
+    from shark_tk.runtime.hal import DeviceConnection
 
 # Memory with no pointer is still given an address, so that overlap is decided in one way.
 _stand_in_addresses = itertools.count(1 << 62, 1 << 62)
@@ -59,6 +62,7 @@ class Memory:
 class DeviceMemory(Memory):
     def __init__(self, device: Device, buffer: Any, address: int, size: int, owner: object) -> None:
         super().__init__(owner, device)
+        self.connection = device._connect()
         self.address, self.size = address, size
         self._buffer = buffer  # padded if it is our own, and None until needed if it is not
         self._is_inherited = False
@@ -66,13 +70,13 @@ class DeviceMemory(Memory):
 
     @staticmethod
     def allocate(device: Device, size: int, *, zeroed: bool) -> DeviceMemory:
-        return _own(device, size, lambda: device._connect().allocate(size, zeroed=zeroed))
+        return _own(device, size, lambda connection: connection.allocate(size, zeroed=zeroed))
 
     @staticmethod
     def upload(device: Device, values: Array) -> DeviceMemory:
-        def copied() -> Any:
+        def copied(connection: DeviceConnection) -> Any:
             content = on_host(values, copy=None).reshape(-1).view(np.uint8)
-            return device._connect().upload(content)
+            return connection.upload(content)
 
         return _own(device, values.nbytes, copied)
 
@@ -92,7 +96,7 @@ class DeviceMemory(Memory):
         if self._buffer is not None:
             return self._buffer
         size = padded(self.size) if whole_words else self.size
-        return self.device._connect().borrow(self.address, size)
+        return self.connection.borrow(self.address, size)
 
     def read(self, layout: Layout, *, is_writable: bool) -> Array:
         self.wait(writing=False)
@@ -105,36 +109,35 @@ class DeviceMemory(Memory):
         # The gaps of a strided array may be another's elements, so they keep their values.
         content = np.empty(self.size, np.uint8) if layout.is_contiguous else self._download()
         self._within(content, layout)[...] = words
-        connection = self.device._connect()
-        connection.copy(connection.upload(content, pad=self._buffer is not None), self.buffer())
+        target, is_ours = self.buffer(), self._buffer is not None
+        self.connection.copy(self.connection.upload(content, pad=is_ours), target)
 
     def abandon(self) -> object:
         held, self._buffer, self._is_inherited = self._buffer, None, True
         return held
 
     def _download(self) -> Array:
-        buffer = self.buffer()
-        return self.device._connect().download(buffer, self.size)
+        return self.connection.download(self.buffer(), self.size)
 
     def _within(self, content: Array, layout: Layout) -> Array:
         moved = layout._replace(address=content.ctypes.data + layout.address - self.address)
         return moved.words(content)
 
 
-def _own(device: Device, size: int, make_buffer: Callable[[], Any]) -> DeviceMemory:
-    device._require()
+def _own(device: Device, size: int, make_buffer: Callable[[DeviceConnection], Any]) -> DeviceMemory:
+    connection = device._connect()
     total = device.total_global_memory
     if size > (total or 1 << 62):
         has = f", and it has {total}" if total else ""
         raise OutOfMemoryError(f"{device} is out of memory: the array needs {size} bytes{has}")
     try:
-        buffer = make_buffer()
+        buffer = make_buffer(connection)
     except OutOfMemoryError:
         timelines.release_all()
         gc.collect()
-        buffer = make_buffer()
+        buffer = make_buffer(connection)
     if device._backend.has_addresses:
-        address = device._connect().address_of(buffer)
+        address = connection.address_of(buffer)
     else:
         address = next(_stand_in_addresses)
     return DeviceMemory(device, buffer, address, size, None)

@@ -32,6 +32,7 @@ class Timeline:
         self.device = device
         self.is_spent = False  # it failed and that has been raised, or the process has forked
         self._semaphore: Any = None
+        self._connection: Connection | None = None  # the semaphore's, which it needs open
         self._submitted = self._done = 0
         self._held: collections.deque[object] = collections.deque()  # for each unfinished launch
         self._failure: str | None = None
@@ -58,7 +59,11 @@ class Timeline:
             if self._failure is not None:  # nothing more runs until `finish` has raised it
                 return self, self._submitted + 1
             with connection.calling("queue the kernel"):
-                self._semaphore = self._semaphore or connection.hal.create_semaphore(0)
+                if self._semaphore is None:
+                    self._semaphore, self._connection = (
+                        connection.hal.create_semaphore(0),
+                        connection,
+                    )
                 wait = rt.HalFence(1 + len(others))
                 for timeline, value in (self, self._submitted), *others:
                     wait.insert(timeline._semaphore, value)

@@ -1,6 +1,8 @@
 """`tk.asarray`, and launches on a device with memory of its own."""
 
 import pickle
+import threading
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import shark_tk as tk
 import shark_tk.lang as tkl
+from examples.plugin.shark_tk_toy import Toy
 from shark_tk.ir.dtypes import OF_NUMPY
 from shark_tk.runtime.hal import DeviceConnection
 from tests.launching import B, M, N, copy, ramp, run_python, scaled, two_outputs
@@ -156,6 +159,35 @@ def test_the_drivers_own_refusal_is_out_of_memory(accelerator):
     with pytest.raises(tk.OutOfMemoryError, match=f"{accelerator} could not allocate"):
         accelerator._connect().allocate(1 << 50, zeroed=True)
     assert_array_equal(scaled(tk.asarray(ramp(2, 3), accelerator)).numpy(), 2 * ramp(2, 3))
+
+
+def test_a_device_whose_memory_the_host_cannot_map(vulkan, monkeypatch):
+    @tk.gen.kernel(1)
+    def first(x: tkl.InputBuffer[N, tkl.i8], y: tkl.OutputBuffer[N, tkl.i8]):
+        y[0] = x[1]
+
+    monkeypatch.setattr(vulkan._connect(), "is_mappable", False)
+    for _ in range(3):
+        assert first(tk.asarray(np.int8([5, 7, 9]), vulkan)).numpy().tolist() == [7, 0, 0]
+
+
+def test_a_costly_driver_is_closed_while_nothing_is_on_it(install):
+    class Costly(Toy):
+        def idle_seconds(self, device):
+            return 0.001
+
+    device = install(Costly())
+    with device.create_stream():
+        x = scaled(tk.asarray(ramp(1, 2), device))
+    first, closed = weakref.ref(device._connect()), threading.Event()
+    weakref.finalize(first(), closed.set)
+    assert not closed.wait(0.1)
+    assert scaled(x).numpy().tolist() == [[0, 4]]
+    device.sync()
+    del x
+    assert closed.wait(60)
+    with tk.gen.LaunchContext(device=device):
+        assert scaled(ramp(1, 2)).tolist() == [[0, 2]]
 
 
 def test_an_argument_over_the_binding_limit_is_refused(vulkan):

@@ -42,6 +42,7 @@ class Gate:
         connection = cpu_devices.pool(0, 1) if device.kind == "cpu" else device._connect()
         self._timeline = timelines.Timeline(None)
         self._timeline._semaphore = connection.hal.create_semaphore(0)
+        self._timeline._connection = connection
         self._timeline._submitted = 1
         self._timeline._held.append(None)
         array._memory.note_use((self._timeline, 1), writing=True)
@@ -238,13 +239,17 @@ def test_exiting_with_work_queued(tmp_path):
     assert run_python(tmp_path, source) == "queued"
 
 
-@pytest.mark.parametrize(("kind", "launches"), [("cpu", 100_000), ("vulkan", 10_000)])
+@pytest.mark.parametrize(("kind", "launches"), [("cpu", 100_000), ("vulkan", 3_000)])
 def test_memory_stays_flat(kind, launches, request, tmp_path):
     request.getfixturevalue(kind)
+    width = (16 << 20) // launches  # so that all the outputs would take 64 MiB
     source = f"""
         import psutil
         import shark_tk as tk
+        from shark_tk.runtime import timelines
         from tests.launching import ramp, scaled
+
+        timelines.MAX_PENDING = 64  # so that a full queue is small beside a leak
 
         def resident_after(x, count):
             for _ in range(count):
@@ -252,10 +257,10 @@ def test_memory_stays_flat(kind, launches, request, tmp_path):
             return x, psutil.Process().memory_info().rss
 
         with tk.Device("{kind}").create_stream():
-            x, before = resident_after(tk.asarray(ramp(1, 256), "{kind}"), 4000)
+            x, before = resident_after(tk.asarray(ramp(1, {width}), "{kind}"), 500)
             x, after = resident_after(x, {launches})
-        print((x.numpy() == ramp(1, 256)).all(), after - before)
+        print((x.numpy() == ramp(1, {width})).all(), after - before)
     """
     is_right, growth = run_python(tmp_path, source).split()
     assert is_right == "True"
-    assert int(growth) < 8 << 20  # the arrays alone are 1 KiB for each launch
+    assert int(growth) < 8 << 20

@@ -63,6 +63,10 @@ class Backend:
         """The largest array that a kernel can take, if that is less than can be allocated."""
         return None
 
+    def idle_seconds(self, device: DriverDevice) -> float | None:
+        """For a driver that is costly to leave open: when to close it, if no array is on it."""
+        return None
+
     def import_memory(self, hal: Any, address: int, size: int) -> Any:
         """A `HalBuffer` over memory that another library owns, and that the caller keeps alive."""
         with dlpack.lent_bytes(address, size, self.dlpack_types[0]) as capsule:

@@ -48,6 +48,10 @@ class Vulkan(Backend):
             "texture_spatial_limit": readings.max_image_side,
         }
 
+    def idle_seconds(self, device: DriverDevice) -> float | None:
+        """Two of IREE's threads wait for any of two semaphores, which lavapipe does by spinning."""
+        return 0.2 if device.reading("driver") == "llvmpipe" else None
+
     def max_argument_bytes(self, device: DriverDevice) -> int:
         return _read(device).max_binding_bytes
 
