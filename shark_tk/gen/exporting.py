@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from shark_tk.compiler import iree_compiler
 from shark_tk.compiler.dump import Dump
 from shark_tk.compiler.passes.coverage import wholly_written
 from shark_tk.compiler.pipeline import Compilation
-from shark_tk.errors import BadValueError, LimitError
+from shark_tk.errors import BadValueError, Error, LimitError
 from shark_tk.gen import contexts, manifest, portability, sealing, variants
 from shark_tk.gen.definition import Definition
 from shark_tk.gen.files import write_file
@@ -47,9 +48,10 @@ def planned(
         plan = Planned(dict(constants), [])
         try:
             for choice in choices:
-                compilation, folded = variants.compilation_of(
-                    kernel._definition, choice, constants, sizes, target
-                )
+                with _naming_absent(choice.fixed.keys() - choices[0].fixed.keys()):
+                    compilation, folded = variants.compilation_of(
+                        kernel._definition, choice, constants, sizes, target
+                    )
                 compilation.test_dispatch_ir()  # which finds whether its tiles fit the target
                 plan.constants.update(folded)
                 plan.compilations.append(compilation)
@@ -58,6 +60,19 @@ def planned(
         else:
             return plan
     raise errors[0]
+
+
+@contextlib.contextmanager
+def _naming_absent(absent: set[str]) -> Iterator[None]:
+    """The user may never have meant to launch without these optional arrays."""
+    try:
+        yield
+    except Error as error:
+        if absent:
+            name = min(absent)
+            advice = f"If `{name}` is always passed, say so with `variants={{{name!r}: True}}`."
+            error.args = (f"without `{name}`, {error.args[0]} {advice}",)
+        raise
 
 
 def candidate_constants(kernel: Kernel, target: Target) -> list[dict[Symbol, int]]:

@@ -6,7 +6,7 @@ A variant gives each DTypeVar a dtype and each Const a value, and leaves out som
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from shark_tk.compiler.pipeline import Compilation, Simplified
@@ -80,7 +80,8 @@ def choices(definition: Definition, wanted: Mapping[Any, Any] | None) -> list[Ch
             f"`{name}` would have over {_MAX_VARIANTS} variants. Ask for fewer in `variants`, "
             "where True or None says that an optional array is always or never passed."
         )
-    return [_choice(dict(zip(options, values, strict=True))) for values in combinations]
+    made = (_choice(definition, dict(zip(options, x, strict=True))) for x in combinations)
+    return list({_identity(choice): choice for choice in made}.values())
 
 
 def _dtype_options(variable: DTypeVar, values: list[Any]) -> list[DType]:
@@ -106,10 +107,16 @@ def _options(parameter: Parameter, values: list[Any] | None) -> list[Any]:
     return [key.value for key in dict.fromkeys(ConstKey.of(name, value) for value in values)]
 
 
-def _choice(values: dict[Any, Any]) -> Choice:
-    return Choice(
-        {key: x for key, x in values.items() if isinstance(key, DTypeVar)},
-        {key: x for key, x in values.items() if isinstance(key, str) and x is not _PRESENT},
+def _choice(definition: Definition, values: dict[Any, Any]) -> Choice:
+    """As at a launch, a DTypeVar has no value if each array that has it is absent."""
+    fixed = {key: x for key, x in values.items() if isinstance(key, str) and x is not _PRESENT}
+    present = [x for x in definition.passed if x.buffer and x.name not in fixed]
+    return Choice({variable: values[variable] for variable in dtype_variables(present)}, fixed)
+
+
+def _identity(choice: Choice) -> Hashable:
+    return *choice.dtypes.items(), *(
+        (x, ConstKey.of(x, value)) for x, value in choice.fixed.items()
     )
 
 

@@ -181,6 +181,17 @@ def test_variants(reloaded):
             loaded(ramp(2), None, *others)
 
 
+def test_an_optional_array_with_a_dtype_and_a_size_of_its_own(reloaded):
+    @tk.gen.kernel(1)
+    def total(x: tkl.InputBuffer[N, T] | None, y: tkl.OutputBuffer[1, tkl.i64], sized: tkl.Const):
+        y[0] = N if sized else -1 if x is None else tkl.sum(x[:])
+
+    loaded = reloaded(total, variants={T: [tkl.i8, tkl.u8], "sized": False})
+    assert [loaded(x, False) for x in (None, np.int8([-2, -3]), np.uint8([255]))] == [-1, -5, 255]
+    with pytest.raises(ValueError, match=r"without `x`, .* N gets .*variants=\{'x': True\}"):
+        reloaded(total, variants={T: tkl.i8, "sized": True})
+
+
 def test_a_function_is_matched_by_its_name(reloaded):
     loaded = reloaded(flexible, variants={T: tkl.f32, "factor": -2, "then": tkl.abs, "bias": None})
     assert loaded(ramp(2), None, -2, tkl.abs).tolist() == [0, 2, 0]
