@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from shark_tk.ir.dtypes import Array, DType
+from shark_tk.runtime.layouts import DATA_OFFSET, word_at
 
 if TYPE_CHECKING:
     from shark_tk.runtime import device_arrays
     from shark_tk.runtime.devices import Device
     from shark_tk.runtime.streams import Stream
 
-# From NumPy's C ABI: its flag bits, and the data pointer, which follows the object's header.
-# Reading that is ten times faster than `array.ctypes.data`.
-_CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
-_DATA_OFFSET, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
+_CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400  # NumPy's flag bits
 
 
 class Facts(NamedTuple):
@@ -41,7 +38,7 @@ class Library:
             is_direct = flags & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED
         else:
             dtype, is_direct = dtype.newbyteorder("="), False
-        address = _word_at(id(array) + _DATA_OFFSET).value
+        address = word_at(id(array) + DATA_OFFSET).value  # `address_of`, without the call
         return (dtype, array.shape, is_direct, flags & _WRITEABLE != 0, None), address
 
     def view(self, array: Any) -> Array:

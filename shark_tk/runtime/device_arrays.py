@@ -16,7 +16,7 @@ from shark_tk.runtime import dlpack
 from shark_tk.runtime.arrays import Library
 from shark_tk.runtime.devices import CPU, Device, from_dlpack_device
 from shark_tk.runtime.layouts import Layout
-from shark_tk.runtime.memory import DeviceMemory, Memory, on_host
+from shark_tk.runtime.memory import DeviceMemory, Memory, direct_copy, host_array, native
 
 # Their arrays must never be written, though a legacy capsule has no flag that says so.
 _IMMUTABLE_LIBRARIES = "jax", "jaxlib", "tensorflow"
@@ -156,19 +156,18 @@ def borrowed(
 
 def copied(values: dtypes.Array, device: Device) -> Array:
     if device is CPU:
-        return shared(on_host(values, copy=True))
-    return _dense(DeviceMemory.upload(device, values), values.shape, values.dtype.newbyteorder("="))
+        return shared(direct_copy(values))
+    return _dense(DeviceMemory.upload(device, values), values.shape, native(values.dtype))
 
 
 def allocated(shape: Sequence[int], dtype: np.dtype[Any], device: Device, *, zeroed: bool) -> Array:
     if device is CPU:
-        return shared((np.zeros if zeroed else np.empty)(shape, dtype))
+        return shared(host_array(shape, dtype, zeroed=zeroed))
     size = math.prod(shape) * dtype.itemsize
     return _dense(DeviceMemory.allocate(device, size, zeroed=zeroed), tuple(shape), dtype)
 
 
 def _dense(memory: DeviceMemory, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    dtype = dtypes.OF_NUMPY[dtype].numpy
     return over(
         memory, Layout.dense(memory.address, shape, dtype.itemsize), dtype, is_writable=True
     )

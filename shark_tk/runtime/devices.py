@@ -194,7 +194,7 @@ def _listing(backend: Backend) -> _Listing:
         return _Listing([], f" ({error})")
     except Exception as error:
         REGISTRY.report(backend.kind, error)
-        return _Listing([], f" (its back end is broken: {error})")
+        return _Listing([], f" (its back end is broken. {type(error).__name__}: {error})")
 
 
 def devices() -> list[Device]:

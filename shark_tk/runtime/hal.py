@@ -22,7 +22,7 @@ from shark_tk.runtime.backends.protocol import Backend, DriverDevice
 _binding.disable_leak_checker()
 
 IREE_ERRORS = RuntimeError, ValueError, IndexError
-_WORD = 4  # GPUs fill and bind whole words, and bind nothing that is empty
+_WORD, _WIDEST_ELEMENT = 4, 8  # a GPU binds whole words, and at least one element
 
 _ON_DEVICE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
 _MAPPING = int(rt.BufferUsage.MAPPING_SCOPED)
@@ -34,7 +34,7 @@ _STAGING = (
 
 
 def padded(size: int) -> int:
-    return max(-(-size // _WORD), 1) * _WORD
+    return max(-(-size // _WORD) * _WORD, _WIDEST_ELEMENT)
 
 
 def list_devices(backend: Backend) -> list[DriverDevice]:
@@ -83,7 +83,7 @@ def _translating(failure: str) -> Iterator[None]:
         yield
     except Error:
         raise
-    except (*IREE_ERRORS, MemoryError) as error:
+    except Exception as error:  # a plug-in can raise anything
         words = "RESOURCE_EXHAUSTED", "OUT_OF_MEMORY", "OutOfMemory"
         if isinstance(error, MemoryError) or any(word in str(error) for word in words):
             raise OutOfMemoryError(f"{failure}: it is out of memory ({reason(error)})") from None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from shark_tk.errors import DeviceError, OutOfMemoryError
 from shark_tk.ir.dtypes import Array
 from shark_tk.runtime import forking, timelines
 from shark_tk.runtime.devices import CPU, Device
-from shark_tk.runtime.layouts import Layout
+from shark_tk.runtime.layouts import Layout, address_of
 from shark_tk.runtime.timelines import Point, Timeline
 
 if TYPE_CHECKING:
     from shark_tk.runtime.hal import DeviceConnection
+
+_HOST_ALIGNMENT = 64  # JAX copies what is less aligned
 
 # Memory with no pointer is still given an address, so that overlap is decided in one way.
 _stand_in_addresses = itertools.count(1 << 62, 1 << 62)
@@ -75,8 +78,9 @@ class DeviceMemory(Memory):
     @staticmethod
     def upload(device: Device, values: Array) -> DeviceMemory:
         def copied(connection: DeviceConnection) -> Any:
-            content = on_host(values, copy=None).reshape(-1).view(np.uint8)
-            return connection.upload(content)
+            is_direct = values.flags.c_contiguous and values.dtype.isnative
+            content = values if is_direct else direct_copy(values)
+            return connection.upload(content.reshape(-1).view(np.uint8))
 
         return _own(device, values.nbytes, copied)
 
@@ -143,11 +147,21 @@ def _own(device: Device, size: int, make_buffer: Callable[[DeviceConnection], An
     return DeviceMemory(device, buffer, address, size, None)
 
 
-def on_host(values: Array, *, copy: bool | None) -> Array:
-    """Contiguous, and in native byte order."""
+def host_array(shape: Sequence[int], dtype: np.dtype[Any], *, zeroed: bool) -> Array:
+    size = math.prod(shape) * dtype.itemsize
     try:
-        return np.array(values, values.dtype.newbyteorder("="), copy=copy, order="C")
-    except MemoryError:
-        raise OutOfMemoryError(
-            f"the host is out of memory: the array needs {values.nbytes} bytes"
-        ) from None
+        block = (np.zeros if zeroed else np.empty)(size + _HOST_ALIGNMENT, np.uint8)
+    except (MemoryError, ValueError):
+        raise OutOfMemoryError(f"the host is out of memory: the array needs {size} bytes") from None
+    return np.ndarray(shape, dtype, block, -address_of(block) % _HOST_ALIGNMENT)
+
+
+def direct_copy(values: Array) -> Array:
+    """Contiguous, aligned, and in native byte order."""
+    copy = host_array(values.shape, native(values.dtype), zeroed=False)
+    copy[...] = values
+    return copy
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")

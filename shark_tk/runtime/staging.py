@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from shark_tk.errors import BadValueError
 from shark_tk.ir.dtypes import Array
 from shark_tk.runtime.layouts import Layout
-from shark_tk.runtime.memory import on_host
+from shark_tk.runtime.memory import direct_copy
 
 # Two arguments' positions, and the range that their addresses differ by when they overlap.
 Neighbours = list[tuple[int, int, int, int]]
@@ -73,7 +73,7 @@ def staged(
     direct = [position for position, view in enumerate(views) if _is_direct(view)]
     arrays = list(views)
     for position in needing_copies(layouts, direct, written):
-        arrays[position] = on_host(views[position], copy=True)
+        arrays[position] = direct_copy(views[position])
     yield arrays
     for position in written:
         if arrays[position] is not views[position]:

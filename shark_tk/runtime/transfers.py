@@ -12,6 +12,7 @@ from shark_tk.runtime.arrays import Argument
 from shark_tk.runtime.device_arrays import Array, allocated, copied
 from shark_tk.runtime.devices import CPU, Device
 from shark_tk.runtime.layouts import Layout
+from shark_tk.runtime.memory import native
 from shark_tk.runtime.timelines import Point, Timeline
 
 
@@ -93,7 +94,7 @@ class OnDevice:
         arrays = dict(self.arrays)
         for position, view in self._hosts.items():
             if position in self._overwritten:
-                dtype = view.dtype.newbyteorder("=")
+                dtype = native(view.dtype)
                 arrays[position] = allocated(view.shape, dtype, self._device, zeroed=False)
             else:
                 arrays[position] = copied(view, self._device)

@@ -69,8 +69,11 @@ class Backend:
 
     def import_memory(self, hal: Any, address: int, size: int) -> Any:
         """A `HalBuffer` over memory that another library owns, and that the caller keeps alive."""
+        import iree.runtime as rt
+
+        access = rt.MemoryAccess.ALL | rt.MemoryAccess.UNALIGNED
         with dlpack.lent_bytes(address, size, self.dlpack_types[0]) as capsule:
-            return hal.from_dlpack_capsule(capsule).get_buffer()
+            return hal.from_dlpack_capsule(capsule, memory_access=int(access)).get_buffer()
 
     def address_of(self, hal: Any, buffer: Any) -> int:
         """Where a `HalBuffer` from the device's allocator lies."""
