@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import stat
 from pathlib import Path
 
 from shark_tk.cli.cases import TestCase
@@ -29,6 +30,8 @@ def build(options: argparse.Namespace) -> str:
     if case:
         for name, content in case.files.items():
             write_file(folder / name, content)
+        script = folder / "run.sh"
+        script.chmod(script.stat().st_mode | stat.S_IXUSR)
         lines.append(f"Wrote a test case to {folder}. Check it with its run.sh, or with:")
         lines.append(case.command(output.absolute(), folder.absolute()))
     return "\n".join(lines)

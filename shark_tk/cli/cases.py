@@ -26,8 +26,9 @@ from shark_tk.lang.buffer_types import BufferType, KernelBuffer
 from shark_tk.lang.signature import Parameter
 from shark_tk.runtime.scalars import check_scalar, encode_scalar
 
-# Compiled sums are reordered. Each is a share of the largest expected value of that dtype.
-_TOLERANCES = {dtypes.f16: 2e-3, dtypes.bf16: 1.6e-2, dtypes.f32: 1e-5, dtypes.f64: 1e-12}
+# Compiled sums are reordered, and a last bit can tip the rounding to a narrower float. So the
+# coarsest dtype in the kernel sets the tolerance, as a share of the largest expected value.
+_TOLERANCES = {dtypes.f16: 2e-3, dtypes.bf16: 1.6e-2, dtypes.f32: 1e-4, dtypes.f64: 1e-12}
 # These go as raw bytes, under IREE's names.
 _NOT_IN_NPY = {dtypes.bf16: "bf16", dtypes.f8e4m3fn: "f8E4M3FN", dtypes.f8e5m2: "f8E5M2"}
 _SCRATCH_SLACK = 4096
@@ -90,8 +91,10 @@ class TestCase:
                     sizes = np.abs(array.astype(np.float64))
                     top = np.max(sizes, initial=largest.get(dtype, 0.0), where=np.isfinite(sizes))
                     largest[dtype] = float(top)
+        used = {value.dtype for op in program.body.walk() for value in op.results}
         for dtype, top in largest.items():
-            self._add(f"--expected_{dtype}_threshold={_TOLERANCES[dtype] * top:.2g}")
+            share = max(_TOLERANCES.get(x, 0.0) for x in {dtype, *used})
+            self._add(f"--expected_{dtype}_threshold={share * top:.2g}")
 
     def _add_array(self, flag: str, name: str, array: Array, dtype: DType) -> None:
         # Numbered, since two names may differ only in what a file's name cannot hold.

@@ -22,6 +22,7 @@ _FILES = {
     "launch": "launch.mlir",
     "llvm": "llvm.ll",
     "assembly": "assembly.*",
+    "ptx": "assembly.ptx",
     "spirv": "spirv.mlir",
     "metal": "source.metal",
 }

@@ -22,6 +22,9 @@ def blocks(
     y[start : start + B] = tile if bias is None else tile + bias[start : start + B]
 
 
+tuned = tk.autotune([{B: 4}])(blocks)
+
+
 @tk.gen.thread(1)
 def mixed(
     scale: tkl.f16,

@@ -72,7 +72,7 @@ def test_options_reach_the_ir(command):
         ("--stage plan", "plan blocks"),
         ("--stage launch", "@enqueue"),
         ("--stage assembly --target cpu:aarch64", "fadd"),
-        ("--stage assembly --target cuda:sm_80", ".target sm_80"),
+        ("--stage ptx --target cuda:sm_80", ".target sm_80"),
         ("--stage spirv --target vulkan", "spirv.module"),
     ],
 )
@@ -105,7 +105,7 @@ def test_a_test_case_with_every_kind_of_argument(command):
     command(f"compile {OWN}:mixed {given} --test-case case -o mixed.vmfb")
     assert np.load("case/expected7_single.npy") == 19
     assert np.load("case/expected0_padded.npy").tolist() == [3.1] * 3
-    assert "[SUCCESS]" in shell("sh case/run.sh").stdout
+    assert "[SUCCESS]" in shell("case/run.sh").stdout
 
 
 def test_on_vulkan(command):
@@ -124,11 +124,15 @@ def test_bench(command):
     assert "GB/s" in command(f"bench {SOFTMAX} --shape y=4x8 --seconds 0")
 
 
+def test_bench_reports_an_autotuners_choice(command):
+    assert "tuned       B=4" in command(f"bench {OWN}:tuned -D STEP=1 --shape x=8 --seconds 0")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("ir absent.py:kernel", "there is no file absent.py"),
-        (f"ir {OWN}", "name a kernel, as in FILE.py:KERNEL. The file's kernels: blocks, mixed"),
+        (f"ir {OWN}", "name a kernel, as in FILE.py:KERNEL. The file's kernels: blocks, tuned"),
         (f"ir {OWN}:plain", "is a function, not a kernel"),
         (f"ir {OWN}:blocks", "Pass -D B=... -D STEP=..."),
         (f"ir {OWN}:blocks -D B=4 -D STEPS=1", "no `STEPS` for -D to set. It has B, N, STEP, T,"),
@@ -209,7 +213,11 @@ def test_cache_info_and_clear(command, monkeypatch, tmp_path):
 
 
 def test_the_script():
-    piped = shell(f"shark-tk ir {MATMUL} | head -c 1")
-    assert (piped.stdout, piped.stderr) == ("#", "")
-    wrong = shell(f"shark-tk ir {SOFTMAX} -D 64")
-    assert (wrong.returncode, "expected NAME=VALUE" in wrong.stderr) == (2, True)
+    """Its reader has gone before it prints, as `head` may have."""
+    assert shell("(shark-tk cache info; echo status $? >&2) | true").stderr == "status 0\n"
+
+
+def test_a_command_line_that_does_not_parse(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["ir", "file.py:kernel", "-D", "64"])
+    assert "expected NAME=VALUE" in capsys.readouterr().err
