@@ -307,7 +307,7 @@ def _power_of_literal(base: Tile, exponent: Tile, literal: Number) -> Tile:
     if literal == 0.5:
         return operate("sqrt", base)
     if literal == -0.5:  # unlike rsqrt, a power gives +inf at -0.0 and 0 at -inf
-        root = operate("rsqrt", base + 0.0)
+        root = abs(operate("rsqrt", base))
         return emit(ops.Where(), base == float("-inf"), cast(0, base.dtype), root)
     if literal == -1:
         return operate("div", 1, base)

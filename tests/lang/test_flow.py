@@ -404,7 +404,7 @@ def test_line_numbers_survive_the_rewrite(mode):
     frame = traceback.extract_tb(caught.tb)[-1]
     assert (frame.filename, frame.line) == (__file__, 'raise KeyError("marker")')
     notes = "".join(getattr(caught.value, "__notes__", []))
-    assert ("raised while tracing" in notes) == (mode == "compiled")
+    assert ("raised while tracing" in notes) == (mode != "debugger")
 
 
 SOURCE = """

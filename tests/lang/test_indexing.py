@@ -202,7 +202,7 @@ def test_writes(mode, dims):
 
 def test_duplicate_indices(mode):
     @tk.gen.kernel(1)
-    def scatter(indices: InputBuffer[N, tkl.u8], out: OutputBuffer[2, 3, tkl.index]):
+    def scatter(indices: InputBuffer[N, tkl.u8], out: OutputBuffer[2, 3, tkl.i32]):
         out[:] = 0
         out[0, indices[:]] = tkl.arange(N) + 10
         tkl.atomic_add(out, (1, indices[:]), tkl.arange(N) + 10)

@@ -10,6 +10,11 @@ STORED = [dtype for dtype in DTYPES if dtype is not tkl.i4]
 UPDATES = [(tkl.atomic_add, np.add), (tkl.atomic_max, np.maximum), (tkl.atomic_min, np.minimum)]
 
 
+def atomic_dtypes(mode, dtypes):
+    """Vulkan refuses the others."""
+    return [dtype for dtype in dtypes if mode != "vulkan" or dtype.bits == 32]
+
+
 def comparable(x):
     """NumPy's assertions do not know that NaN is special in ml_dtypes' types."""
     return x if x.dtype.kind in "biu" else x.astype(np.float64)
@@ -18,7 +23,8 @@ def comparable(x):
 @pytest.mark.parametrize(("atomic", "reference"), UPDATES, ids=["add", "max", "min"])
 @np.errstate(all="ignore")
 def test_each_dtype_combines_and_returns_the_old_value(mode, atomic, reference):
-    pairs = [operand_pairs(dtype) for dtype in STORED]
+    dtypes = atomic_dtypes(mode, STORED)
+    pairs = [operand_pairs(dtype) for dtype in dtypes]
     rows = [np.stack([a, b]) for a, b in pairs]
 
     def body(*buffers):
@@ -26,17 +32,17 @@ def test_each_dtype_combines_and_returns_the_old_value(mode, atomic, reference):
             buffer[1, :] = atomic(buffer, tkl.s_[0, :], buffer[1, :])
 
     launch(body, [], rows)
-    for dtype, (a, b), (new, old) in zip(STORED, pairs, rows, strict=True):
+    for dtype, (a, b), (new, old) in zip(dtypes, pairs, rows, strict=True):
         np.testing.assert_array_equal(comparable(new), comparable(reference(a, b)), dtype.name)
         np.testing.assert_array_equal(old.view(np.uint8), a.view(np.uint8), dtype.name)
 
 
 def test_no_update_is_lost_among_programs(mode):
     """Neighbouring narrow elements share a word, and every program hits each one several times."""
-    programs = 20_000 if mode == "compiled" else 20
-    dtypes = np.uint8, np.int16, np.int32, np.uint64, np.float32, np.float64
-    counts = [np.zeros(3, dtype) for dtype in dtypes]
-    counter, tickets = np.zeros(1, np.int64), np.zeros(programs, np.int64)
+    programs = 20 if mode == "debugger" else 20_000
+    dtypes = atomic_dtypes(mode, [tkl.u8, tkl.i16, tkl.i32, tkl.u64, tkl.f32, tkl.f64])
+    counts = [np.zeros(3, dtype.numpy) for dtype in dtypes]
+    counter, tickets = np.zeros(1, np.int32), np.zeros(programs, np.int64)
 
     def body(counter, tickets, *counts):
         tickets[tkl.program_id(0)] = tkl.atomic_add(counter, 0, 1)

@@ -10,6 +10,7 @@ import pytest
 import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk import targets
+from tests.devices import vulkan_device
 from tests.numerics.checking import Case, check, evaluate, special_values, ulp
 
 COUNT = 1001  # for each range of arguments
@@ -37,13 +38,14 @@ REFERENCES = {
 }
 
 
-@pytest.fixture(params=["vectors", "scalars", "avx2", "debugger"])
+@pytest.fixture(params=["vectors", "scalars", "avx2", "debugger", "vulkan"])
 def path(request):
     if request.param == "avx2" and not targets.find_target("cpu:x86-64-v3").runs_here():
         pytest.skip("this CPU has no AVX2")
     contexts = {
         "avx2": lambda: tk.gen.TestLaunchContext(target="cpu:x86-64-v3"),
         "debugger": tk.gen.DebugLaunchContext,
+        "vulkan": lambda: tk.gen.LaunchContext(device=vulkan_device()),
     }
     with contexts.get(request.param, tk.gen.LaunchContext)():
         yield request.param
@@ -132,7 +134,7 @@ def test_functions_are_within_4_ulp(path, dtype):
         assert (abs(results[name][np.isfinite(inputs[0])]) <= 1).all(), name
 
 
-@pytest.mark.parametrize("path", ["vectors", "avx2", "debugger"], indirect=True)
+@pytest.mark.parametrize("path", ["vectors", "avx2", "debugger", "vulkan"], indirect=True)
 @pytest.mark.parametrize("dtype", [tkl.f32, tkl.f64], ids=str)
 def test_exact_values(path, dtype):
     info = np.finfo(dtype.numpy)

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from iree.compiler import ir
+
 from shark_tk.compiler.emit import mlir
 from shark_tk.compiler.emit.numbers import Num, constant
+from shark_tk.ir import dtypes
 
 Values = Sequence[Num]
 
@@ -21,6 +24,9 @@ def loop(
     """`body(counter, carried)` gives the next carried values. The step must be positive."""
     bounds = [x if isinstance(x, Num) else constant(x) for x in (start, stop, step)]
     op = mlir.create("scf.for", _values([*bounds, *initial]), _types(initial), regions=1)
+    if mlir.current_target().kind == "vulkan":
+        # We have unrolled what gains by it. A driver that unrolls the rest can take minutes.
+        op.attributes["spirv.loop_control"] = ir.Attribute.parse("#spirv.loop_control<DontUnroll>")
     with mlir.block(op.regions[0], _types([bounds[0], *initial])) as arguments:
         counter, *carried = _like(arguments, [bounds[0], *initial])
         _yield(body(counter, carried), initial)
@@ -41,6 +47,29 @@ def branch(
     condition: Num, like: Values, chosen: Callable[[], Values], other: Callable[[], Values]
 ) -> list[Num]:
     """The results have the types of `like`."""
+
+    def marked() -> Values:
+        if mlir.is_spirv():
+            _tell_apart()
+        return chosen()
+
+    return _branch(condition, like, marked, other)
+
+
+def _tell_apart() -> None:
+    """A store that nothing reads.
+
+    IREE merges two arms of SPIR-V that differ only in their operands, and then always takes one.
+    """
+    pointer = ir.Type.parse("!spirv.ptr<i32, Function>")
+    storage = ir.Attribute.parse("#spirv.storage_class<Function>")
+    variable = mlir.value("spirv.Variable", [], pointer, storage_class=storage)
+    mlir.create("spirv.Store", [variable, constant(0, dtypes.i32).value])
+
+
+def _branch(
+    condition: Num, like: Values, chosen: Callable[[], Values], other: Callable[[], Values]
+) -> list[Num]:
     op = mlir.create("scf.if", [condition.value], _types(like), regions=2)
     for region, arm in zip(op.regions, (chosen, other), strict=True):
         with mlir.block(region):
@@ -52,7 +81,7 @@ def choose(condition: Num | None, compute: Callable[[], Num], otherwise: Num) ->
     """With no condition, always the computed value."""
     if condition is None:
         return compute()
-    return branch(condition, [otherwise], lambda: [compute()], lambda: [otherwise])[0]
+    return _branch(condition, [otherwise], lambda: [compute()], lambda: [otherwise])[0]
 
 
 def when(condition: Num | None, action: Callable[[], object]) -> None:
@@ -65,7 +94,7 @@ def when(condition: Num | None, action: Callable[[], object]) -> None:
     if condition is None:
         action()
     else:
-        branch(condition, (), arm, lambda: ())
+        _branch(condition, (), arm, lambda: ())
 
 
 def _yield(results: Values, like: Values) -> None:

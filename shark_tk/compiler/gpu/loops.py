@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shark_tk.compiler.emit import control
-from shark_tk.compiler.emit.numbers import Num, select
+from shark_tk.compiler.emit.numbers import Num, constant, select
 from shark_tk.compiler.gpu import alignment, spreading
-from shark_tk.compiler.gpu.elements import ElementEmitter
+from shark_tk.compiler.gpu.elements import ElementEmitter, lanes
 from shark_tk.compiler.gpu.layout import Layout, is_broadcast
 from shark_tk.compiler.gpu.spreading import Distribution
 from shark_tk.compiler.plan import indices, monoids, nodes
@@ -28,17 +28,16 @@ from shark_tk.compiler.plan.nodes import (
 )
 from shark_tk.compiler.plan.statements import Nest, Reduction, Write
 
-# Unrolling keeps tiles in registers, and puts several loads in flight at once.
+# A tile stays in real registers only if its loops are unrolled. Others are left to the driver.
 _MOST_STEPS, _MOST_NODES = 64, 2500
 
 _Body = Callable[[], list[Num]]
 
 
 class _Work(NamedTuple):
-    """What the innermost loop evaluates and writes, and how its axes are spread."""
+    """What the innermost loop evaluates, and how its axes are spread."""
 
     roots: Sequence[Node]
-    written: Sequence[Element]
     distribution: Distribution
     is_unrolled: bool
 
@@ -52,7 +51,7 @@ class LoopEmitter(ElementEmitter):
 
     def nest(self, nest: Nest) -> None:
         written = [place for place in nest.targets() if isinstance(place, Element)]
-        work = self._work(nest.roots(), written, self.layout.placement.distributions[nest])
+        variables = [place for place in nest.targets() if isinstance(place, Var)]
         reductions = [step for step in nest.steps if isinstance(step, Reduction)]
         monoid = monoids.product([step.monoid for step in reductions])
 
@@ -65,18 +64,23 @@ class LoopEmitter(ElementEmitter):
                     terms += self.values(step.values)
             return terms
 
-        def line() -> list[Num]:
+        def line(work: _Work) -> list[Num]:
             results = iter(self._reduce(nest.reduced, work, monoid, element))
             for step in reductions:
                 self.assign(step.target, [next(results) for _ in step.values][-1])
             return []
 
-        self._aligned_loops(
-            [x for x in nest.axes if x not in nest.reduced], work, monoids.NOTHING, line
-        )
-        for place in nest.targets() if is_broadcast(nest) else ():
-            if isinstance(place, Var):
-                self.variables[place] = self.workgroup.from_first(self.variables[place])
+        def emit(work: _Work) -> list[Num]:
+            kept = [axis for axis in nest.axes if axis not in nest.reduced]
+            self._loops(_ordered(kept, work), work, monoids.NOTHING, 0, lambda: line(work))
+            return [self.variables[var] for var in variables]
+
+        distribution = self.layout.placement.distributions[nest]
+        like = [constant(0, var.dtype) for var in variables]
+        results = self._by_alignment(nest.roots(), written, distribution, like, emit)
+        if is_broadcast(nest):
+            results = list(map(self.workgroup.from_first, results))
+        self.variables.update(zip(variables, results, strict=True))
 
     def inputs(self, node: Node) -> Sequence[Node]:
         return () if isinstance(node, Fold | Running) else super().inputs(node)
@@ -91,8 +95,12 @@ class LoopEmitter(ElementEmitter):
         distribution = self._fold_distribution(node)
         if not self.width_of([node]):
             self.run_axis = None
-        work = self._work(node.values, (), distribution)
-        results = self._reduce(node.over, work, node.monoid, lambda: self.values(node.values))
+
+        def emit(work: _Work) -> list[Num]:
+            return self._reduce(node.over, work, node.monoid, lambda: self.values(node.values))
+
+        like = self.identity(node.monoid, self.width_of([node]))
+        results = self._by_alignment(node.values, (), distribution, like, emit)
         self.run_axis, self._is_diverged = outer
         self.components[node] = results
         return results[0]
@@ -105,18 +113,41 @@ class LoopEmitter(ElementEmitter):
             return dict.fromkeys(fold.over, spreading.Spread())
         chosen = spreading.distribute(self.layout.target, bits, fold.over, fold.values)
         if self.width_of([fold]):  # its lanes are those of the run in hand
-            return {axis: spread._replace(run=1) for axis, spread in chosen.items()}
+            return spreading.without_runs(chosen)
         return chosen
 
-    def _work(
-        self, roots: Sequence[Node], written: Sequence[Element], distribution: Distribution
-    ) -> _Work:
-        parts = list(nodes.walk(roots))
-        extents = {axis: nodes.static_value(axis.extent) for axis in distribution}
-        steps = math.prod(distribution[x].steps(n) for x, n in extents.items() if n is not None)
-        has_loops = None in extents.values() or any(isinstance(x, Fold) for x in parts)
-        is_small = steps <= _MOST_STEPS and steps * len(parts) <= _MOST_NODES
-        return _Work(roots, written, distribution, steps <= 1 or (is_small and not has_loops))
+    def _by_alignment(
+        self,
+        roots: Sequence[Node],
+        written: Sequence[Element],
+        distribution: Distribution,
+        like: Sequence[Num],
+        emit: Callable[[_Work], list[Num]],
+    ) -> list[Num]:
+        """Emits twice, if it is known only at run time whether the runs are aligned."""
+        elements = [*written, *(x.element for x in nodes.walk(roots) if isinstance(x, Read))]
+        has_registers = any(x.memory.storage in self.layout.placement.registers for x in elements)
+        needed = {
+            condition: None
+            for axis, spread in distribution.items()
+            for element in elements * (spread.run > 1)
+            for condition in alignment.conditions(self.layout, element, axis, spread.run) or ()
+            if condition not in self.assumed
+        }
+
+        def aligned() -> list[Num]:
+            with self.assuming(needed):
+                return emit(_work(roots, distribution, has_registers))
+
+        def unaligned() -> list[Num]:
+            chosen = distribution if has_registers else spreading.without_runs(distribution)
+            return emit(_work(roots, chosen, has_registers))
+
+        if not needed:
+            return aligned()
+        with self.scope():
+            self.hoist(roots)
+            return control.branch(self.value(indices.all_of(needed)), like, aligned, unaligned)
 
     def _reduce(self, axes: Sequence[Axis], work: _Work, monoid: Monoid, body: _Body) -> list[Num]:
         def term() -> list[Num]:
@@ -126,39 +157,15 @@ class LoopEmitter(ElementEmitter):
                 terms = [select(inside, value, neutral) for value, neutral in pairs]
             return terms
 
-        totals = self._aligned_loops(axes, work, monoid, term)
+        run = math.prod(work.distribution[axis].run for axis in axes)
+        width = lanes(run) or self.width_of(self.bound)
+        totals = self._loops(_ordered(axes, work), work, monoid, width, term)
         combine = functools.partial(self.combine, monoid)
-        if totals and any(work.distribution[axis].run > 1 for axis in axes):
+        if totals and run > 1:
             by_lane = zip(*(total.each_lane() for total in totals), strict=True)
             totals = functools.reduce(combine, map(list, by_lane))
         bits = spreading.bits_of(work.distribution[axis] for axis in axes)
         return self.workgroup.reduce(totals, bits, combine) if totals else []
-
-    def _aligned_loops(
-        self, axes: Sequence[Axis], work: _Work, monoid: Monoid, body: _Body
-    ) -> list[Num]:
-        """Twice, if it is known only at run time whether the runs are aligned."""
-        runs = [axis for axis in axes if work.distribution[axis].run > 1]
-        width = work.distribution[runs[0]].run if runs else self.width_of(self.bound)
-        loops = functools.partial(self._loops, _ordered(axes, work), work, monoid, width, body)
-        needed = self._alignment(runs[0], work) if runs else []
-        if not needed:
-            return loops()
-
-        def aligned() -> list[Num]:
-            with self.assuming(needed):
-                return loops()
-
-        with self.scope():
-            self.hoist(work.roots)
-            condition = self.value(indices.all_of(needed))
-            return control.branch(condition, self.identity(monoid, width), aligned, loops)
-
-    def _alignment(self, axis: Axis, work: _Work) -> list[Node]:
-        reads = (node.element for node in nodes.walk(work.roots) if isinstance(node, Read))
-        run = work.distribution[axis].run
-        found = (alignment.conditions(self.layout, x, axis, run) for x in (*work.written, *reads))
-        return list(dict.fromkeys(x for part in found for x in part or () if x not in self.assumed))
 
     def _loops(
         self, axes: Sequence[Axis], work: _Work, monoid: Monoid, width: int, body: _Body
@@ -222,6 +229,15 @@ class LoopEmitter(ElementEmitter):
         self.components[scan] = combine(state, prefix)
         self.bind(scan, self.components[scan][0])
         return combine(state, whole)
+
+
+def _work(roots: Sequence[Node], distribution: Distribution, has_registers: bool) -> _Work:
+    parts = list(nodes.walk(roots))
+    extents = {axis: nodes.static_value(axis.extent) for axis in distribution}
+    steps = math.prod(distribution[x].steps(n) for x, n in extents.items() if n is not None)
+    has_loops = None in extents.values() or any(isinstance(x, Fold) for x in parts)
+    is_small = steps <= _MOST_STEPS and steps * len(parts) <= _MOST_NODES
+    return _Work(roots, distribution, steps <= 1 or (has_registers and is_small and not has_loops))
 
 
 def _step_count(axis: Axis, spread: spreading.Spread) -> Node:

@@ -40,6 +40,10 @@ def bits_of(spreads: Iterable[Spread]) -> list[int]:
     return sorted(bit for spread in spreads for bit in spread.bits)
 
 
+def without_runs(distribution: Distribution) -> Distribution:
+    return {axis: Spread(spread.bits) for axis, spread in distribution.items()}
+
+
 def allows_runs(roots: Sequence[Node]) -> bool:
     """A run moves as one vector, so it cannot hold a scan or loops of different lengths."""
     return not any(
@@ -75,7 +79,7 @@ def distribute(
             varying = frozenset().union(*(index.axes for index in element.indices))
             votes[along] += 4 ** len(varying) * (1 + (element in written))
             itemsizes[along] = max(itemsizes.get(along, 1), element.memory.dtype.itemsize)
-    order = sorted(axes[::-1], key=lambda axis: -votes[axis])
+    order = sorted(axes, key=lambda axis: (-votes[axis], -axes.index(axis)))
     leader = max([*order, *guests], key=votes.__getitem__, default=None)
     if leader is None:
         return {}

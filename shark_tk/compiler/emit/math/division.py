@@ -10,7 +10,7 @@ from iree.compiler import ir
 
 from shark_tk.compiler.emit import control, mlir
 from shark_tk.compiler.emit.math import floats
-from shark_tk.compiler.emit.numbers import Num, call, greater, make, select
+from shark_tk.compiler.emit.numbers import Num, call, fma, greater, make, select
 
 
 def mod(a: Num, b: Num) -> Num:
@@ -45,8 +45,8 @@ def _truncated_remainder(a: Num, b: Num) -> Num:
             a.dtype
         )
         digit = call("math.floor", rest / scaled)
-        is_over = floats.bits(floats.cancelling_fma(-digit, scaled, rest)) < 0  # it was rounded up
-        reduced = floats.cancelling_fma(select(is_over, 1.0 - digit, -digit), scaled, rest)
+        is_over = floats.bits(_take_away(rest, digit, scaled)) < 0  # it was rounded up
+        reduced = _take_away(rest, select(is_over, digit - 1.0, digit), scaled)
         rest = select(rest >= divisor, reduced, rest)
         return [_any(rest >= divisor), rest]
 
@@ -54,6 +54,14 @@ def _truncated_remainder(a: Num, b: Num) -> Num:
     start = select(is_defined, abs(a), math.nan)
     _, remainder = control.loop_while([_any(start >= divisor), start], step)
     return floats.with_sign_of(a, remainder)
+
+
+def _take_away(rest: Num, digit: Num, scaled: Num) -> Num:
+    if floats.fuses():
+        return fma(-digit, scaled, rest)
+    scale = select(rest > 1.0, floats.like(rest, 0.5), 1.0)  # or the product alone could overflow
+    result: Num = floats.cancelling_fma(-digit, scaled * scale, rest * scale) / scale
+    return result
 
 
 def _any(flags: Num) -> Num:

@@ -36,8 +36,9 @@ def log1p(x: Num) -> Num:
 
 def power(base: Num, exponent: Num) -> Num:
     size = abs(base)
-    # The logarithm needs 8 more bits than the result has. On a GPU, f64 is slow or absent.
-    if base.dtype is f32 and not isinstance(mlir.current_target(), GpuTarget):
+    target = mlir.current_target()
+    has_f64 = not isinstance(target, GpuTarget) or "f64" in target.features
+    if base.dtype is f32 and has_f64:  # the logarithm needs 8 more bits than the result has
         result = exponentials.exp2(log2(size.to(f64)) * exponent.to(f64)).to(f32)
     else:
         result = _positive_power(size, exponent)
