@@ -2,82 +2,147 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
+from shark_tk.compiler.cpu import narrow
+from shark_tk.compiler.cpu.feeds import Feed
+from shark_tk.compiler.cpu.lookahead import fetch_share
 from shark_tk.compiler.cpu.loops import LoopEmitter
-from shark_tk.compiler.cpu.memory import Pointer
+from shark_tk.compiler.cpu.matrices import Matrices, View, multiply_add
+from shark_tk.compiler.cpu.patches import count
 from shark_tk.compiler.cpu.vectorize import stride_along
 from shark_tk.compiler.emit import control
-from shark_tk.compiler.emit.numbers import Num, constant, fma, select
+from shark_tk.compiler.emit.numbers import Num, constant, greater, lesser, select
 from shark_tk.compiler.plan import nodes
 from shark_tk.compiler.plan.nodes import Apply, Axis, Const, Element, Node, Read, Slot, Var
 from shark_tk.compiler.plan.statements import Contraction, Nest, Write
+from shark_tk.ir import dtypes
 
 _MAX_ROWS = 12
 _MAX_START_NODES = 10
+_LARGE_OPERAND = 8192  # elements. For less, strips and fetching ahead only lengthen the compile.
 
 
-def emit_product(emitter: LoopEmitter, product: Contraction) -> None:
-    with emitter.scope():
-        _Product(emitter, product).emit()
+def emit_product(emitter: LoopEmitter, product: Contraction, feeds: Mapping[Slot, Feed]) -> None:
+    matrices = Matrices(emitter, product, feeds)
+
+    def first_that_fits(forms: Sequence[narrow.Narrow]) -> list[Num]:
+        with emitter.scope():
+            if not forms:
+                _Blocks(matrices).emit()
+            elif matrices.shape[forms[0].dim] <= forms[0].most:
+                forms[0].emit()
+            elif matrices.axes[forms[0].dim] in emitter.limits:
+                fits = matrices.needed()[forms[0].dim] <= forms[0].most
+                control.branch(
+                    fits, [], lambda: taken(forms[0]), lambda: first_that_fits(forms[1:])
+                )
+            else:
+                first_that_fits(forms[1:])
+        return []
+
+    def taken(form: narrow.Narrow) -> list[Num]:
+        with emitter.scope():
+            form.emit()
+        return []
+
+    first_that_fits(list(narrow.forms(matrices)))
 
 
-class _View(NamedTuple):
-    """A matrix from some corner on. Constant offsets from it cost no register."""
+class _Blocks:
+    """A strip of rows stays in the first-level cache, while the other operand streams past it."""
 
-    corner: Pointer
-    row_stride: int
-    column_stride: int
+    def __init__(self, matrices: Matrices) -> None:
+        self._matrices, self._emitter, self._layout = matrices, matrices.emitter, matrices.layout
+        self._start, lanes, (rows, columns) = matrices.product.start, matrices.lanes, matrices.shape
+        self._vectors = -(-columns // lanes)
+        self._width = min(self._vectors, self._layout.block_width(matrices.result.dtype) // lanes)
+        # The registers hold the block, one row of vectors, and a broadcast scalar.
+        room = (self._layout.target.registers - self._width - 1) // self._width
+        self._height = min(room, _MAX_ROWS, rows)
+        # A large operand whose rows lie along the depth is loaded a strip at a time.
+        feed = matrices.feeds[0]
+        is_by_rows = self._layout.strides(matrices.broadcast)[matrices.order][1] == 1
+        is_large = feed and feed.size >= _LARGE_OPERAND
+        is_deep = feed and self._emitter.vectorizer.runs_along(feed.value, feed.depth)
+        self._strip_feed = feed if is_large and is_by_rows and is_deep else None
+        self._whole_feeds = [x for x in matrices.feeds if x and x is not self._strip_feed]
 
-    def moved(self, rows: Num | int, columns: Num | int) -> _View:
-        corner = self.corner.moved(rows * self.row_stride + columns * self.column_stride)
-        return self._replace(corner=corner)
-
-    def load(self, row: int, column: int, lanes: int = 0) -> Num:
-        return self.moved(row, column).corner.load(lanes)
-
-    def store(self, row: int, column: int, value: Num) -> None:
-        self.moved(row, column).corner.store(value)
-
-
-class _Product:
-    """In its own terms: rows are broadcast and columns run along the lanes, flipped or not."""
-
-    def __init__(self, emitter: LoopEmitter, product: Contraction) -> None:
-        self._emitter, self._product, self._layout = emitter, product, emitter.layout
-        self._order = slice(None, None, -1 if self._layout.is_flipped else 1)
-        self._axes = list(product.axes)[self._order]
-        self._lanes = self._layout.target.vector_bytes // product.left.dtype.itemsize
-        self._start = product.start
+        # Up to a limit everything is computed, with no question of what is padding.
+        pairs = zip(matrices.axes, list(matrices.product.live[:2])[matrices.order], strict=True)
+        self._live = self._emitter.values(self._emitter.limits.get(*pair) for pair in pairs)
+        self._depth, (self._rows, self._columns) = matrices.live_depth(), matrices.needed()
 
     def emit(self) -> None:
-        emitter, product = self._emitter, self._product
+        matrices, height = self._matrices, self._height
+        for feed in self._whole_feeds:
+            matrices.load(feed)
         if not self._is_simple(self._start):
-            emitter.nest(Nest(product.location, product.axes, [Write(product.result, self._start)]))
-            self._start = nodes.read(product.result)
-        rows, columns = (nodes.static_value(axis.extent) or 0 for axis in self._axes)
-        vectors = -(-columns // self._lanes)
-        width = min(vectors, self._layout.block_width(product.left.dtype) // self._lanes)
-        # The registers hold the block, one row of vectors, and a broadcast scalar.
-        height = min((self._layout.target.registers - width - 1) // width, _MAX_ROWS)
-        emitter.values(product.live)
+            matrices.write_start()
+            self._start = nodes.read(matrices.product.result)
 
-        def panel(vector: Num, count: int) -> None:
-            column = vector * self._lanes
-            _in_blocks(rows, height, lambda row, size: self._block(row, size, column, count))
+        def strip(row: Num) -> None:
+            if self._strip_feed:
+                self._load_strip(self._strip_feed, row, lesser(self._rows - row, height))
+            tall = functools.partial(self._panels, row, height)
+            if rest := matrices.shape[0] % height:
+                control.branch(self._rows - row > rest, [], tall, lambda: self._panels(row, rest))
+            else:
+                tall()
 
-        _in_blocks(vectors, width, panel)
+        count(self._rows, height, strip)
+
+    def _load_strip(self, feed: Feed, first: Num, height: Num) -> None:
+        """Into the first rows of its slot."""
+        emitter, matrices = self._emitter, self._matrices
+        row = Var(dtypes.index, (), "row")
+        target = Element(matrices.broadcast, tuple([row, feed.depth][matrices.order]), ())
+        nest = Nest(feed.nest.location, (feed.depth,), [Write(target, feed.value)])
+
+        def load(counter: Num) -> None:
+            emitter.variables[row] = counter
+            with emitter.limited(feed.limits), emitter.at(feed.side, first + counter):
+                emitter.nest(nest)
+
+        count(height, 1, load)
+
+    def _panels(self, row: Num, height: int) -> list[Num]:
+        lanes, rest = self._matrices.lanes, self._vectors % self._width
+        span, whole = self._width * lanes, (self._vectors - rest) * lanes
+        panels = greater((lesser(self._columns, whole) + (span - 1)) / span, 1)
+
+        def panel(number: Num) -> None:
+            if height == self._height:
+                self._look_ahead(row, panels - 1 - number, panels)
+            self._block(row, height, number * span, self._width)
+
+        count(panels, 1, panel)
+        if rest:
+            last = functools.partial(self._block, row, height, constant(whole), rest)
+            control.when(self._columns > whole, last)
+        return []
+
+    def _look_ahead(self, row: Num, later: Num, panels: Num) -> None:
+        """Each block fetches its share of the next strip, and of the next trip's operands."""
+        emitter, height = self._emitter, self._height
+        if self._strip_feed:
+            is_last = row + height >= self._rows
+            first, trips = select(is_last, 0, row + height), is_last.to(dtypes.index)
+            fetch_share(emitter, self._strip_feed, (first, height), trips, (later, panels))
+        for feed in self._whole_feeds:
+            if feed.loop and feed.size >= _LARGE_OPERAND:
+                sides = constant(0), nodes.static_value(feed.side.extent) or 0
+                strips = greater(self._rows / height, 1)
+                share = (strips - 1 - row / height) * panels + later, strips * panels
+                fetch_share(emitter, feed, sides, constant(1), share)
 
     def _block(self, row: Num, height: int, column: Num, width: int) -> None:
-        product, lanes = self._product, self._lanes
+        matrices, lanes, zero = self._matrices, self._matrices.lanes, constant(0)
         cells = list(itertools.product(range(height), range(0, width * lanes, lanes)))
-        broadcast, streamed = self._layout.operands(product)
-        scalars, vectors = (
-            self._view(broadcast, row, constant(0)),
-            self._view(streamed, constant(0), column),
-        )
+        scalars = matrices.view(matrices.broadcast, zero if self._strip_feed else row, zero)
+        vectors = matrices.view(matrices.streamed, zero, column)
 
         def step(k: Num, sums: list[Num]) -> list[Num]:
             left, right = scalars.moved(0, k), vectors.moved(k, 0)
@@ -85,42 +150,30 @@ class _Product:
             following: list[Num] = []
             for r in range(height):
                 scalar = left.load(r, 0).broadcast(lanes)
-                following += map(_multiply_add, [scalar] * width, loaded, sums[r * width :])
+                following += map(multiply_add, [scalar] * width, loaded, sums[r * width :])
             return following
 
-        live_rows, live_columns = self._emitter.values(product.live[:2])[self._order]
-        depth = select(
-            (row < live_rows) & (column < live_columns), self._emitter.value(product.live[2]), 0
-        )
+        depth = select((row < self._live[0]) & (column < self._live[1]), self._depth, 0)
         sums = control.loop(0, depth, 1, self._initial(row, column, cells), step)
-        assert isinstance(product.result.memory, Slot)
-        results = self._view(product.result.memory, row, column)
+        results = matrices.view(matrices.result, row, column)
         for total, cell in zip(sums, cells, strict=True):
             results.store(*cell, total)
 
     def _initial(self, row: Num, column: Num, cells: Sequence[tuple[int, int]]) -> list[Num]:
-        emitter, views, values = self._emitter, {}, []
-        with emitter.at(self._axes[0], row), emitter.at(self._axes[1], column):
+        emitter, axes, lanes = self._emitter, self._matrices.axes, self._matrices.lanes
+        views, values = {}, []
+        with emitter.at(axes[0], row), emitter.at(axes[1], column):
             for read in _parts(self._start):
                 if isinstance(read, Read):
                     address = self._layout.address(read.element)
                     corner = emitter.memories.at(read.element.memory, emitter.value(address))
-                    views[read] = _View(
-                        corner, *(stride_along(address, x) or 0 for x in self._axes)
-                    )
+                    views[read] = View(corner, *(stride_along(address, x) or 0 for x in axes))
         for cell in cells:
             with emitter.scope():
                 for read, view in views.items():
-                    emitter.bind(read, view.load(*cell, self._lanes * view.column_stride))
-                values.append(emitter.value(self._start).broadcast(self._lanes))
+                    emitter.bind(read, view.load(*cell, lanes * view.column_stride))
+                values.append(emitter.value(self._start).broadcast(lanes))
         return values
-
-    def _view(self, slot: Slot, row: Num, column: Num) -> _View:
-        emitter = self._emitter
-        with emitter.at(self._axes[0], row), emitter.at(self._axes[1], column):
-            address = emitter.value(self._layout.address(Element(slot, self._product.axes, ())))
-        strides = self._layout.strides(slot.storage)[self._order]
-        return _View(emitter.memories.at(slot, address), *strides)
 
     def _is_simple(self, start: Node) -> bool:
         """Whether it is cheap to repeat for each register, and safe past the last column."""
@@ -134,28 +187,9 @@ class _Product:
         element = node.element
         is_held = isinstance(element.memory, Slot) and not element.guards
         is_direct = all(isinstance(index, Axis | Const) for index in element.indices)
-        stride = stride_along(self._layout.address(element), self._axes[1])
+        stride = stride_along(self._layout.address(element), self._matrices.axes[1])
         return is_held and is_direct and stride in (0, 1)
 
 
 def _parts(start: Node) -> list[Node]:
     return list(nodes.walk([start], lambda node: () if isinstance(node, Read) else node.args))
-
-
-def _multiply_add(a: Num, b: Num, total: Num) -> Num:
-    result: Num = fma(a, b, total) if total.dtype.is_float else a * b + total
-    return result
-
-
-def _in_blocks(total: int, size: int, body: Callable[[Num, int], None]) -> None:
-    """Whole blocks in a loop, then a smaller one."""
-
-    def step(start: Num, _: list[Num]) -> list[Num]:
-        body(start, size)
-        return []
-
-    whole = total - total % size
-    if whole:
-        control.loop(0, whole, size, [], step)
-    if total % size:
-        body(constant(whole), total % size)

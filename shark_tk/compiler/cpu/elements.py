@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shark_tk.compiler.cpu.lanes import LaneEvaluator
 from shark_tk.compiler.cpu.layout import CACHE_LINE, Layout, Panels
-from shark_tk.compiler.cpu.memory import Memories
+from shark_tk.compiler.cpu.memory import Memories, Pointer
 from shark_tk.compiler.cpu.prefetch import Stream
 from shark_tk.compiler.emit import control
 from shark_tk.compiler.emit.evaluator import Evaluator
@@ -62,8 +62,7 @@ class ElementEmitter(LaneEvaluator):
         if isinstance(place, Var):
             self.variables[place] = value
             return
-        guards = self.values(self._guards(place))
-        mask = self._mask([guard for guard in guards if guard.lanes])
+        condition, mask = self._checks(place)
         vector = value.broadcast(self.lanes.width if self.lanes else 0)
         pieces = self._pieces(place)
 
@@ -72,21 +71,28 @@ class ElementEmitter(LaneEvaluator):
                 part = None if mask is None else piece.of(mask)
                 self.memories.store(place.memory, piece.address, piece.of(vector), part)
 
-        # A branch, because a store with every lane masked off can be very slow on an absent page.
-        control.when(_all([guard for guard in guards if not guard.lanes]), store)
+        control.when(condition, store)
 
-    def prefetch(self, stream: Stream) -> None:
-        """The lines that match the vector in hand."""
-        assert self.lanes
-        ahead = Evaluator()
-        ahead.variables = self.variables
-        for term in [*self.bound, *({stream.counter} - set(self.bound))]:
-            present = self.lanes.start if term is stream.run else self.value(term)
-            ahead.bind(term, present + stream.step if term is stream.counter else present)
-        memory, address = stream.element.memory, self.layout.address(stream.element)
-        start = self.memories.at(memory, ahead.value(address))
-        for lane in range(0, self.lanes.width, CACHE_LINE // memory.dtype.itemsize):
-            start.moved(lane).prefetch(is_imminent=stream.is_imminent)
+    def prefetch(self, streams: Sequence[Stream]) -> None:
+        """The lines that match the vector in hand, unless that is at an edge."""
+        if self.lanes is None or self.lanes.mask is not None:
+            return
+        for stream in streams:
+            place: dict[Node, Num] = {}
+            for term in [*self.bound, *({stream.counter} - set(self.bound))]:
+                present = self.lanes.start if term is stream.run else self.value(term)
+                place[term] = present + stream.step if term is stream.counter else present
+            start = self.pointer_if(stream.element, place)
+            for lane in range(0, self.lanes.width, CACHE_LINE // start.dtype.itemsize):
+                start.moved(lane).prefetch(is_imminent=stream.is_imminent)
+
+    def pointer_if(self, element: Element, place: Mapping[Node, Num]) -> Pointer:
+        """Where an element would be, in range or not, if axes and variables had these values."""
+        other = Evaluator()
+        other.variables = self.variables
+        for term, value in place.items():
+            other.bind(term, value)
+        return self.memories.at(element.memory, other.value(self.layout.address(element)))
 
     def _read_scalar(self, element: Element, pad: Num) -> Num:
         address = self.value(self.layout.address(element))
@@ -94,14 +100,21 @@ class ElementEmitter(LaneEvaluator):
         return control.choose(self._condition(element), load, pad)
 
     def _read_vector(self, element: Element, pad: Num) -> Num:
-        mask, vectors = self._mask(self.values(self._guards(element))), []
-        for piece in self._pieces(element):
-            part = None if mask is None else piece.of(mask)
-            loaded = self.memories.load(
-                element.memory, piece.address, len(piece.lanes), part, piece.of(pad)
-            )
-            vectors.append(piece.of(loaded) if piece.lanes.step < 0 else loaded)
-        return _concatenate(vectors)
+        assert self.lanes
+        condition, mask = self._checks(element)
+        pieces = self._pieces(element)
+
+        def load() -> Num:
+            vectors = []
+            for piece in pieces:
+                part = None if mask is None else piece.of(mask)
+                loaded = self.memories.load(
+                    element.memory, piece.address, len(piece.lanes), part, piece.of(pad)
+                )
+                vectors.append(piece.of(loaded) if piece.lanes.step < 0 else loaded)
+            return _concatenate(vectors)
+
+        return control.choose(condition, load, pad.broadcast(self.lanes.width))
 
     def _cached(self, node: Cached) -> Num:
         fits, stored, computed = node.args
@@ -126,9 +139,15 @@ class ElementEmitter(LaneEvaluator):
     def _condition(self, element: Element) -> Num | None:
         return _all(self.values(self._guards(element)))
 
-    def _mask(self, guards: Sequence[Num]) -> Num | None:
+    def _checks(self, element: Element) -> tuple[Num | None, Num | None]:
+        """What to branch on, and the mask.
+
+        Not all in the mask: with every lane off, an access to an absent page is very slow.
+        """
+        guards = self.values(self._guards(element))
         within = [self.lanes.mask] if self.lanes and self.lanes.mask is not None else []
-        return _all([*within, *guards])
+        varying = [*within, *(guard for guard in guards if guard.lanes)]
+        return _all([guard for guard in guards if not guard.lanes]), _all(varying)
 
     def _address(self, element: Element) -> tuple[Node, int]:
         """The address less the lanes' part, and a stride of 1 or -1. Or all of it, and 0."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shark_tk.compiler.emit.nests import NestEvaluator
@@ -26,6 +26,7 @@ class LaneEvaluator(NestEvaluator):
     def __init__(self) -> None:
         super().__init__()
         self.lanes: Lanes | None = None
+        self.limits: Mapping[Axis, Node] = {}  # where loops may stop short of the extent
 
     def width_of(self, parts: Iterable[Node]) -> int:
         """The lanes of anything that depends on these nodes."""
@@ -47,6 +48,15 @@ class LaneEvaluator(NestEvaluator):
             yield
             self.bound.pop()
         self.lanes = outer
+
+    @contextlib.contextmanager
+    def limited(self, limits: Mapping[Axis, Node]) -> Iterator[None]:
+        outer, self.limits = self.limits, limits
+        yield
+        self.limits = outer
+
+    def end_of(self, axis: Axis) -> Node:
+        return self.limits.get(axis, axis.extent)
 
     def masked(self, values: Sequence[Num], monoid: Monoid) -> list[Num]:
         """The values in every lane, with the identity in those past the extent."""

@@ -48,8 +48,7 @@ class LoopEmitter(ElementEmitter):
 
         def element() -> list[Num]:
             terms = []
-            for stream in streams if self.lanes and self.lanes.mask is None else ():
-                self.prefetch(stream)
+            self.prefetch(streams)
             for step in nest.steps:
                 if isinstance(step, Write):
                     self.write(step)
@@ -89,9 +88,10 @@ class LoopEmitter(ElementEmitter):
 
     def _reduce(self, axes: Sequence[Axis], work: _Work, monoid: Monoid, body: _Body) -> list[Num]:
         results = self._loops(_ordered(axes, work), work, monoid, body)
-        if work.vector in axes:
-            results = [x.lane(0) for x in self._narrow(monoid, results, 1)]
-        return results
+        return self.across_lanes(monoid, results) if work.vector in axes else results
+
+    def across_lanes(self, monoid: Monoid, values: list[Num]) -> list[Num]:
+        return [x.lane(0) for x in self._narrow(monoid, values, 1)]
 
     def _loops(self, axes: Sequence[Axis], work: _Work, monoid: Monoid, body: _Body) -> list[Num]:
         """Combine what the body gives over the axes. With a vector axis, lane by lane."""
@@ -118,7 +118,7 @@ class LoopEmitter(ElementEmitter):
                 with self.at(axis, counter):
                     return inner()
 
-            return self.accumulate((ZERO, axis.extent, 1), monoid, total, step)
+            return self.accumulate((ZERO, self.end_of(axis), 1), monoid, total, step)
 
     def _vector_loop(
         self, axis: Axis, width: int, work: _Work, monoid: Monoid, body: _Body
@@ -145,14 +145,18 @@ class LoopEmitter(ElementEmitter):
             with self.at(axis, position, width, is_masked=True):
                 return self.masked(body(), monoid)
 
-        total = self.identity(monoid, wide or width)
+        total, limit = self.identity(monoid, wide or width), self.limits.get(axis)
         if wide:
-            bounds = start, indices.add(start, length), wide
+            stop = indices.add(start, length)
+            bounds = start, indices.minimum(stop, limit or stop), wide
             total = self._narrow(
                 monoid, self.accumulate(bounds, monoid, total, interior_step), width
             )
         end = axis.extent if monoid.identity else self._last_written(axis, work)
-        bounds = ZERO, indices.sub(end, length), width
+        rest = indices.sub(end, length)
+        if limit and rest is not ZERO:
+            rest = indices.minimum(rest, indices.maximum(indices.sub(limit, length), start))
+        bounds = ZERO, rest, width
         is_tail = bool(wide) and not interior.guards
         return self.accumulate(bounds, monoid, total, edge_step, is_short=is_tail)
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shark_tk.compiler.cpu import dot, transpose
+from shark_tk.compiler.cpu.demand import Demand
+from shark_tk.compiler.cpu.feeds import find_feeds
 from shark_tk.compiler.cpu.layout import Layout
 from shark_tk.compiler.cpu.loops import LoopEmitter
 from shark_tk.compiler.cpu.memory import Memories
@@ -39,6 +41,9 @@ class CpuBackend:
         self._stretch = indices.ceil_divide(self._programs, _MAX_WORKGROUPS)
         has_loop = any(isinstance(x, st.Loop | st.Contraction) for x in st.flattened(plan.body))
         self._spacing = _CLAIM if has_loop else 1
+        self._demand = Demand(plan)
+        self._feeds = find_feeds(plan, self._demand)
+        self._fed = {feed.nest for feed in self._feeds.values()}
 
     def workgroups(self) -> Sequence[Node]:
         count = indices.mul(indices.ceil_divide(self._programs, self._stretch), self._spacing)
@@ -74,12 +79,11 @@ class CpuBackend:
         control.loop(first, lesser(first + stretch, programs), 1, [*position, rest], program)
 
     def _step(self, step: st.Nest | st.Contraction) -> None:
-        if isinstance(step, st.Contraction):
-            dot.emit_product(self._emitter, step)
-        elif squares := self._emitter.vectorizer.transposition(step):
-            transpose.emit_in_squares(self._emitter, step, squares)
-        else:
-            self._emitter.nest(step)
+        with self._emitter.limited(self._demand.limits(step)):
+            if isinstance(step, st.Contraction):
+                dot.emit_product(self._emitter, step, self._feeds)
+            elif self._demand.is_needed(step) and step not in self._fed:
+                transpose.emit_nest(self._emitter, step)
 
 
 def _advance(ids: Sequence[Num], sizes: Sequence[Num]) -> list[Num]:

@@ -2,67 +2,72 @@
 
 from __future__ import annotations
 
-from shark_tk.compiler.cpu.interior import find_interior
 from shark_tk.compiler.cpu.loops import LoopEmitter
+from shark_tk.compiler.cpu.patches import Patches, Side
 from shark_tk.compiler.cpu.vectorize import Transposition
-from shark_tk.compiler.emit import control
 from shark_tk.compiler.emit.numbers import Num
 from shark_tk.compiler.plan import nodes
-from shark_tk.compiler.plan.nodes import Read
+from shark_tk.compiler.plan.nodes import Element, Read
 from shark_tk.compiler.plan.statements import Nest, Write
 
+_PART_BYTES = 16  # shuffles that stay within such parts of a register are the cheapest
 
-def emit_in_squares(emitter: LoopEmitter, nest: Nest, squares: Transposition) -> None:
-    """A tile that reaches past an edge takes the ordinary path."""
+
+def emit_nest(emitter: LoopEmitter, nest: Nest) -> None:
+    """Any nest, in squares if it transposes."""
+    if squares := emitter.vectorizer.transposition(nest):
+        _emit_in_squares(emitter, nest, squares)
+    else:
+        emitter.nest(nest)
+
+
+def _emit_in_squares(emitter: LoopEmitter, nest: Nest, squares: Transposition) -> None:
     (step,), (along, across, reads) = nest.steps, squares
-    assert isinstance(step, Write)
+    assert isinstance(step, Write) and isinstance(step.target, Element)
     size = emitter.layout.target.vector_bytes // 4
     elements = [x.element for x in nodes.walk(nest.roots()) if isinstance(x, Read)]
-    guards = [guard for place in (*elements, step.target) for guard in getattr(place, "guards", ())]
-    interior = find_interior(along, guards, ())
 
     def loaded(read: Read, row: Num, column: Num) -> Num:
         with emitter.at(along, column), emitter.at(across, row, size):
             return emitter.value(read)
 
-    def square(row: Num, column: Num) -> list[Num]:
+    def square(row: Num, column: Num, _: bool) -> None:
         turned = [_turn([loaded(read, row, column + n) for n in range(size)]) for read in reads]
         for n, vectors in enumerate(zip(*turned, strict=True)):
             with emitter.at(across, row + n), emitter.at(along, column, size):
                 for read, vector in zip(reads, vectors, strict=True):
                     emitter.bind(read, vector)
                 emitter.write(step)
-        return []
-
-    def strip(row: Num, _: list[Num]) -> list[Num]:
-        return control.loop(0, columns, size, [], lambda column, _: square(row, column))
-
-    def whole() -> list[Num]:
-        with emitter.assuming(interior.guards):
-            return control.loop(0, rows, size, [], strip)
-
-    def ragged() -> list[Num]:
-        emitter.nest(nest)
-        return []
 
     with emitter.scope():
         emitter.hoist(nest.roots())
-        rows, columns = emitter.values((across.extent, along.extent))
-        if not interior.guards:
-            whole()
-            return
-        start, stop = emitter.values((interior.start, interior.stop))
-        control.branch((start == 0) & (stop == columns), [], whole, ragged)
+        rows, columns = (Side(x, emitter.value(emitter.end_of(x)), size) for x in (across, along))
+        Patches(emitter, rows, columns, [*elements, step.target]).each(square)
 
 
 def _turn(vectors: list[Num]) -> list[Num]:
-    """Interleaving the two halves log2(n) times transposes a square."""
-    size, half = len(vectors), len(vectors) // 2
+    """Transposes a square: first the small squares within each part, then the parts themselves."""
+    size = len(vectors)
+    part = min(size, _PART_BYTES // vectors[0].dtype.itemsize)
+    small = [_interleave(vectors[first : first + part], 1) for first in range(0, size, part)]
+    large = [_interleave(list(group), part) for group in zip(*small, strict=True)]
+    return [vector for group in zip(*large, strict=True) for vector in group]
+
+
+def _interleave(vectors: list[Num], unit: int) -> list[Num]:
+    """Zipping the two halves of n vectors log2(n) times transposes each n by n square of units."""
+    size, span, half = vectors[0].lanes, len(vectors) * unit, len(vectors) // 2
     zips = [
-        [n for lane in range(first, first + half) for n in (lane, size + lane)]
-        for first in (0, half)
+        [
+            source + base + start + lane
+            for base in range(0, size, span)
+            for start in range(first, first + span // 2, unit)
+            for source in (0, size)
+            for lane in range(unit)
+        ]
+        for first in (0, span // 2)
     ]
-    for _ in range(size.bit_length() - 1):
+    for _ in range(len(vectors).bit_length() - 1):
         pairs = zip(vectors[:half], vectors[half:], strict=True)
         vectors = [a.shuffle(order, b) for a, b in pairs for order in zips]
     return vectors

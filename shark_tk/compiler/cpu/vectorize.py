@@ -56,10 +56,7 @@ class Vectorizer:
             return None
         if not isinstance(step, Write) or not isinstance(step.target, Element) or step.atomically:
             return None
-        weight = sum(
-            weight_of(x) for x in parts if x.axes and isinstance(x, Apply) and x.name != "in_range"
-        )
-        if weight > _LIGHT_WEIGHT or any(isinstance(x, Fold | Running | Cached) for x in parts):
+        if not self.is_light(*nest.roots()):
             return None
         for along, across in (nest.axes, nest.axes[::-1]):
             reads = [
@@ -71,6 +68,19 @@ class Vectorizer:
                 is_across = all(stride_along(self._address(x.element), across) == 1 for x in reads)
                 return Transposition(along, across, reads) if is_across else None
         return None
+
+    def is_light(self, *roots: Node) -> bool:
+        parts = list(nodes.walk(roots))
+        weight = sum(
+            weight_of(x) for x in parts if x.axes and isinstance(x, Apply) and x.name != "in_range"
+        )
+        has_loop = any(isinstance(x, Fold | Running | Cached) for x in parts)
+        return weight <= _LIGHT_WEIGHT and not has_loop
+
+    def runs_along(self, value: Node, axis: Axis) -> bool:
+        """Whether a vector of it along the axis needs no gather."""
+        reads = (x for x in nodes.walk([value]) if isinstance(x, Read))
+        return all(self._is_contiguous(read.element, axis) for read in reads)
 
     def cost(self, nest: Nest) -> float:
         if squares := self.transposition(nest):
