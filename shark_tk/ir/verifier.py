@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from shark_tk.errors import CompileError, Error
-from shark_tk.ir import ops
+from shark_tk.ir import control_ops, ops, reducing_ops
 from shark_tk.ir.core import Op, Program, Region, TileType, Value
 from shark_tk.ir.memory_ops import BufferAccess
 from shark_tk.ir.symbolic import Symbol, symbols_in
@@ -57,13 +57,13 @@ def _region_signatures(
     op: Op, results: list[TileType]
 ) -> list[tuple[list[TileType], list[TileType]]]:
     match op.kind:
-        case ops.For():
+        case control_ops.For():
             return [([ops.INDEX, *results], results)]
-        case ops.While():
+        case control_ops.While():
             return [(results, [ops.BOOL, *results])]
-        case ops.If():
+        case control_ops.If():
             return [([], results)] * 2
-        case ops.Scan():
+        case reducing_ops.Scan():
             scalars = [TileType((), result.dtype) for result in results]
             return [(scalars * 2, scalars)]
     return []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shark_tk.errors import BadTypeError
-from shark_tk.ir import dtypes, ops
+from shark_tk.ir import dtypes, reducing_ops
 from shark_tk.lang.tile import (
     Operand,
     Tile,
@@ -22,7 +22,7 @@ def dot(a: Operand, b: Operand, acc: Operand | None = None) -> Tile:
     The result has `acc`'s dtype. Without one, narrow floats give f32 and narrow integers i32.
     """
     left, right = as_tile(a), as_tile(b)
-    ops.Dot.result_shape(value_of(left).type, value_of(right).type)
+    reducing_ops.Dot.result_shape(value_of(left).type, value_of(right).type)
     product = dtypes.promote(left.dtype, right.dtype)
     if product.bits < 32:
         product = dtypes.f32 if product.is_float else dtypes.i32
@@ -37,4 +37,4 @@ def dot(a: Operand, b: Operand, acc: Operand | None = None) -> Tile:
         )
     is_acc_enough = dtype.bits >= product.bits or dtype.is_float != product.is_float
     wide = dtypes.arithmetic_dtype(dtype) if is_acc_enough else product
-    return cast(emit(ops.Dot(), *(cast(x, wide) for x in (left, right, start))), dtype)
+    return cast(emit(reducing_ops.Dot(), *(cast(x, wide) for x in (left, right, start))), dtype)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from shark_tk.errors import BadTypeError, BadValueError
-from shark_tk.ir import dtypes, ops
+from shark_tk.ir import control_ops, dtypes, ops, reducing_ops
 from shark_tk.ir.core import Region, TileType, Value
 from shark_tk.ir.dtypes import DType
 from shark_tk.ir.symbolic import Shape, show_shape
@@ -121,7 +121,7 @@ def cumsum(x: Operand, axis: int | None = None) -> Tile:
     tile = _widened(x)
     if axis is None:
         tile, axis = tile if tile.ndim == 1 else shapes.reshape(tile, -1), 0
-    kind = ops.Scan(as_axis(axis, tile.ndim, str(value_of(tile).type)), False, is_sum=True)
+    kind = reducing_ops.Scan(as_axis(axis, tile.ndim, str(value_of(tile).type)), False, is_sum=True)
     return _scan(kind, [tile], lambda earlier, later: [earlier[0] + later[0]])[0]
 
 
@@ -136,7 +136,7 @@ def scan(combine: Callable[[Any, Any], Any], xs: Any, axis: int, *, reverse: boo
     if not tiles or not callable(combine):
         raise BadTypeError("tkl.scan takes a function, then a tile or a tuple of tiles")
     shape = ops.broadcast_shapes([value_of(tile).shape for tile in tiles], "tkl.scan")
-    kind = ops.Scan(
+    kind = reducing_ops.Scan(
         as_axis(axis, len(shape), f"a tile of shape {show_shape(shape)}"), bool(reverse)
     )
     function = traceable(combine)
@@ -154,7 +154,7 @@ def scan(combine: Callable[[Any, Any], Any], xs: Any, axis: int, *, reverse: boo
 
 
 def _scan(
-    kind: ops.Scan,
+    kind: reducing_ops.Scan,
     tiles: Sequence[Tile],
     combine: Callable[[Sequence[Tile], Sequence[Tile]], Sequence[object]],
 ) -> list[Tile]:
@@ -165,7 +165,7 @@ def _scan(
         results = combine(arguments[: len(tiles)], arguments[len(tiles) :])
         region.yields = [_combined(x, tile.dtype) for x, tile in zip(results, tiles, strict=True)]
     for op in region.walk():
-        is_simple = ops.Pointwise | ops.Constant | ops.Symbolic | ops.ProgramId | ops.If
+        is_simple = ops.Pointwise | ops.Constant | ops.Symbolic | ops.ProgramId | control_ops.If
         if not isinstance(op.kind, is_simple) or builtins.any(x.shape for x in op.operands):
             raise BadValueError(
                 "the `combine` of tkl.scan can only do elementwise arithmetic on its arguments "
@@ -209,24 +209,30 @@ def _mask(where: Mask, shape: Shape) -> Tile:
     return mask
 
 
-def _reduce(reduction: ops.Reduction, tile: Tile, axis: Axis, keepdims: bool, where: Mask) -> Tile:
+def _reduce(
+    reduction: reducing_ops.Reduction, tile: Tile, axis: Axis, keepdims: bool, where: Mask
+) -> Tile:
     shape, axes = value_of(tile).shape, _axes(tile, axis)
     terms = cast(tile, dtypes.arithmetic_dtype(tile.dtype))
     if where is not None:
-        terms = pointwise.where(_mask(where, shape), terms, ops.identity(reduction, terms.dtype))
-    result = emit(ops.Reduce(reduction, axes), terms) if axes else terms
+        terms = pointwise.where(
+            _mask(where, shape), terms, reducing_ops.identity(reduction, terms.dtype)
+        )
+    result = emit(reducing_ops.Reduce(reduction, axes), terms) if axes else terms
     if reduction in ("max", "min") and tile.dtype in (dtypes.i4, dtypes.f8e4m3fn):
         # The wider type's identity is beyond these two, which have no infinity to round it to.
-        result = operate(ops.COMBINERS[reduction], result, ops.identity(reduction, tile.dtype))
+        result = operate(
+            reducing_ops.COMBINERS[reduction], result, reducing_ops.identity(reduction, tile.dtype)
+        )
     return _keep_dims(cast(result, tile.dtype), shape, axes, keepdims)
 
 
 def _arg_reduce(
-    reduction: ops.Reduction, tile: Tile, axis: Axis, keepdims: bool, where: Mask
+    reduction: reducing_ops.Reduction, tile: Tile, axis: Axis, keepdims: bool, where: Mask
 ) -> Tile:
     shape, axes = value_of(tile).shape, _axes(tile, axis)
     terms = cast(tile, dtypes.arithmetic_dtype(tile.dtype))
-    result = emit(ops.ArgReduce(reduction, axes), terms, _mask(where, shape))
+    result = emit(reducing_ops.ArgReduce(reduction, axes), terms, _mask(where, shape))
     return _keep_dims(result, shape, axes, keepdims)
 
 
@@ -238,5 +244,5 @@ def _keep_dims(result: Tile, shape: Shape, axes: tuple[int, ...], keepdims: bool
     return emit(ops.Rearrange(full, kept), result)
 
 
-def _fold_in(reduction: ops.Reduction, acc: Operand | None, result: Tile) -> Tile:
-    return result if acc is None else operate(ops.COMBINERS[reduction], acc, result)
+def _fold_in(reduction: reducing_ops.Reduction, acc: Operand | None, result: Tile) -> Tile:
+    return result if acc is None else operate(reducing_ops.COMBINERS[reduction], acc, result)

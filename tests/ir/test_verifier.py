@@ -7,7 +7,7 @@ import pytest
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from shark_tk.ir import dtypes, ops, symbolic
+from shark_tk.ir import control_ops, dtypes, ops, reducing_ops, symbolic
 from shark_tk.ir.core import Role, TileType
 from shark_tk.ir.memory_ops import Store
 from shark_tk.ir.printer import print_program
@@ -42,15 +42,15 @@ def use_before_definition(program):
 
 
 def use_outside_its_region(program):
-    find(program, Store).operands[-1] = find(program, ops.Reduce).result
+    find(program, Store).operands[-1] = find(program, reducing_ops.Reduce).result
 
 
 def yield_from_another_region(program):
-    find(program, ops.If).regions[1].yields[0] = find(program, ops.Reduce).result
+    find(program, control_ops.If).regions[1].yields[0] = find(program, reducing_ops.Reduce).result
 
 
 def undefined_extent(program):
-    find(program, ops.For).regions[0].ops.remove(find(program, ops.Define))
+    find(program, control_ops.For).regions[0].ops.remove(find(program, ops.Define))
 
 
 def unknown_buffer(program):
@@ -66,11 +66,11 @@ def wrong_operand_dtype(program):
 
 
 def wrong_result_type(program):
-    find(program, ops.Reduce).result.type = TileType((), dtypes.f64)
+    find(program, reducing_ops.Reduce).result.type = TileType((), dtypes.f64)
 
 
 def arms_that_disagree(program):
-    find(program, ops.If).regions[1].yields[0] = find(program, ops.ProgramId).result
+    find(program, control_ops.If).regions[1].yields[0] = find(program, ops.ProgramId).result
 
 
 def store_to_an_input(program):
@@ -80,7 +80,7 @@ def store_to_an_input(program):
 
 
 def missing_operand(program):
-    find(program, ops.Reduce).operands.clear()
+    find(program, reducing_ops.Reduce).operands.clear()
 
 
 def test_a_traced_program_is_valid_and_prints(program):

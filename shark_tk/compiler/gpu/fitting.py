@@ -15,7 +15,7 @@ from shark_tk.compiler.plan.nodes import Slot
 from shark_tk.compiler.plan.planner import make_plan
 from shark_tk.compiler.plan.statements import Plan
 from shark_tk.errors import LimitError
-from shark_tk.ir import ops
+from shark_tk.ir import reducing_ops
 from shark_tk.ir.core import Program
 from shark_tk.targets.gpu import GpuTarget
 
@@ -36,7 +36,7 @@ def fit(program: Program, target: GpuTarget) -> tuple[Plan, Layout]:
 
 
 def _policies(program: Program, target: GpuTarget) -> Iterator[Policy]:
-    has_product = any(isinstance(op.kind, ops.Dot) for op in program.body.walk())
+    has_product = any(isinstance(op.kind, reducing_ops.Dot) for op in program.body.walk())
     shares = (1, 2, 4, 16) if has_product else ()
     for optional_bytes in (_OPTIONAL_BYTES, 0):
         for operand_bytes in (math.inf, *(target.shared_bytes / n for n in shares)):

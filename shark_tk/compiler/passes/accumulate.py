@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 
-from shark_tk.ir import ops
+from shark_tk.ir import ops, reducing_ops
 from shark_tk.ir.core import Program, Value
 
 
@@ -20,7 +20,7 @@ def fuse_accumulators(program: Program) -> None:
                 continue
             for product, addend in itertools.permutations(op.operands):
                 dot = product.op
-                is_dot = dot in local and dot is not None and isinstance(dot.kind, ops.Dot)
+                is_dot = dot in local and dot is not None and isinstance(dot.kind, reducing_ops.Dot)
                 if not is_dot or uses[product] > 1 or product.type != op.result.type:
                     continue
                 assert dot is not None

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 
 from shark_tk.errors import Location
-from shark_tk.ir import dtypes, ops, symbolic
+from shark_tk.ir import control_ops, dtypes, ops, symbolic
 from shark_tk.ir.core import Kind, Op, Program, Region, Value
 from shark_tk.ir.memory_ops import BufferAccess, Load, Store
 
@@ -21,7 +21,7 @@ _LEAVES = ops.Constant, ops.Symbolic, ops.Argument, ops.ProgramId
 def batch_scalar_programs(program: Program) -> Program:
     every = list(program.body.walk())
     stores = [op for op in every if isinstance(op.kind, Store)]
-    kinds = *_LEAVES, ops.Pointwise, ops.If, Load, Store
+    kinds = *_LEAVES, ops.Pointwise, control_ops.If, Load, Store
     is_scalar = all(
         isinstance(op.kind, kinds) and not getattr(op.kind, "shape", ()) for op in every
     )
@@ -63,7 +63,7 @@ class _Batcher:
         for op in region.ops:
             kind, operands = op.kind, [self._copies[x] for x in op.operands]
             self._location = op.location
-            if isinstance(kind, ops.If):
+            if isinstance(kind, control_ops.If):
                 (test,) = operands
                 tests = test, self._apply("not", test)
                 pairs = zip(op.regions, tests, strict=True)

@@ -7,14 +7,16 @@ computed lazily after it, and a `where` chooses between them.
 from __future__ import annotations
 
 from shark_tk.errors import Location
-from shark_tk.ir import dtypes, ops, symbolic
+from shark_tk.ir import control_ops, dtypes, ops, symbolic
 from shark_tk.ir.core import Op, Program, Region, TileType, Value
 from shark_tk.ir.memory_ops import Load, Write
 from shark_tk.ir.symbolic import Symbol
 
 
 def sink_branch_results(program: Program) -> None:
-    program.body.replace_ops(lambda op: [op, *_sink(op)] if isinstance(op.kind, ops.If) else [op])
+    program.body.replace_ops(
+        lambda op: [op, *_sink(op)] if isinstance(op.kind, control_ops.If) else [op]
+    )
 
 
 def _sink(branch: Op) -> list[Op]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from shark_tk.ir import ops, symbolic
+from shark_tk.ir import control_ops, ops, symbolic
 from shark_tk.ir.core import Op, Program, Region, Value
 from shark_tk.ir.memory_ops import Write
 from shark_tk.ir.symbolic import Symbol
@@ -33,13 +33,13 @@ def _dependences(region: Region, parent: Op | None) -> Iterator[tuple[_Item, lis
             yield result, [op]
         for nested in op.regions:
             yield from _dependences(nested, op)
-        if isinstance(kind, ops.Loop):
+        if isinstance(kind, control_ops.Loop):
             operands, _, yields = kind.leading()
             yield op, [*op.operands[:operands], *op.regions[0].yields[:yields]]
             for initial, argument, following, result in kind.carried(op):
                 yield result, [argument]
                 yield argument, [initial, following, result]
-        elif isinstance(kind, ops.If):
+        elif isinstance(kind, control_ops.If):
             yield op, [*op.operands]
             for result, *sides in zip(op.results, *(arm.yields for arm in op.regions), strict=True):
                 yield result, [*sides]
@@ -52,12 +52,12 @@ def _dependences(region: Region, parent: Op | None) -> Iterator[tuple[_Item, lis
 def _sweep(region: Region, live: set[_Item]) -> None:
     region.ops = [op for op in region.ops if op in live]
     for op in region.ops:
-        if isinstance(op.kind, ops.Control):
+        if isinstance(op.kind, control_ops.Control):
             kept = [result in live for result in op.results]
             op.results = _trailing(op.results, kept)
             for nested in op.regions:
                 nested.yields = _trailing(nested.yields, kept)
-            if isinstance(op.kind, ops.Loop):
+            if isinstance(op.kind, control_ops.Loop):
                 op.operands = _trailing(op.operands, kept)
                 op.regions[0].arguments = _trailing(op.regions[0].arguments, kept)
         for nested in op.regions:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from typing import Any
 
-from shark_tk.ir import ops
+from shark_tk.ir import control_ops, ops
 from shark_tk.ir.core import Op, Program, Region, Value
 
 
@@ -17,7 +17,7 @@ def _visit(region: Region, same: dict[Value, Value], seen: ChainMap[Any, Op]) ->
     kept = []
     for op in region.ops:
         op.operands = [same.get(operand, operand) for operand in op.operands]
-        if isinstance(op.kind, ops.Loop):
+        if isinstance(op.kind, control_ops.Loop):
             same.update(_invariants(op, op.kind))
         for nested in op.regions:
             _visit(nested, same, seen.new_child())
@@ -41,7 +41,7 @@ def _is_identity(op: Op) -> bool:
     return is_view and op.result.type == op.operands[0].type
 
 
-def _invariants(op: Op, kind: ops.Loop) -> dict[Value, Value]:
+def _invariants(op: Op, kind: control_ops.Loop) -> dict[Value, Value]:
     """The carried values that a loop never changes."""
     same = {}
     for initial, argument, following, result in kind.carried(op):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from shark_tk import limits
 from shark_tk.compiler.passes import hazards
-from shark_tk.ir import ops
+from shark_tk.ir import ops, reducing_ops
 from shark_tk.ir.core import Op, Program, Value
 from shark_tk.ir.memory_ops import Access
 
@@ -83,11 +83,15 @@ def _through(op: Op, chain: _Chain, names: dict[Hashable, int]) -> _Chain:
         return _Route(number((route, op)), 0, loop)
 
     kind, passes = op.kind, chain.passes
-    if isinstance(kind, ops.Reducing | ops.Scan):
+    if isinstance(kind, reducing_ops.Reducing | reducing_ops.Scan):
         # Loops over the same axes share what the earlier one found.
-        loop = kind.axes if isinstance(kind, ops.Reducing) else (kind.axis, kind.reverse, "scan")
+        loop = (
+            kind.axes
+            if isinstance(kind, reducing_ops.Reducing)
+            else (kind.axis, kind.reverse, "scan")
+        )
         routes = {x if x.last_loop == loop else turned(x, loop) for x in chain.routes}
-        passes += _PASSES_PER_FOLD if isinstance(kind, ops.Reducing) else 1
+        passes += _PASSES_PER_FOLD if isinstance(kind, reducing_ops.Reducing) else 1
     elif isinstance(kind, Access) and not any(x.shape for x in op.operands[: len(kind.walks)]):
         if not op.operands[-1].shape:
             return chain  # a plain load

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import sympy
 
 from shark_tk import limits
-from shark_tk.ir import ops, symbolic
+from shark_tk.ir import control_ops, ops, reducing_ops, symbolic
 from shark_tk.ir.core import Op, Program, Region, TileType, Value
 from shark_tk.ir.memory_ops import BufferAccess, Load, Write
 from shark_tk.ir.polynomials import Polynomials
@@ -29,9 +29,9 @@ def size_in_bytes(type: TileType) -> float:
 
 def is_computed_in_place(op: Op) -> bool:
     """Whether an operation reads its operands where it stands, and not where its result is read."""
-    if isinstance(op.kind, ops.Reducing | ops.Scan):
+    if isinstance(op.kind, reducing_ops.Reducing | reducing_ops.Scan):
         return sum(size_in_bytes(x.type) for x in op.results) <= _LARGEST_HELD_REDUCTION
-    return isinstance(op.kind, Write | ops.Dot | ops.Control) or not any(
+    return isinstance(op.kind, Write | reducing_ops.Dot | control_ops.Control) or not any(
         x.shape for x in op.results
     )
 
@@ -73,7 +73,7 @@ class _Analysis:
         # For each lazy value, the loads behind it, and whether each element reads only its own.
         self._loads: dict[Value, dict[Op, bool]] = {}
         self._reads: list[tuple[dict[Op, bool], _Place, Op | None]] = []
-        scans = [op for op in program.body.walk() if isinstance(op.kind, ops.Scan)]
+        scans = [op for op in program.body.walk() if isinstance(op.kind, reducing_ops.Scan)]
         self._lazy_scans = [op for op in scans if not is_computed_in_place(op)]
         self._visit(program.body, ())
         for loads, place, reader in self._reads:
@@ -99,7 +99,9 @@ class _Analysis:
                     loads[op] = True
                 self._loads.update(dict.fromkeys(op.results, loads))
             for nested in op.regions:
-                self._visit(nested, (*loops, op) if isinstance(op.kind, ops.Loop) else loops)
+                self._visit(
+                    nested, (*loops, op) if isinstance(op.kind, control_ops.Loop) else loops
+                )
             self._ends[op] = len(self._places)
         self._reads.append((self._behind(region.yields), _Place(len(self._places), loops), None))
 
@@ -114,7 +116,7 @@ class _Analysis:
     def _keeps_place(self, user: Op, operand: Value) -> bool:
         if isinstance(user.kind, BufferAccess):
             return operand.shape == user.kind.shape
-        if isinstance(user.kind, ops.Scan):
+        if isinstance(user.kind, reducing_ops.Scan):
             return self._lazy_scans == [user]  # a lone scan streams: it never looks back
         return isinstance(user.kind, ops.Pointwise) and operand.shape == user.result.shape
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from shark_tk.ir import ops, symbolic
+from shark_tk.ir import control_ops, ops, symbolic
 from shark_tk.ir.core import Op, Program, Region
 
 
 def hoist_invariants(program: Program) -> None:
     program.body.replace_ops(
-        lambda op: [*_take_invariants(op.regions[0]), op] if isinstance(op.kind, ops.Loop) else [op]
+        lambda op: (
+            [*_take_invariants(op.regions[0]), op]
+            if isinstance(op.kind, control_ops.Loop)
+            else [op]
+        )
     )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shark_tk.compiler.passes.growth import overgrown_tiles
 from shark_tk.compiler.passes.hazards import overwritten_loads
 from shark_tk.errors import BadValueError, Location
-from shark_tk.ir import ops, symbolic
+from shark_tk.ir import control_ops, reducing_ops, symbolic
 from shark_tk.ir.core import Op, Program, Value
 from shark_tk.ir.memory_ops import Atomic
 from shark_tk.ir.symbolic import Symbol
@@ -43,11 +43,11 @@ def used_values(program: Program) -> set[Value]:
 def _held_tiles(program: Program) -> Iterator[tuple[Op, list[Value], str]]:
     overwritten, used = overwritten_loads(program), used_values(program)
     for op in program.body.walk():
-        if isinstance(op.kind, ops.Dot):
+        if isinstance(op.kind, reducing_ops.Dot):
             yield op, op.operands[:2], "a tkl.dot operand"
-        elif isinstance(op.kind, ops.Loop):
+        elif isinstance(op.kind, control_ops.Loop):
             yield op, op.results, "a loop-carried value"
-        elif isinstance(op.kind, ops.If):
+        elif isinstance(op.kind, control_ops.If):
             yield op, op.results, "a value that a branch both loads and overwrites"
         elif op in overwritten or (isinstance(op.kind, Atomic) and op.result in used):
             yield op, op.results, "a load whose elements are overwritten before they are read"

@@ -10,7 +10,7 @@ from shark_tk.compiler.plan import indices, monoids, nodes
 from shark_tk.compiler.plan.indices import ONE, TRUE, ZERO
 from shark_tk.compiler.plan.nodes import Axis, Cached, Element, Monoid, Node, Running, Slot
 from shark_tk.compiler.plan.statements import Plan
-from shark_tk.ir import dtypes, ops
+from shark_tk.ir import control_ops, dtypes, ops, reducing_ops
 from shark_tk.ir.core import Op, Region, Value
 from shark_tk.ir.memory_ops import Access, BufferAccess, Load, Take
 from shark_tk.ir.symbolic import Dim, Shape, Symbol
@@ -144,16 +144,16 @@ class Fuser:
                 )
             case ops.Concatenate():
                 return (yield from self._concatenated(op, kind.axis, point))
-            case ops.Reducing():
+            case reducing_ops.Reducing():
                 key = op, point, self._uses_caches
                 if key not in self._folds:
                     self._folds[key] = self._folded(op, kind, point)
                 return self._folds[key]
-            case ops.Scan():
+            case reducing_ops.Scan():
                 if (op, point) not in self._scans:
                     self._scans[op, point] = self._scanned(op, kind, point)
                 return self._scans[op, point][op.results.index(value)]
-            case ops.If():  # only in the region of a scan
+            case control_ops.If():  # only in the region of a scan
                 sides = [arm.yields[op.results.index(value)] for arm in op.regions]
                 return nodes.where(*(yield from self._gather([*op.operands, *sides], ())))
         return self._leaf(kind, point)
@@ -237,7 +237,7 @@ class Fuser:
         nested._folds = self._folds
         return nested
 
-    def _folded(self, op: Op, kind: ops.Reducing, point: Point) -> Node:
+    def _folded(self, op: Op, kind: reducing_ops.Reducing, point: Point) -> Node:
         kept, sizes = iter(point), self._known.sizes(op.operands[0].shape)
         full = tuple(
             new_axis(n) if axis in kind.axes else next(kept) for axis, n in enumerate(sizes)
@@ -246,18 +246,18 @@ class Fuser:
         monoid, values = self._nested(over).terms(op, kind, full)
         return nodes.fold(monoid, values, over)[-1]
 
-    def terms(self, op: Op, kind: ops.Reducing, point: Point) -> tuple[Monoid, Point]:
+    def terms(self, op: Op, kind: reducing_ops.Reducing, point: Point) -> tuple[Monoid, Point]:
         """What one element of a reduction's operand contributes."""
         source = op.operands[0]
         term = self.element(source, point)
-        if isinstance(kind, ops.Reduce):
+        if isinstance(kind, reducing_ops.Reduce):
             return monoids.simple(kind.reduction, source.dtype), (term,)
         monoid = monoids.extreme_position(kind.reduction, source.dtype)
         sizes = self._known.sizes(tuple(source.shape[axis] for axis in kind.axes))
         position = indices.flatten([point[axis] for axis in kind.axes], sizes)
         return monoid, _masked(self.element(op.operands[1], point), (term, position), monoid)
 
-    def _scanned(self, op: Op, kind: ops.Scan, point: Point) -> Sequence[Node]:
+    def _scanned(self, op: Op, kind: reducing_ops.Scan, point: Point) -> Sequence[Node]:
         monoid = self._scan_monoid(op, kind)
         length, here = self._known.size(op.operands[0].shape[kind.axis]), point[kind.axis]
 
@@ -287,7 +287,9 @@ class Fuser:
         running = Running(values[0].dtype, args, monoid, values, start, axis, reverse)
         return [nodes.pick(running, position) for position in range(len(op.results))]
 
-    def _claim_stream(self, point: Point, kind: ops.Scan) -> tuple[Axis, bool, Node] | None:
+    def _claim_stream(
+        self, point: Point, kind: reducing_ops.Scan
+    ) -> tuple[Axis, bool, Node] | None:
         """A loop that visits the scan's elements in order: its direction and first position."""
         others = (*point[: kind.axis], *point[kind.axis + 1 :])
         for axis in self._axes:
@@ -300,7 +302,7 @@ class Fuser:
                 return (*stream, indices.add(rest, indices.mul(begin, factor)))
         return None
 
-    def _scan_monoid(self, op: Op, kind: ops.Scan) -> Monoid:
+    def _scan_monoid(self, op: Op, kind: reducing_ops.Scan) -> Monoid:
         dtype = op.results[0].dtype
         if kind.is_sum:
             return monoids.simple("sum", dtype, nodes.const(-0.0 if dtype.is_float else 0, dtype))

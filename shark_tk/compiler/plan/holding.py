@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shark_tk.compiler.passes import hazards
-from shark_tk.ir import dtypes, ops
+from shark_tk.ir import control_ops, dtypes, ops, reducing_ops
 from shark_tk.ir.core import Op, Program, Region, Value
 from shark_tk.ir.elementwise import FUNCTIONS
 from shark_tk.ir.memory_ops import Access, Take
@@ -72,7 +72,7 @@ def choose_held(program: Program, policy: Policy) -> set[Value]:
     order = list(_with_loop_depth(program.body, 0))
     held = {op.result for op in hazards.overwritten_loads(program)}
     for op, _ in order:
-        if isinstance(op.kind, ops.Dot) and not is_thin(op) and not policy.piece(op):
+        if isinstance(op.kind, reducing_ops.Dot) and not is_thin(op) and not policy.piece(op):
             held.update(policy.operands(op))
     repeated = _repeated_values(order, held)
     costs: dict[Value, int] = {}
@@ -90,9 +90,9 @@ def choose_held(program: Program, policy: Policy) -> set[Value]:
 
 def _with_loop_depth(region: Region, depth: int) -> Iterator[tuple[Op, int]]:
     for op in region.ops:
-        if isinstance(op.kind, ops.Control):
+        if isinstance(op.kind, control_ops.Control):
             for nested in op.regions:
-                yield from _with_loop_depth(nested, depth + isinstance(op.kind, ops.Loop))
+                yield from _with_loop_depth(nested, depth + isinstance(op.kind, control_ops.Loop))
         yield op, depth
 
 
@@ -115,7 +115,7 @@ def _repeated_values(order: list[tuple[Op, int]], held: set[Value]) -> set[Value
         for operand in op.operands:
             is_again = depths.get(operand, depth) < depth or _rereads(op, operand)
             labels.setdefault(operand, set()).add(_REPEATED if is_again else label)
-        inner = depth + isinstance(op.kind, ops.Loop)
+        inner = depth + isinstance(op.kind, control_ops.Loop)
         for position, value in enumerate(x for region in op.regions for x in region.yields):
             is_again = depths.get(value, inner) < inner
             labels.setdefault(value, set()).add(_REPEATED if is_again else (op, position))
@@ -139,7 +139,7 @@ def _cost(op: Op) -> int:
     kind = op.kind
     if isinstance(kind, ops.Elementwise):
         return FUNCTIONS[kind.name].cost
-    if isinstance(kind, ops.Reducing | ops.Scan):
+    if isinstance(kind, reducing_ops.Reducing | reducing_ops.Scan):
         return _WORTH_HOLDING
     if isinstance(kind, Access) and any(x.shape for x in op.operands[: len(kind.walks)]):
         return _GATHER_COST

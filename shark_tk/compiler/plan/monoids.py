@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shark_tk.compiler.plan import nodes
 from shark_tk.compiler.plan.nodes import Monoid, Node, Var
-from shark_tk.ir import dtypes, ops
+from shark_tk.ir import dtypes, reducing_ops
 from shark_tk.ir.dtypes import DType
 
 NOTHING = Monoid("nothing", (), (), (), ())
@@ -17,15 +17,15 @@ def parameters(types: Sequence[DType]) -> tuple[tuple[Var, ...], tuple[Var, ...]
     return earlier, later
 
 
-def simple(reduction: ops.Reduction, dtype: DType, start: Node | None = None) -> Monoid:
+def simple(reduction: reducing_ops.Reduction, dtype: DType, start: Node | None = None) -> Monoid:
     earlier, later = parameters([dtype])
-    combined = nodes.apply(ops.COMBINERS[reduction], dtype, earlier[0], later[0])
-    identity = start or nodes.const(ops.identity(reduction, dtype), dtype)
+    combined = nodes.apply(reducing_ops.COMBINERS[reduction], dtype, earlier[0], later[0])
+    identity = start or nodes.const(reducing_ops.identity(reduction, dtype), dtype)
     rounds = reduction == "sum" and dtype.is_float
     return Monoid(reduction, (identity,), earlier, later, (combined,), rounds=rounds)
 
 
-def extreme_position(reduction: ops.Reduction, dtype: DType) -> Monoid:
+def extreme_position(reduction: reducing_ops.Reduction, dtype: DType) -> Monoid:
     """On (value, position) pairs. Of equals the lower position wins, and -1 counts as highest."""
     earlier, later = parameters([dtype, dtypes.index])
     (a, at), (b, bt) = earlier, later
@@ -36,7 +36,7 @@ def extreme_position(reduction: ops.Reduction, dtype: DType) -> Monoid:
         better = _test("or", better, _test("and", b_is_nan, _test("not", a_is_nan)))
         tied = _test("or", tied, _test("and", a_is_nan, b_is_nan))
     wins = _test("or", better, _test("and", tied, _test("in_range", bt, at)))
-    identity = nodes.const(ops.identity(reduction, dtype), dtype), nodes.const(-1)
+    identity = nodes.const(reducing_ops.identity(reduction, dtype), dtype), nodes.const(-1)
     combined = nodes.where(wins, b, a), nodes.where(wins, bt, at)
     return Monoid(f"arg{reduction}", identity, earlier, later, combined)
 

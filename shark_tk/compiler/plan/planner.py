@@ -13,7 +13,7 @@ from shark_tk.compiler.plan.holding import Policy
 from shark_tk.compiler.plan.nodes import Array, Axis, Const, Element, Linear, Node, Slot, Var
 from shark_tk.compiler.plan.statements import Carry, Nest, Place, Plan, Statement
 from shark_tk.errors import LimitError, Location
-from shark_tk.ir import dtypes, memory_ops, ops, symbolic
+from shark_tk.ir import control_ops, dtypes, memory_ops, ops, reducing_ops, symbolic
 from shark_tk.ir.core import Op, Program, Region, Value
 
 
@@ -68,13 +68,13 @@ class _Planner:
             self._known.symbols[kind.symbol] = self._known.scalars[op.operands[0]]
         elif isinstance(kind, memory_ops.Write):
             self._write(op, kind)
-        elif isinstance(kind, ops.Dot):
+        elif isinstance(kind, reducing_ops.Dot):
             self._dot(op)
-        elif isinstance(kind, ops.Loop):
+        elif isinstance(kind, control_ops.Loop):
             self._loop(op, kind)
-        elif isinstance(kind, ops.If):
+        elif isinstance(kind, control_ops.If):
             self._branch(op)
-        elif isinstance(kind, ops.Reducing) and is_in_place:
+        elif isinstance(kind, reducing_ops.Reducing) and is_in_place:
             self._reduce(op, kind)
         elif not op.results[0].shape:
             self._scalar(op.result)
@@ -161,7 +161,7 @@ class _Planner:
             step.old = self._place(op.result, point) if op.result in self._used else None
         self._block.append(Nest(self._location, axes_of(point), [step]))
 
-    def _reduce(self, op: Op, kind: ops.Reducing) -> None:
+    def _reduce(self, op: Op, kind: reducing_ops.Reducing) -> None:
         point = self._point(op.operands[0].shape)
         reduced = axes_of([point[axis] for axis in kind.axes])
         monoid, values = Fuser(self._known, reduced).terms(op, kind, point)
@@ -233,7 +233,7 @@ class _Planner:
         self._block.append(Nest(self._location, (), [st.Write(var, node)]))
         return var
 
-    def _loop(self, op: Op, kind: ops.Loop) -> None:
+    def _loop(self, op: Op, kind: control_ops.Loop) -> None:
         known, (body,) = self._known, op.regions
         scalars: list[tuple[Var, Value, Value]] = []
         tiles: list[tuple[Value, Slot]] = []
@@ -246,7 +246,7 @@ class _Planner:
             else:
                 known.scalars[result] = home
                 scalars.append((home, initial, following))
-        if isinstance(kind, ops.While):
+        if isinstance(kind, control_ops.While):
             scalars.insert(0, (Var(dtypes.bool, (), "v"), op.operands[0], body.yields[0]))
         else:
             start, stop, step = (known.scalars[x] for x in op.operands[:3])
@@ -256,7 +256,7 @@ class _Planner:
             known.scalars[body.arguments[0]] = counter
         block = self.block(body, tiles)
         carried = [Carry(var, known.scalars[a], known.scalars[b]) for var, a, b in scalars]
-        if isinstance(kind, ops.While):
+        if isinstance(kind, control_ops.While):
             self._block.append(st.While(op.location, block, carried))
         else:
             self._block.append(st.For(op.location, block, carried, counter, (start, stop, step)))

@@ -15,7 +15,7 @@ import numpy as np
 
 from shark_tk import limits
 from shark_tk.errors import KernelWarning, LimitError, Location
-from shark_tk.ir import ops, symbolic
+from shark_tk.ir import ops, reducing_ops, symbolic
 from shark_tk.ir.core import Op, Region, Value
 from shark_tk.ir.dtypes import Array
 from shark_tk.ir.memory_ops import Atomic, BufferAccess, Load
@@ -132,7 +132,7 @@ class Executor(Builder):
             self._symbols[kind.symbol] = int(arrays[0])
         elif isinstance(kind, BufferAccess):
             self._access(op, kind, arrays, taints)
-        elif isinstance(kind, ops.Scan):
+        elif isinstance(kind, reducing_ops.Scan):
             taint = padding.of_scan(kind, taints, arrays, op.location)
             for value, array in zip(
                 op.results, self._scan(kind, op.regions[0], arrays), strict=True
@@ -204,7 +204,7 @@ class Executor(Builder):
                 next((taint.culprit for taint in taints if taint and taint.culprit), op.location),
             )
 
-    def _scan(self, kind: ops.Scan, combine: Region, arrays: list[Array]) -> list[Array]:
+    def _scan(self, kind: reducing_ops.Scan, combine: Region, arrays: list[Array]) -> list[Array]:
         """Doubles the distance that each element has combined over, until it spans the axis."""
         order = slice(None, None, -1 if kind.reverse else 1)
         results = [array.copy() for array in arrays]

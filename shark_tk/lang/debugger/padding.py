@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shark_tk.errors import Location
-from shark_tk.ir import dtypes, ops
+from shark_tk.ir import dtypes, ops, reducing_ops
 from shark_tk.ir.core import Environment, Op
 from shark_tk.ir.dtypes import Array
 from shark_tk.ir.memory_ops import Take
@@ -57,9 +57,9 @@ def propagate(
         elif isinstance(kind, ops.Elementwise) and kind.name in _ACCUMULATING:
             for array, level in zip(arrays, levels, strict=True):
                 found = np.where(_absorbs(array, level, result) & (found == PADDING), 0, found)
-    elif isinstance(kind, ops.Reducing):
+    elif isinstance(kind, reducing_ops.Reducing):
         found = _of_reduction(kind, env, arrays, levels, result)
-    elif isinstance(kind, ops.Dot):
+    elif isinstance(kind, reducing_ops.Dot):
         found = _of_dot(arrays, levels, result)
     elif isinstance(kind, Take):
         found = functools.reduce(
@@ -78,7 +78,10 @@ def of_lines(levels: Array, axes: tuple[int, ...], is_changed: Array | bool) -> 
 
 
 def of_scan(
-    kind: ops.Scan, taints: Sequence[Taint | None], arrays: Sequence[Array], here: Location | None
+    kind: reducing_ops.Scan,
+    taints: Sequence[Taint | None],
+    arrays: Sequence[Array],
+    here: Location | None,
 ) -> Taint | None:
     """Padding spoils the real elements that come after it, unless it only adds zeros."""
     if not any(taints):
@@ -91,18 +94,18 @@ def of_scan(
 
 
 def _of_reduction(
-    kind: ops.Reducing,
+    kind: reducing_ops.Reducing,
     env: Environment,
     arrays: Sequence[Array],
     levels: Sequence[Array],
     result: Array,
 ) -> Array:
     source, level = arrays[0], levels[0]
-    if isinstance(kind, ops.ArgReduce):
+    if isinstance(kind, reducing_ops.ArgReduce):
         level = np.where(arrays[1], level, CLEAN)
         without = kind.evaluate(env, source, arrays[1] & (level == 0))
     else:
-        neutral = ops.identity(kind.reduction, dtypes.OF_NUMPY[source.dtype])
+        neutral = reducing_ops.identity(kind.reduction, dtypes.OF_NUMPY[source.dtype])
         without = kind.evaluate(env, np.where(level > 0, np.array(neutral, source.dtype), source))
     is_changed = _differs(result, without)
     if kind.reduction == "sum":  # a sum's last bits depend on the layout of its terms

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from shark_tk.errors import BadTypeError, BadValueError
-from shark_tk.ir import ops
+from shark_tk.ir import control_ops
 from shark_tk.lang import pointwise
 from shark_tk.lang.arguments import as_scalar_index
 from shark_tk.lang.builder import current_builder
@@ -76,7 +76,7 @@ def for_loop(
                 variable.set(value)
             return []
 
-        loop(ops.For(), bounds, body, [*variables, *nonlocals_of(function)])
+        loop(control_ops.For(), bounds, body, [*variables, *nonlocals_of(function)])
         values = (variable.get() for variable in variables)
         return tuple(x if isinstance(x, tuple | list | dict) else as_tile(x) for x in values)
 
@@ -84,7 +84,10 @@ def for_loop(
 
 
 def loop(
-    kind: ops.Loop, header: Sequence[Tile], body: regions.Body, variables: Sequence[Variable]
+    kind: control_ops.Loop,
+    header: Sequence[Tile],
+    body: regions.Body,
+    variables: Sequence[Variable],
 ) -> None:
     perform = running.run_loop if current_builder().is_running else regions.trace_loop
     perform(kind, header, body, variables)

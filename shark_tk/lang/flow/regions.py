@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from shark_tk.errors import Error, LimitError, Location
-from shark_tk.ir import ops
+from shark_tk.ir import control_ops, ops
 from shark_tk.ir.core import Region, Value
 from shark_tk.lang.builder import Scope, current_builder
 from shark_tk.lang.flow import carried, hidden_state
@@ -33,7 +33,7 @@ Body: TypeAlias = Callable[..., Sequence[Tile]]
 def trace_branch(condition: Tile, arms: Sequence[Arm], variables: Sequence[Variable]) -> None:
     with hidden_state.unchanged(arms, variables):
         layouts, regions = trace_arms(arms, variables)
-    op = current_builder().emit(ops.If(), [value_of(condition)], regions)
+    op = current_builder().emit(control_ops.If(), [value_of(condition)], regions)
     write(variables, layouts, op.results)
 
 
@@ -74,7 +74,7 @@ def exit_of_arm(variables: Sequence[Variable]) -> list[Layout]:
 
 
 def trace_loop(
-    kind: ops.Loop, header: Sequence[Tile], body: Body, variables: Sequence[Variable]
+    kind: control_ops.Loop, header: Sequence[Tile], body: Body, variables: Sequence[Variable]
 ) -> None:
     entry = read(variables)
     with hidden_state.unchanged([body], variables):
@@ -84,7 +84,7 @@ def trace_loop(
 
 
 def trace_body(
-    kind: ops.Loop, body: Body, variables: Sequence[Variable]
+    kind: control_ops.Loop, body: Body, variables: Sequence[Variable]
 ) -> tuple[list[Layout], Region]:
     """Trace until the variables leave the body with the types that they entered with."""
     entry = read(variables)
@@ -105,7 +105,7 @@ def _keep_int(guess: Layout, entry: Layout) -> Layout:
 
 
 def _settle_body(
-    kind: ops.Loop,
+    kind: control_ops.Loop,
     body: Body,
     variables: Sequence[Variable],
     entry: list[Layout],

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
 from shark_tk.errors import Location
-from shark_tk.ir import ops
+from shark_tk.ir import control_ops
 from shark_tk.ir.core import Value
 from shark_tk.lang.builder import Scope, current_builder
 from shark_tk.lang.debugger.executor import Executor
@@ -55,7 +55,7 @@ def run_branch(
 
 
 def run_loop(
-    kind: ops.Loop, header: Sequence[Tile], body: Body, variables: Sequence[Variable]
+    kind: control_ops.Loop, header: Sequence[Tile], body: Body, variables: Sequence[Variable]
 ) -> None:
     executor, site, entry = _executor(), _next_site(), read(variables)
     layouts = [carried.map_leaves(carried.as_slot, taken) for taken in entry]
@@ -80,8 +80,10 @@ def run_loop(
     write(variables, [carried.settle(x) for x in layouts], map(executor.copy_of, values))
 
 
-def _trips(kind: ops.Loop, header: Sequence[Tile], goes_on: list[int]) -> Iterator[list[Value]]:
-    if isinstance(kind, ops.While):
+def _trips(
+    kind: control_ops.Loop, header: Sequence[Tile], goes_on: list[int]
+) -> Iterator[list[Value]]:
+    if isinstance(kind, control_ops.While):
         while goes_on[0]:
             yield []
         return

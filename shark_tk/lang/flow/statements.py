@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shark_tk.errors import BadTypeError
-from shark_tk.ir import dtypes, ops
+from shark_tk.ir import control_ops, dtypes
 from shark_tk.lang import pointwise
 from shark_tk.lang.advice import refuse_function
 from shark_tk.lang.arguments import as_sequence
@@ -137,7 +137,7 @@ def for_(iterable: Any, body: Callable[[Any], None], variables: Variables, stops
     elif stops():
         _loop_with_exit(iterable, body, variables, stops)
     else:
-        loops.loop(ops.For(), iterable.bounds, lambda i: _iterate(body, i), variables())
+        loops.loop(control_ops.For(), iterable.bounds, lambda i: _iterate(body, i), variables())
 
 
 def while_(test: Thunk, body: Arm, variables: Variables, stops: Thunk) -> None:
@@ -150,7 +150,10 @@ def while_(test: Thunk, body: Arm, variables: Variables, stops: Thunk) -> None:
         _iterate(body)
     if condition is not False:
         loops.loop(
-            ops.While(), [condition], lambda: [*_iterate(body), as_tile(goes_on())], variables()
+            control_ops.While(),
+            [condition],
+            lambda: [*_iterate(body), as_tile(goes_on())],
+            variables(),
         )
 
 
@@ -181,7 +184,7 @@ def _loop_with_exit(
         done.set(done.get() + 1)
         return [(done.get() < trips) & not_(_any_set(stops))]
 
-    loops.loop(ops.While(), [trips > 0], trip, [*variables(), done])
+    loops.loop(control_ops.While(), [trips > 0], trip, [*variables(), done])
 
 
 def _iterate(body: Callable[..., None], *item: Any) -> Any:
