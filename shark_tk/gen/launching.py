@@ -46,7 +46,7 @@ class Launcher:
             args = self._in_order(args, kwargs)
         entered = contexts.entered.get()
         device, stream, _ = placement.get()
-        timeline = stream and stream._timeline()
+        timeline = stream._timeline() if stream else None
         described: list[Any] = [entered.key, device]
         arrays: list[Argument] = []
         addresses, scalars = [], []

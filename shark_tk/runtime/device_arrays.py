@@ -108,12 +108,16 @@ class Array:
             )
         if copy:
             source = copied(self.numpy(), device)
-        if not source._is_writable and (max_version is None or max_version[0] < 1):
-            raise ExportError("this array is read-only, which only DLPack 1.0 and later can say")
+        is_writable = source._is_writable
+        if not is_writable and (max_version is None or max_version[0] < 1):
+            # What came without the flag, as from JAX, may go back without it.
+            is_writable = getattr(source._memory.owner, "is_read_only", True) is None
+            if not is_writable:
+                raise ExportError("this array is read-only, which only DLPack 1.x can say")
         source._memory.wait(writing=False)
         where = source.__dlpack_device__()
         try:
-            words = source._layout.words(source._memory, is_writable=source._is_writable)
+            words = source._layout.words(source._memory, is_writable=is_writable)
             return dlpack.export(words, self.dtype, where, max_version, bool(copy))
         except BufferError as error:
             raise ExportError(str(error)) from None

@@ -116,7 +116,7 @@ class Consumed:
     def __init__(self, managed: _Legacy | _Versioned) -> None:
         if managed.deleter:
             release = weakref.finalize(self, _Deleter(managed.deleter), ctypes.addressof(managed))
-            release.atexit = False  # type: ignore[misc]  # a stream may still be using it
+            release.atexit = False  # a stream may still be using it
         self.is_read_only: bool | None = None  # a legacy capsule does not say
         if isinstance(managed, _Versioned):
             if managed.major != VERSION[0]:  # all that follows the deleter may have moved

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shark_tk.errors import DeviceError, OutOfMemoryError
+from shark_tk.errors import DeviceError, Error, OutOfMemoryError
 from shark_tk.ir.dtypes import Array
 from shark_tk.runtime import forking, timelines
 from shark_tk.runtime.devices import CPU, Device
@@ -65,11 +67,17 @@ class Memory:
 class DeviceMemory(Memory):
     def __init__(self, device: Device, buffer: Any, address: int, size: int, owner: object) -> None:
         super().__init__(owner, device)
-        self.connection = device._connect()
         self.address, self.size = address, size
         self._buffer = buffer  # padded if it is our own, and None until needed if it is not
         self._is_inherited = False
+        self.connection = device._connect()
         forking.register(self)
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """It can be dropped on any thread, where its device may not be the current one."""
+        if self._buffer is not None and not is_exiting():
+            with contextlib.suppress(Error), self.connection.calling("free an array"):
+                self._buffer = None
 
     @staticmethod
     def allocate(device: Device, size: int, *, zeroed: bool) -> DeviceMemory:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,8 @@ class Vulkan(Backend):
 
     def properties(self, device: DriverDevice) -> Mapping[str, Any]:
         readings = _read(device)
+        if readings.available_bytes is not None:  # the one that changes
+            readings = _read.__wrapped__(device)
         return {
             "device_name": device.reading("name"),
             "max_threads_per_block": readings.max_threads,
@@ -56,6 +59,7 @@ class Vulkan(Backend):
         return _read(device).max_binding_bytes
 
 
+@functools.cache
 def _read(device: DriverDevice) -> Readings:
     from shark_tk.runtime.backends import vulkan_loader
 

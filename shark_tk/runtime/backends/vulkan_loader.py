@@ -50,7 +50,7 @@ class _Structure:
 
     def __init__(self, type: int, following: _Structure | None = None) -> None:
         self.memory = (ctypes.c_uint64 * 256)(type, following.address if following else 0)
-        self.address = ctypes.addressof(self.memory)
+        self.address: int = ctypes.addressof(self.memory)
 
     def read(self, format: str, offset: int = 0) -> tuple[Any, ...]:
         return struct.unpack_from(format, self.memory, 16 + offset)
