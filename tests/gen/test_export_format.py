@@ -16,6 +16,7 @@ from shark_tk.gen import manifest, portability, sealing
 from shark_tk.gen.files import write_file
 from shark_tk.lang.symbols import as_dim
 from shark_tk.targets import cpu, find_target, gpu
+from tests.devices import vulkan_device
 from tests.gen.test_stock_tools import run_tool
 from tests.launching import B, M, N, T, ramp, scaled
 
@@ -51,6 +52,34 @@ def test_irees_own_tools_read_and_run_it(content, tmp_path):
     options = "--input=1x3xf32=1,2,3", "--input=1.5", f"--output=@{tmp_path}/y.npy"
     run_tool("iree-run-module", f"--module={tmp_path}/kernel.vmfb", *options)
     assert np.load(tmp_path / "y.npy").tolist() == [[1.5, 3, 4.5]]
+
+
+@tk.gen.kernel(1)
+def several(
+    x: tkl.InputBuffer[N, T],
+    first: tkl.OutputBuffer[N, T],
+    kept: tkl.KernelBuffer[N, T],
+    scratch: tkl.TemporaryBuffer[N, T],
+    second: tkl.OutputBuffer[N, T],
+    narrow: tkl.OutputBuffer[3, tkl.i8],
+    same: tkl.OutputBuffer[3, tkl.i8],
+):
+    first[:], second[:], scratch[0], kept[0] = x[:] + 1, x[:] * 2, 7, 8
+    narrow[1], same[2] = 3, 4
+
+
+@pytest.mark.parametrize("target", ["cpu", "vulkan"])
+def test_outputs_of_one_type_stay_apart(tmp_path, target):
+    device = "local-sync" if target == "cpu" else vulkan_device().kind
+    several.export(path := tmp_path / "kernel.vmfb", target, variants={T: [tkl.i32, tkl.f32]})
+    expected = [[2, 3], [8, 5], [7, 0], [2, 4], [0, 3, 0], [0, 0, 4]]
+    outputs = [tmp_path / f"{n}.npy" for n in range(len(expected))]
+    options = ["--function=isolated_benchmark$1", "--input=2xf32=1,2", "--input=2xf32=5"]
+    options += [f"--output=@{output}" for output in outputs]
+    run_tool("iree-run-module", f"--module={path}", f"--device={device}", *options)
+    assert [np.load(output).tolist() for output in outputs] == expected
+    results = tk.load(path)(np.int32([1, 2]), np.int32([5, 5]))
+    assert [x.tolist() for x in results] == [expected[0], *expected[3:]]
 
 
 def test_any_damage_is_refused(content, load):

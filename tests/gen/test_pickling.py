@@ -66,7 +66,7 @@ def make_shift(offset):
     return shift
 
 
-def test_a_closure_keeps_its_values_bindings_and_checks(mode):
+def test_a_closure_keeps_its_values_bindings_and_checks():
     kernel = copied(make_shift(10).bind({B: 2}, on="cpu").bind({B: 64}, on="gpu"))
     assert_array_equal(kernel(ramp(6), k=2), 2 * ramp(6) + 12)
     assert_array_equal(copied(make_shift(20))(ramp(6)), ramp(6) + 24)

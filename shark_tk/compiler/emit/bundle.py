@@ -11,6 +11,7 @@ from shark_tk.compiler.emit import host, mlir
 from shark_tk.compiler.plan.statements import Plan
 
 _FOR_TOOLS = "isolated_benchmark"
+_SYMBOLS = "stream.executable", "stream.executable.export", "func.func", "util.func"
 
 
 def emit_entry_points(plan: Plan, callee: Any) -> None:
@@ -29,35 +30,38 @@ def bundle(modules: Sequence[str], suffixes: Sequence[str], reflection: dict[str
         parsed = list(map(ir.Module.parse, modules))
         for number, (module, suffix) in enumerate(zip(parsed, suffixes, strict=True)):
             if number:
-                _rename_executable(module, f"_{number}")
+                _rename_internals(module, f"_{number}")
             for op in [x.operation for x in module.body.operations]:
-                if not number and _is_function(op) and _name(op) == _FOR_TOOLS:
+                if not number and _is_entry_point(op) and _name(op) == _FOR_TOOLS:
                     texts = {key: mlir.text(text) for key, text in reflection.items()}
                     op.attributes["iree.reflection"] = ir.DictAttr.get(texts)
-                elif _is_function(op):
+                elif _is_entry_point(op):
                     op.attributes["sym_name"] = mlir.text(_name(op) + suffix)
                 if number:
                     parsed[0].body.append(op)
         return str(parsed[0].operation.get_asm(enable_debug_info=True))
 
 
-def _is_function(op: Any) -> bool:
-    return bool(op.name == "util.func")
+def _is_entry_point(op: Any) -> bool:
+    return bool(op.name == "util.func" and _name(op) in host.FUNCTIONS)
 
 
 def _name(op: Any) -> str:
     return str(ir.StringAttr(op.attributes["sym_name"]).value)
 
 
-def _rename_executable(module: Any, suffix: str) -> None:
+def _rename_internals(module: Any, suffix: str) -> None:
     """IREE links the executables into one, so their dispatch functions need new names too."""
 
     def rename(op: Any) -> Any:
         attributes = op.attributes
-        if op.name in ("stream.executable", "stream.executable.export", "func.func"):
+        if op.name in _SYMBOLS and not _is_entry_point(op):
             attributes["sym_name"] = mlir.text(_name(op) + suffix)
         if op.name == "stream.executable.export":
             attributes["function_ref"] = ir.FlatSymbolRefAttr.get(_name(op))
+        if op.name == "util.call":
+            called = ir.FlatSymbolRefAttr(attributes["callee"]).value
+            attributes["callee"] = ir.FlatSymbolRefAttr.get(called + suffix)
         if op.name == "flow.dispatch":
             (callee,) = attributes["entry_points"]
             path = [name + suffix for name in ir.SymbolRefAttr(callee).value]

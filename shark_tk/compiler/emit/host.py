@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from iree.compiler import ir
 
 from shark_tk.compiler.emit import mlir
+from shark_tk.compiler.emit.allocations import zeros_apart
 from shark_tk.compiler.emit.evaluator import Evaluator
 from shark_tk.compiler.emit.numbers import constant, from_index
 from shark_tk.compiler.plan import indices, nodes
@@ -143,7 +144,10 @@ def emit_benchmark(plan: Plan, callee: Any) -> None:
         tensors = []
         for array in plan.arrays.values():
             _, dims = split_shape(evaluator, array.extents)
-            tensors.append(_Tensor(inputs[array] if array in inputs else _zeros(array, dims), dims))
+            tensor = inputs.get(array) or zeros_apart(
+                plan, array, _tensor_type(array), dims, _zeros
+            )
+            tensors.append(_Tensor(tensor, dims))
         workload = [evaluator.value(var).as_index() for var in plan.symbols.values()]
         scalars = [value for x, value in passed if x.binds is None]
         results = _dispatch(plan, callee, tensors, workload, scalars)
