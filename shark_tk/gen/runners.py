@@ -16,6 +16,7 @@ from shark_tk.runtime import device_arrays, staging, transfers
 from shark_tk.runtime.arrays import NUMPY
 from shark_tk.runtime.arrays import Argument as Argument
 from shark_tk.runtime.devices import CPU
+from shark_tk.runtime.layouts import address_of
 from shark_tk.runtime.scalars import encode_scalar
 from shark_tk.runtime.timelines import Timeline
 
@@ -102,7 +103,7 @@ class CpuRunner(CompiledRunner):
         numbers = scalars and self.encoded(scalars)
         if not resolved.is_direct or staging.any_overlap(addresses, resolved.neighbours):
             with transfers.on_host(self._operands(arrays), timeline) as staged:
-                dispatch.run([array.ctypes.data for array in staged], numbers)
+                dispatch.run(list(map(address_of, staged)), numbers)
         elif timeline is None and resolved.is_all_host:
             dispatch.run(addresses, numbers)
         elif self._has_effect:
@@ -120,7 +121,7 @@ class CpuRunner(CompiledRunner):
     def timer(self, starts: Sequence[Array], scalars: Sequence[Number]) -> Callable[[], float]:
         dispatch, numbers, restored = self._loaded(), self.encoded(scalars), self._read_first()
         arrays = [x.copy() if n in self.resolved.written else x for n, x in enumerate(starts)]
-        addresses = [array.ctypes.data for array in arrays]
+        addresses = list(map(address_of, arrays))
 
         def timed() -> float:
             for position in restored:

@@ -15,8 +15,8 @@ from shark_tk.ir.dtypes import DType
 from shark_tk.runtime import dlpack
 from shark_tk.runtime.arrays import Library
 from shark_tk.runtime.devices import CPU, Device, from_dlpack_device
-from shark_tk.runtime.layouts import Layout
-from shark_tk.runtime.memory import DeviceMemory, Memory, direct_copy, host_array, native
+from shark_tk.runtime.layouts import Layout, address_of
+from shark_tk.runtime.memory import DeviceMemory, Memory, host_array, native
 
 # Their arrays must never be written, though a legacy capsule has no flag that says so.
 _IMMUTABLE_LIBRARIES = "jax", "jaxlib", "tensorflow"
@@ -66,6 +66,12 @@ class Array:
     def numpy(self) -> dtypes.Array:
         """The values, once queued writes are done. On the CPU it is a view, and else a copy."""
         return self._memory.read(self._layout, is_writable=self._is_writable).view(self.dtype)
+
+    def item(self) -> Any:
+        """Its one element, as a Python number."""
+        if self.size != 1:
+            raise BadValueError(f"`item` needs one element, but the shape is {self.shape}")
+        return self.numpy().item()
 
     def reshape(self, *shape: Any) -> Array:
         """As in NumPy: it shares this array's memory, if that is contiguous."""
@@ -160,7 +166,9 @@ def borrowed(
 
 def copied(values: dtypes.Array, device: Device) -> Array:
     if device is CPU:
-        return shared(direct_copy(values))
+        copy = host_array(values.shape, native(values.dtype), zeroed=False)
+        copy[...] = values
+        return shared(copy)
     return _dense(DeviceMemory.upload(device, values), values.shape, native(values.dtype))
 
 
@@ -219,6 +227,8 @@ def _from_dlpack(name: str, producer: Any) -> Array:
             if device is CPU and hasattr(producer, "__array__"):  # it may not export bf16 or fp8
                 values = np.asarray(producer)
                 if values.dtype in dtypes.OF_NUMPY:
+                    is_view = address_of(np.asarray(producer)) == address_of(values)
+                    values.flags.writeable &= is_view  # a write to a copy would be lost
                     return shared(values)
             raise
         found = dlpack.consume(capsule)

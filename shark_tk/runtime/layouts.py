@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,17 @@ DATA_OFFSET, word_at = object.__basicsize__, ctypes.c_size_t.from_address
 def address_of(array: Array) -> int:
     """Ten times faster than `array.ctypes.data`."""
     return word_at(id(array) + DATA_OFFSET).value
+
+
+def is_nested(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """Whether each axis steps over all the finer ones. If so, no two elements overlap."""
+    covered = itemsize
+    for stride, extent in sorted(zip(map(abs, strides), shape, strict=True)):
+        if extent > 1:
+            if stride < covered:
+                return False
+            covered += stride * (extent - 1)
+    return True
 
 
 class _Exposed:
@@ -91,7 +103,7 @@ class Layout(NamedTuple):
 
     def overlaps_itself(self) -> bool:
         """If two elements overlap, then so do the first and the rest along some axis."""
-        if self.is_contiguous:
+        if 0 in self.shape or is_nested(self.shape, self.strides, self.itemsize):
             return False
         for axis, (extent, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
             inner = self.shape[axis + 1 :]

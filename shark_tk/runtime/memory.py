@@ -160,15 +160,20 @@ def host_array(shape: Sequence[int], dtype: np.dtype[Any], *, zeroed: bool) -> A
     try:
         block = (np.zeros if zeroed else np.empty)(size + _HOST_ALIGNMENT, np.uint8)
     except (MemoryError, ValueError):
-        raise OutOfMemoryError(f"the host is out of memory: the array needs {size} bytes") from None
+        raise _host_is_full(size) from None
     return np.ndarray(shape, dtype, block, -address_of(block) % _HOST_ALIGNMENT)
 
 
 def direct_copy(values: Array) -> Array:
     """Contiguous, aligned, and in native byte order."""
-    copy = host_array(values.shape, native(values.dtype), zeroed=False)
-    copy[...] = values
-    return copy
+    try:
+        return np.array(values, native(values.dtype), order="C")
+    except MemoryError:
+        raise _host_is_full(values.nbytes) from None
+
+
+def _host_is_full(size: int) -> OutOfMemoryError:
+    return OutOfMemoryError(f"the host is out of memory: the array needs {size} bytes")
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:

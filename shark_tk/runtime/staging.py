@@ -6,9 +6,11 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from shark_tk.errors import BadValueError
 from shark_tk.ir.dtypes import Array
-from shark_tk.runtime.layouts import Layout
+from shark_tk.runtime.layouts import Layout, is_nested
 from shark_tk.runtime.memory import direct_copy
 
 # Two arguments' positions, and the range that their addresses differ by when they overlap.
@@ -68,16 +70,29 @@ def staged(
     names: Sequence[str], views: Sequence[Array], written: Sequence[int]
 ) -> Iterator[list[Array]]:
     """Direct arrays, with no input overlapping an output. Writes back on success."""
-    layouts = dict(enumerate(map(Layout.of, views)))
-    check_written(names, layouts, written)
-    direct = [position for position, view in enumerate(views) if _is_direct(view)]
-    arrays = list(views)
-    for position in needing_copies(layouts, direct, written):
-        arrays[position] = direct_copy(views[position])
+    copied = [position for position, view in enumerate(views) if not _is_direct(view)]
+    if layouts := _suspects(views, written):
+        check_written(names, layouts, written)
+        direct = [position for position in layouts if position not in copied]
+        copied += needing_copies(layouts, direct, written)
+    arrays = [direct_copy(x) if n in copied else x for n, x in enumerate(views)]
     yield arrays
     for position in written:
         if arrays[position] is not views[position]:
             views[position][...] = arrays[position]
+
+
+def _suspects(views: Sequence[Array], written: Sequence[int]) -> dict[int, Layout]:
+    """Those whose overlap needs deciding. NumPy rules out most at a tenth of the cost."""
+    found = set()
+    for position in written:
+        view = views[position]
+        if not is_nested(view.shape, view.strides, view.itemsize):
+            found.add(position)
+        for other, array in enumerate(views):
+            if other != position and np.may_share_memory(view, array):
+                found |= {position, other}
+    return {position: Layout.of(views[position]) for position in found}
 
 
 def _is_direct(array: Array) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
+import os
 import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -180,3 +181,5 @@ def release_finished() -> None:
 
 
 atexit.register(release_all)  # the interpreter is about to free memory that the work uses
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=release_all)  # a child would see arrays half written, for ever

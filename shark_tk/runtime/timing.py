@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from shark_tk.errors import BadTypeError, BadValueError
+from shark_tk.runtime.streams import Stream
 
 _WARM_UP_SHARE = 0.2
 _SAMPLE_SECONDS = 200e-6  # long enough that reading the clock does not count
@@ -17,7 +18,8 @@ _LEAST_SAMPLES = 3
 def benchmark(function: Callable[[], object], *, seconds: float = 0.2) -> float:
     """The median time of `function()`, in seconds, measured for about `seconds`.
 
-    The first call, which may compile, is not counted, and nor is a short warm-up.
+    The first call, which may compile, is not counted, and nor is a short warm-up. Work that it
+    queues on the current stream is.
     """
     if not callable(function):
         raise BadTypeError(
@@ -50,5 +52,7 @@ def _samples(function: Callable[[], object], calls: int, seconds: float, least: 
     while (start := time.perf_counter()) < deadline or len(samples) < least:
         for _ in range(calls):
             function()
+        if stream := Stream.current():
+            stream.sync()
         samples.append((time.perf_counter() - start) / calls)
     return samples

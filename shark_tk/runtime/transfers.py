@@ -25,8 +25,8 @@ class Operands(NamedTuple):
 
     def residents(self) -> dict[int, Array]:
         """By position, those that are not plain host arrays."""
-        found = (library.resident(array) for array, library in self.arguments)
-        return {position: array for position, array in enumerate(found) if array is not None}
+        arguments = enumerate(self.arguments)
+        return {n: found for n, (array, library) in arguments if (found := library.resident(array))}
 
     def held(self) -> object:
         """What keeps their memory alive while the launch is queued."""
@@ -51,11 +51,22 @@ class Operands(NamedTuple):
             other.wait(value)
 
 
-@contextlib.contextmanager
-def on_host(operands: Operands, timeline: Timeline | None) -> Iterator[list[dtypes.Array]]:
+def on_host(
+    operands: Operands, timeline: Timeline | None
+) -> contextlib.AbstractContextManager[list[dtypes.Array]]:
     """Direct NumPy arrays, with no input overlapping an output. Writes back on success."""
-    names, arguments, written = operands
     residents = operands.residents()
+    if residents or timeline:
+        return _fetched(operands, residents, timeline)
+    views = [library.view(array) for array, library in operands.arguments]
+    return staging.staged(operands.names, views, operands.written)
+
+
+@contextlib.contextmanager
+def _fetched(
+    operands: Operands, residents: dict[int, Array], timeline: Timeline | None
+) -> Iterator[list[dtypes.Array]]:
+    names, arguments, written = operands
     remote = {position: x for position, x in residents.items() if x.device is not CPU}
     staging.check_written(names, {n: x._layout for n, x in remote.items()}, written)
     operands.wait(residents, timeline)

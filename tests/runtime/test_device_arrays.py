@@ -41,7 +41,7 @@ def test_asarray_copies_unless_told_not_to(device):
 
 def test_what_asarray_takes(device):
     assert tk.asarray([[1, 2]], device).numpy().tolist() == [[1, 2]]
-    assert tk.asarray(np.float32(1.5), device).numpy().shape == ()
+    assert scaled(ramp(1, 2), tk.asarray(np.float32(1.5), device)).tolist() == [[0, 1.5]]
     swapped = tk.asarray(ramp(3).astype(">f4"), device, copy=None)
     assert (swapped.dtype, swapped.numpy().tolist()) == (np.float32, [0, 1, 2])
 

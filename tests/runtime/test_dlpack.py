@@ -200,6 +200,19 @@ def test_a_capsule_that_cannot_be_used_is_refused_and_released(toy, options, mes
     assert producer.deleted == 1
 
 
+def test_a_producer_that_offers_only_a_copy_is_not_written():
+    class Copying(Producer):
+        def __dlpack__(self, **options):
+            raise BufferError
+
+        def __array__(self, dtype=None, copy=None):
+            return self.memory.copy()
+
+    assert scaled(Copying(ramp(1, 2))).tolist() == [[0, 2]]
+    with pytest.raises(tk.Error, match="read-only"):
+        copy(ramp(1, 2), Copying(ramp(1, 2)))
+
+
 def test_a_capsule_is_used_only_once():
     capsule = ramp(1, 2).__dlpack__()
     assert scaled(capsule).tolist() == [[0, 2]]

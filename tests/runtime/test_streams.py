@@ -146,6 +146,28 @@ def test_two_streams_and_eight_threads(device):
             assert_array_equal(result, stepped(range(100), number))
 
 
+def test_two_streams_run_one_kernel_of_constant_size(queueing):
+    """IREE then records its commands once, and both streams replay them."""
+
+    @tk.gen.thread(64)
+    def increment(x: tkl.KernelBuffer[64, 256, tkl.f32]):
+        x[tkl.program_id(0), :] = x[tkl.program_id(0), :] + 1
+
+    arrays = {queueing.create_stream(): tk.asarray(ramp(64, 256), queueing) for _ in range(2)}
+    for stream, x in list(arrays.items()) * 100:
+        with stream:
+            increment(x)
+    for x in arrays.values():
+        assert_array_equal(x.numpy(), ramp(64, 256) + 100)
+
+
+def test_benchmark_waits_for_the_current_stream(cpu):
+    with cpu.create_stream() as stream:
+        x = ramp(512, 512)
+        tk.benchmark(lambda: scaled(x), seconds=0)
+    assert stream._latest not in timelines._busy
+
+
 def test_a_launch_that_copies_keeps_its_place_in_the_order(device):
     x, seen = tk.asarray(np.zeros((2, 2), np.int32), device), np.zeros((2, 4), np.int32)
     with device.create_stream() as stream:

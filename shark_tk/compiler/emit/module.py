@@ -13,6 +13,7 @@ from shark_tk.compiler.dump import identifier
 from shark_tk.compiler.emit import conversions, host, mlir
 from shark_tk.compiler.emit.evaluator import Evaluator
 from shark_tk.compiler.emit.numbers import Num, constant
+from shark_tk.compiler.plan import indices, nodes
 from shark_tk.compiler.plan.nodes import Array, Node
 from shark_tk.compiler.plan.statements import Plan
 from shark_tk.ir import dtypes
@@ -129,6 +130,8 @@ def _dispatch_function(plan: Plan, backend: Backend, name: str) -> None:
 def _memref(evaluator: Evaluator, array: Array, binding: Any) -> Any:
     """Flat, because the plan does its own addressing."""
     size = host.element_count(array)
+    if nodes.static_value(size) == 0 and mlir.current_target().kind != "cpu":
+        size = indices.add(1)  # SPIR-V has no empty array, and a GPU's binding is padded
     element = mlir.register_type(mlir.storage_dtype(array.dtype))
     shape, dynamic = host.split_shape(evaluator, [size])
     operands = [binding, constant(0).as_index(), *dynamic]
