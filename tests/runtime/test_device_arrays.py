@@ -161,6 +161,18 @@ def test_the_drivers_own_refusal_is_out_of_memory(accelerator):
     assert_array_equal(scaled(tk.asarray(ramp(2, 3), accelerator)).numpy(), 2 * ramp(2, 3))
 
 
+def test_a_failed_release_leaves_the_other_arrays_usable(toy, monkeypatch):
+    kept, dropped = tk.asarray(ramp(2, 3), toy), tk.asarray(ramp(2, 3), toy)
+    memory = weakref.ref(dropped._memory)
+    with monkeypatch.context() as patch:
+        patch.setattr(toy._backend, "activated", lambda device: 1 / 0)
+        del dropped
+        with pytest.raises(tk.DeviceError, match="toy:0 could not allocate"):
+            tk.asarray(ramp(2), toy)
+    assert memory() is None
+    assert_array_equal(scaled(kept).numpy(), 2 * ramp(2, 3))
+
+
 def test_a_device_whose_memory_the_host_cannot_map(vulkan, monkeypatch):
     @tk.gen.kernel(1)
     def first(x: tkl.InputBuffer[N, tkl.i8], y: tkl.OutputBuffer[N, tkl.i8]):

@@ -221,6 +221,29 @@ def test_a_failure_surfaces_at_sync_once(queueing, sync):
         assert_array_equal(scaled(other).numpy(), 2 * ramp(2, 2))
 
 
+def test_a_failure_in_a_worker_stops_the_launches_after_it(cpu, monkeypatch):
+    size = 3 << 18  # 3 MiB of scratch, which the smallest pool does not have
+
+    @tk.gen.thread(2)
+    def doubled(x: tkl.KernelBuffer[2, size], times: tkl.index):
+        row = x[tkl.program_id(0), :]
+        for _ in range(times):
+            row = row + row
+        x[tkl.program_id(0), :] = row
+
+    pool, x = cpu_devices.pool, np.zeros((1, 1), np.int32)
+    monkeypatch.setattr(cpu_devices, "pool", lambda scratch, workers: pool(0, workers))
+    with cpu.create_stream() as stream:
+        step(x, 1)
+        doubled(ramp(2, size), 1)
+        step(x, 1)
+        with pytest.raises(tk.DeviceError, match="those after it did not run"):
+            stream.sync()
+        step(x, 2)
+    stream.sync()
+    assert x.item() == stepped([1, 2])
+
+
 def test_a_closed_stream_is_refused(device):
     x = tk.asarray(np.ones((1, 1), np.int32), device)
     with device.create_stream() as stream:
