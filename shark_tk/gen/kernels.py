@@ -7,7 +7,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from shark_tk.errors import BadTypeError, Error
 from shark_tk.gen.backward import Backward, Formula
@@ -35,13 +35,9 @@ class Kernel(Launcher):
         _ALIVE[self] = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if "torch" not in sys.modules:
+        if sys.modules.get("torch.compiler") is None:
             return _launch(self, *args, **kwargs)
-        try:
-            is_traced = sys.modules["torch"].compiler.is_dynamo_compiling()
-        except AttributeError:  # another thread is still importing it, or its import is blocked
-            return _launch(self, *args, **kwargs)
-        if is_traced:
+        if _is_traced():
             from shark_tk.gen.operators import dynamo
 
             return dynamo.call(self, args, kwargs)
@@ -76,6 +72,10 @@ class Kernel(Launcher):
         With `on`, they hold only for some targets: "cpu", "gpu", a kind such as "cuda", or one
         target such as "cuda:sm_90".
         """
+        if _is_traced():
+            from shark_tk.gen.operators import dynamo
+
+            return cast(Kernel, dynamo.Bound(self).bind(constants, on=on))
         return self._rebound(self._bound.extended(constants, on))._inheriting(self)
 
     def register_backward(self, function: Function, *, keep_outputs: bool = True) -> Function:
@@ -133,6 +133,14 @@ def register_operators() -> None:
     for reference in _ALIVE.keyrefs():
         if (kernel := reference()) is not None:
             operator_of(kernel)
+
+
+def _is_traced() -> bool:
+    """Whether `torch.compile` is tracing the caller."""
+    try:
+        return sys.modules["torch.compiler"].is_dynamo_compiling()  # type: ignore[no-any-return]
+    except (KeyError, AttributeError):  # it is not imported, or another thread is still at that
+        return False
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Kernels under `torch.compile`."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -172,3 +174,33 @@ def test_numpy_arrays_break_the_graph():
 def test_a_wrong_shape_is_named():
     with pytest.raises(Exception, match="dim 0 of `bias` is 4"):
         compiled(lambda x, bias: affine(x, bias), dynamic=True)(normal(3, 5), normal(4))
+
+
+def test_bind_inside_a_compiled_function():
+    function = compiled(lambda x, size: block_sums.bind({B: 2}).bind({B: size})(x), dynamic=True)
+    assert [function(torch.ones(7), size).tolist() for size in (3, 4)] == [[3, 3, 1], [4, 3]]
+    _, kernel = compiled(lambda x: (x + 1, block_sums.bind({B: 3})))(torch.ones(1))
+    assert kernel(torch.ones(7)).tolist() == [3, 3, 1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Times:
+    factor: int = 1
+
+    def __call__(self, tile):
+        return tile * self.factor
+
+
+def test_a_const_object_that_is_made_outside_or_inside():
+    x, outside = torch.ones(2), compiled(lambda x, times: applied(x, (times, 0)))
+    inside = compiled(lambda x, shift: applied(x, (Times(4), shift)), fullgraph=False)
+    with tk.gen.DebugLaunchContext():
+        assert [outside(x, Times(factor))[0] for factor in (2, 3)] == [2, 3]
+        assert inside(x, 1)[0] == 5
+
+
+def test_transforms_inside_a_compiled_function():
+    x = normal(3, 5)
+    assert_close(compiled(torch.func.grad(lambda x: affine(x).sum()))(x), torch.full_like(x, 2))
+    with pytest.raises(tk.Error, match="tangent"):
+        compiled(lambda x: torch.func.jvp(lambda x: affine(x), (x,), (x,)), fullgraph=False)(x)

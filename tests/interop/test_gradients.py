@@ -76,7 +76,8 @@ def test_forward_mode_is_refused():
     x = normal(3, 5)
     with forward_ad.dual_level():
         assert_close(affine(x), 2 * x)
-        for call in affine, lambda dual: copy(dual, torch.empty(3, 5)):
+        op, (_, *rest) = affine.torch_op(x)
+        for call in affine, lambda x: op(x, *rest), lambda x: copy(x, torch.empty(3, 5)):
             with pytest.raises(tk.Error, match="tangent"):
                 call(forward_ad.make_dual(x, x))
     with pytest.raises(tk.Error, match="tangent"):
@@ -142,6 +143,8 @@ def test_an_output_can_change_in_place_only_if_it_is_not_kept():
         lambda f: torch.func.grad(lambda x: f(x).sum()),
         lambda f: lambda x: torch.func.vjp(f, x)[1](x),
         torch.func.jacrev,
+        lambda f: lambda x: torch.autograd.functional.jacobian(f, x, vectorize=True),
+        lambda f: lambda x: torch.vmap(f)(x[None][:0]),
         lambda f: lambda x: torch.vmap(f, in_dims=2)(torch.stack([x, -3 * x], 2)),
         lambda f: lambda x: torch.vmap(torch.func.grad(lambda x: f(x).sum()))(x[:, None]),
         lambda f: (
@@ -150,7 +153,7 @@ def test_an_output_can_change_in_place_only_if_it_is_not_kept():
             )
         ),
     ],
-    ids=["grad", "vjp", "jacrev", "vmap", "per sample", "checkpoint"],
+    ids=["grad", "vjp", "jacrev", "batched", "empty vmap", "vmap", "per sample", "checkpoint"],
 )
 def test_transforms(transform):
     got, want = (

@@ -2,45 +2,103 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from shark_tk.gen.backward import Formula
+from shark_tk.gen.definition import Definition
 from shark_tk.gen.launching import Launcher
-from shark_tk.gen.operators import arguments
-from shark_tk.gen.operators.registry import operator_of
+from shark_tk.gen.operators import arguments, traced_consts
+from shark_tk.gen.operators.registry import OPERATORS, operator_of
+from shark_tk.lang.symbols import Expr
 
 if TYPE_CHECKING:
     from shark_tk.gen.kernels import Kernel
 
-launch_untraced = torch.compiler.disable(
-    Launcher.__call__, reason="a kernel is an operator only when its arrays are all tensors"
+Binds = tuple[Any, ...]  # a symbol, its value and its `on`, for each constant in turn
+launch_untraced = torch.compiler.disable(Launcher.__call__)
+_BREAK = (
+    "a kernel needs tensors for all its arrays, and Const objects made before the compiled call"
 )
 
 
-def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+@torch.compiler.disable(reason=_BREAK)
+def _call_untraced(
+    kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], binds: Binds
+) -> Any:
+    return _bound(kernel, binds)(*args, **kwargs)
+
+
+def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], binds: Binds = ()) -> Any:
     definition = kernel._definition
     values = kernel._in_order(args, kwargs) if kwargs or len(args) != kernel._positional else args
     if not arguments.are_tensors(definition, values):
-        return launch_untraced(kernel, *args, **kwargs)
+        return _call_untraced(kernel, args, kwargs, binds)
     pairs = zip(definition.passed, values, strict=True)
     values = tuple(x if parameter.scalar is None else _scalar(x) for parameter, x in pairs)
-    encoded = list(arguments.encode(definition, values, _spell_const))
+    encoded = _encoded(definition, values)
+    if encoded is None:
+        return _call_untraced(kernel, args, kwargs, binds)
+    name = _operator_name(kernel, kernel._backward.formula(), *binds)
+    if torch._C._are_functorch_transforms_active():
+        return _transformed(name, *encoded)
     if torch.is_grad_enabled():
         for position, value in enumerate(encoded):
             if isinstance(value, torch.Tensor) and value.requires_grad:
                 encoded[position] = _uncached(value)
                 break
-    name = _operator_name(kernel, kernel._backward.formula())
     return getattr(torch.ops.shark_tk, name).default(*encoded)
 
 
+class Bound:
+    """What `bind` gives in a trace, where no kernel can be made. The operator does the binding."""
+
+    def __init__(self, kernel: Kernel, binds: Binds = ()) -> None:
+        self._kernel, self._binds = kernel, binds
+
+    def bind(self, constants: Mapping[Expr, int], *, on: str | None = None) -> Bound:
+        added = [x for sym, n in constants.items() for x in (sym, guard_scalar(n), on)]
+        return Bound(self._kernel, (*self._binds, *added))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return call(self._kernel, args, kwargs, self._binds)
+        return _bound(self._kernel, self._binds)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """For one that the compiled function has handed out."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(_bound(self._kernel, self._binds), name)
+
+
+@functools.lru_cache(maxsize=256)
+def _bound(kernel: Kernel, binds: Binds) -> Kernel:
+    for sym, value, on in zip(binds[::3], binds[1::3], binds[2::3], strict=True):
+        kernel = kernel.bind({sym: value}, on=on)
+    return kernel
+
+
+def _encoded(definition: Definition, values: tuple[Any, ...]) -> list[Any] | None:
+    try:
+        return list(arguments.encode(definition, values, traced_consts.spell))
+    except traced_consts.OpaqueError:
+        return None
+
+
+@torch.compiler.allow_in_graph
+def _transformed(name: str, *encoded: Any) -> Any:
+    return OPERATORS[name](*encoded)
+
+
 @torch.compiler.assume_constant_result
-def _operator_name(kernel: Kernel, formula: Formula | None) -> str:
+def _operator_name(kernel: Kernel, formula: Formula | None, *binds: Any) -> str:
     """`formula` is there to be guarded: a graph holds the backward that it was traced with."""
-    return operator_of(kernel).name
+    return operator_of(_bound(kernel, binds)).name
 
 
 @torch.compiler.allow_in_graph
@@ -58,18 +116,3 @@ def _scalar(value: Any) -> Any:
     if isinstance(value, float):
         return value if has_static_value(value) else torch.ones((), dtype=torch.float64) * value
     return torch.as_tensor(value) if hasattr(value, "ndim") else value
-
-
-def _spell_const(name: str, value: Any) -> Any:
-    if type(value) is tuple:
-        return arguments.spell_tuple([_spell_const(name, item) for item in value])
-    if type(value) in (bool, int, float):
-        return _spell_leaf(name, guard_scalar(value))
-    if callable(value):
-        id(value)  # guards the object, where two closures would pass for their one code
-    return _spell_leaf(name, value)
-
-
-@torch.compiler.assume_constant_result
-def _spell_leaf(name: str, value: Any) -> str:
-    return arguments.spell_const(name, value)

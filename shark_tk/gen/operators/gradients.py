@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from shark_tk.errors import BadTypeError, BadValueError, Error
 from shark_tk.gen.backward import Formula
@@ -117,4 +118,16 @@ def refuse_gradients(definition: Definition, values: Sequence[Any]) -> None:
                 "its arguments, so it has no backward and would drop the gradient. Use "
                 "@tk.gen.kernel with `register_backward`, detach the tensor, or launch under "
                 "`torch.no_grad()`."
+            )
+
+
+def refuse_tangents(definition: Definition, values: Sequence[Any]) -> None:
+    """PyTorch takes an operator with no forward-mode rule to give zeros."""
+    if forward_ad._current_level < 0:
+        return
+    for parameter, value in zip(definition.passed, values, strict=True):
+        if isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+            raise GradientError(
+                f"`{parameter.name}` has a forward-mode tangent, which "
+                f"`{definition.function.__name__}` would drop. Kernels have reverse mode only."
             )

@@ -10,11 +10,12 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._library.autograd import Info, make_autograd_impl
 
 from shark_tk.gen.backward import Formula
 from shark_tk.gen.launching import Launcher
 from shark_tk.gen.operators import arguments, context, transforms
-from shark_tk.gen.operators.gradients import Gradient, refuse_gradients
+from shark_tk.gen.operators.gradients import Gradient, refuse_gradients, refuse_tangents
 from shark_tk.gen.operators.naming import Names, fingerprint
 from shark_tk.gen.operators.shapes import fake_outputs
 from shark_tk.ir.core import Role
@@ -26,7 +27,7 @@ _LIBRARY = torch.library.Library("shark_tk", "FRAGMENT")
 _NAMES: Names[Hashable] = Names()
 _LOCK = threading.Lock()
 # An operator lasts as long as the process, since any graph may still name it.
-_OPERATORS: dict[str, Operator] = {}
+OPERATORS: dict[str, Operator] = {}
 _LATEST: weakref.WeakKeyDictionary[Kernel, Operator] = weakref.WeakKeyDictionary()
 
 
@@ -38,9 +39,9 @@ def operator_of(kernel: Kernel) -> Operator:
         key = kernel._definition, layers, id(kernel._configs()), formula
         name = _NAMES.name(key, lambda: (kernel.__name__, _fingerprint(kernel, layers, formula)))
         with _LOCK:
-            if name not in _OPERATORS:
-                _OPERATORS[name] = Operator(name, kernel, formula)
-            operator = _LATEST[kernel] = _OPERATORS[name]
+            if name not in OPERATORS:
+                OPERATORS[name] = Operator(name, kernel, formula)
+            operator = _LATEST[kernel] = OPERATORS[name]
     return operator
 
 
@@ -64,28 +65,36 @@ class Operator:
         self._kernel, self._decoder = kernel, arguments.Decoder(definition)
         passed = [x.declaration for x in definition.passed]
         self._keywords = [x.name for x in passed if x.kind is x.KEYWORD_ONLY]
-        self._mutates = any(x.role not in (None, Role.INPUT) for x in definition.passed)
+        mutates = any(x.role not in (None, Role.INPUT) for x in definition.passed)
+        self._is_pure = not mutates and any(x.role is Role.OUTPUT for x in definition.provided)
         _LIBRARY.define(name + arguments.schema(definition), tags=[torch.Tag.pt2_compliant_tag])
         _LIBRARY.impl(name, self._launch, "CompositeExplicitAutograd")
         torch.library.register_fake(qualified, self._fake, lib=_LIBRARY)
         self.overload = getattr(torch.ops.shark_tk, name).default
-        self.gradient: Gradient | None = None
-        if not self._mutates and any(x.role is Role.OUTPUT for x in definition.provided):
-            gradient = self.gradient = Gradient(definition, formula, self._decoder)
-            torch.library.register_autograd(
-                qualified, gradient.backward, setup_context=gradient.setup_context, lib=_LIBRARY
-            )
+        self._gradient = gradient = Gradient(definition, formula, self._decoder)
+        # `register_autograd` does this too, but then nothing could look at the arguments first.
+        self._record = make_autograd_impl(
+            self.overload, Info(gradient.backward, gradient.setup_context)
+        )
+        _LIBRARY.impl(name, self._autograd, "Autograd", with_keyset=True)
+        if self._is_pure:
             rule = functools.partial(transforms.launch_each, self.overload)
             torch.library.register_vmap(qualified, rule, lib=_LIBRARY)
 
-    def _decode(self, encoded: tuple[Any, ...]) -> tuple[list[Any], str]:
-        values, constants = self._decoder.decode(encoded)
-        if self._mutates:
+    def __call__(self, *encoded: Any) -> Any:
+        if self._is_pure and torch._C._are_functorch_transforms_active():
+            return transforms.apply(self.overload, self._gradient, encoded)
+        return self.overload(*encoded)
+
+    def _autograd(self, keyset: Any, *encoded: Any) -> Any:
+        values, _ = self._decoder.decode(encoded)
+        refuse_tangents(self._kernel._definition, values)
+        if not self._is_pure:
             refuse_gradients(self._kernel._definition, values)
-        return values, constants
+        return self._record(keyset, *encoded)
 
     def _launch(self, *encoded: Any) -> Any:
-        values, constants = self._decode(encoded)
+        values, constants = self._decoder.decode(encoded)
         for position in self._decoder.stand_ins:
             if isinstance(values[position], torch.Tensor):
                 values[position] = values[position].detach()
@@ -95,7 +104,7 @@ class Operator:
             return _launcher()(self._kernel, *values[:split], **keywords)
 
     def _fake(self, *encoded: Any) -> Any:
-        values, constants = self._decode(encoded)
+        values, constants = self._decoder.decode(encoded)
         outputs = fake_outputs(self._kernel, values, context.read(constants))
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 

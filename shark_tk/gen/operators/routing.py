@@ -33,6 +33,10 @@ def is_watched(values: tuple[Any, ...]) -> bool:
 
 def only_operator_takes(values: tuple[Any, ...]) -> bool:
     """Asked only once a direct launch has refused them, so that no other launch pays for it."""
-    tensors = [x for x in values if isinstance(x, torch.Tensor)]
-    records = torch.is_grad_enabled()
-    return any(x.is_meta or (x.requires_grad and (records or not x.ndim)) for x in tensors)
+    return any(
+        x.is_meta
+        or not torch._C._has_storage(x)  # a wrapper, such as a batch of gradients
+        or (x.requires_grad and (torch.is_grad_enabled() or not x.ndim))
+        for x in values
+        if isinstance(x, torch.Tensor)
+    )

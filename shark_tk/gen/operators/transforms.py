@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.overrides import BaseTorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from shark_tk.gen.operators.gradients import Gradient
 
@@ -25,10 +25,7 @@ class _Call(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        # After `vjp` has returned, saved tensors are wrappers that only an operator can open. Any
-        # mode sends launches through their operators.
-        with BaseTorchFunctionMode():
-            return None, None, *ctx.gradient.backward(ctx, *grads, skipped=2)
+        return None, None, *ctx.gradient.backward(ctx, *grads, skipped=2)
 
 
 def apply(overload: Any, gradient: Gradient, encoded: Sequence[Any]) -> Any:
@@ -38,10 +35,11 @@ def apply(overload: Any, gradient: Gradient, encoded: Sequence[Any]) -> Any:
 def launch_each(overload: Any, info: Any, dims: Sequence[int | None], *encoded: Any) -> Any:
     """The rule for `vmap`: a launch for each item of the batch."""
     pairs = list(zip(encoded, dims, strict=False))
+    if not info.batch_size:  # an item of zeros shows the outputs' shapes
+        result = overload(*(x if dim is None else x.sum(dim, dtype=x.dtype) for x, dim in pairs))
+        return tree_map(lambda x: x[None][:0], result), 0
     results = [
         overload(*(x if dim is None else x.select(dim, n) for x, dim in pairs))
         for n in range(info.batch_size)
     ]
-    if isinstance(results[0], tuple):
-        return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
-    return torch.stack(results), 0
+    return tree_map(lambda *items: torch.stack(items), *results), 0
