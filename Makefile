@@ -1,15 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal -rfEs
 
-.PHONY: demo test lint fuzz bench clean
+.PHONY: demo test test-thorough lint fuzz bench bench-gpu clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -n auto --dist worksteal
+	$(PYTEST) -m "not thorough"
 	$(BIN)/lit -v tests/lit
+
+test-thorough: $(VENV)/.installed-test
+	$(PYTEST) -m thorough
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
@@ -22,6 +26,9 @@ fuzz: $(VENV)/.installed-test
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(BENCH)
+
+bench-gpu: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.gpu
 
 clean:
 	rm -rf $(VENV) build dist

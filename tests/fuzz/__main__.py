@@ -1,4 +1,4 @@
-"""The long run: `python -m tests.fuzz [--kernels N] [--seed S]`."""
+"""The long run: `python -m tests.fuzz [--kernels N] [--seed S] [--target vulkan]`."""
 
 import argparse
 import random
@@ -15,13 +15,15 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--kernels", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
+    parser.add_argument("--target", choices=["vulkan"], help="in place of the CPU")
     parser.add_argument("--out", type=Path, help="the folder for the scripts that do not agree")
     parser.add_argument("--no-shrink", action="store_true", help="keep failing scripts whole")
     options = parser.parse_args()
     print(f"seed {options.seed}", flush=True)
     counts, folder = Counter(), options.out
     with Worker() as worker:
-        for number, script in enumerate(distinct_scripts(options.kernels, options.seed), 1):
+        scripts = distinct_scripts(options.kernels, options.seed, options.target)
+        for number, script in enumerate(scripts, 1):
             outcome = worker.compare(script)
             counts.update(tally(outcome))
             if outcome.verdict == "failed" and not options.no_shrink:

@@ -7,7 +7,7 @@ import hypothesis
 from tests.fuzz.generator import scripts
 
 
-def distinct_scripts(count, seed):
+def distinct_scripts(count, seed, target=None):
     found = {}
 
     @hypothesis.seed(seed)
@@ -18,7 +18,7 @@ def distinct_scripts(count, seed):
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(scripts())
+    @hypothesis.given(scripts(target))
     def collect(script):
         found[script] = None
 

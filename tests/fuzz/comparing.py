@@ -16,8 +16,8 @@ import shark_tk.lang as tkl
 from tests.fuzz.guarded import Guarded
 
 _HUGE = [2**63 - 1, -(2**63), 2**63 - 4, 2**32, 2**32 + 1, 2**31, -(2**31), -(2**32), 2**62]
-# The one refusal that the language allows a kernel which the debugger runs.
-_NEEDS_CONSTANT = "needs a constant shape"
+# The refusals that the language allows a kernel which the debugger runs. The second is a GPU's.
+_REFUSALS = "needs a constant shape", "must be held in shared memory"
 
 
 @dataclass
@@ -46,7 +46,7 @@ def compare(script):
                 fault = _launch(module["kernel"], arguments, expected, number)
             outcome.launches += 1
         except Exception as error:
-            if isinstance(error, tk.Error) and _NEEDS_CONSTANT in str(error):
+            if isinstance(error, tk.Error) and any(x in str(error) for x in _REFUSALS):
                 return Outcome("refused", str(error))
             fault = f"{type(error).__name__}\n{traceback.format_exc(limit=-6)}"
         if fault:
@@ -95,6 +95,8 @@ def _context(target):
     try:
         return tk.gen.TestLaunchContext(target=target)
     except tk.Error:  # this machine cannot run it
+        if not target.startswith("cpu"):
+            raise
         return tk.gen.TestLaunchContext()
 
 

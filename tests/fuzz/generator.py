@@ -40,13 +40,13 @@ if __name__ == "__main__":
 """
 
 
-def scripts():
+def scripts(target=None):
     # Hypothesis draws only the seed. Its shrinker would need thousands of compiles, so
     # shrinking.py works on the text instead.
-    return strategies.binary(min_size=8, max_size=8).map(write_script)
+    return strategies.binary(min_size=8, max_size=8).map(lambda seed: write_script(seed, target))
 
 
-def write_script(seed):
+def write_script(seed, target=None):
     chooser = random.Random(seed)
     is_long = chooser.random() < 0.12
     rows = Extent("N", max(_LONG_ROWS if is_long else _ROWS), "symbolic")
@@ -61,7 +61,7 @@ def write_script(seed):
     axes = ["G", "G", "2", "1", "tkl.cdiv(G, 2)"]
     grid = ["G", *(chooser.choice(axes) for _ in range(chooser.choice([0, 0, 0, 1, 2])))]
     chooser.shuffle(grid)
-    w = Writer(chooser, grid, extents)
+    w = Writer(chooser, grid, extents, target)
     w.parameters += ["g: G", "k: K", "n: N", "s: tkl.index", "d: tkl.InputBuffer[8, tkl.index]"]
     w.scope.offsets.append("s")
     for axis, name in enumerate(w.ids):
@@ -89,7 +89,7 @@ def write_script(seed):
         body="\n".join(w.lines),
         sizes=sizes,
         seed=chooser.randrange(1 << 32),
-        target="cpu:x86-64-v3" if chooser.random() < 0.2 else None,
+        target=target or ("cpu:x86-64-v3" if chooser.random() < 0.2 else None),
     )
 
 

@@ -13,7 +13,7 @@ def trust_every_index():
 
 
 def never_finish_planning():
-    def spin(program):
+    def spin(*_):
         while True:
             pass
 

@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from tests.devices import vulkan_device
 from tests.fuzz import planted
 from tests.fuzz.campaign import distinct_scripts, kind_of, tally
 from tests.fuzz.guarded import Guarded
@@ -34,11 +35,13 @@ TARGET = None
 """
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_compiled_kernels_agree_with_the_debugger(seed):
+@pytest.mark.parametrize(("target", "seed"), [(None, 0), (None, 1), ("vulkan", 2)])
+def test_compiled_kernels_agree_with_the_debugger(target, seed):
+    if target:
+        vulkan_device()
     counts = Counter()
     with Worker() as worker:
-        for script in distinct_scripts(_KERNELS, seed):
+        for script in distinct_scripts(_KERNELS, seed, target):
             outcome = worker.compare(script)
             assert outcome.verdict != "failed", f"{outcome.detail}\n\n{script}"
             counts.update(tally(outcome))

@@ -92,8 +92,8 @@ class Scope:
 
 
 class Writer:
-    def __init__(self, random, grid, extents):
-        self.random, self.grid = random, grid
+    def __init__(self, random, grid, extents, target):
+        self.random, self.grid, self.target = random, grid, target
         self.ids = tuple(f"p{axis}" for axis in range(len(grid)))
         self.lines, self.parameters = [], []
         self.inputs, self.states = [], []

@@ -64,10 +64,15 @@ def _distinct(w, extent):
     return f"(tkl.arange({extent}) ^ {w.between(0, 3)}) * {w.pick([1, 2, 3])} + {w.offset()}"
 
 
+def _has_atomics(w, dtype):
+    return w.target != "vulkan" or dtype.bits == 32
+
+
 def shared_atomic(w):
     """All programs combine into one buffer, which none reads."""
     x, size = tile(w), w.extent(kinds=("static", "symbolic"))
-    total = w.buffer("total", "KernelBuffer", [size], w.pick(_ATOMIC_DTYPES), is_private=False)
+    dtype = w.pick([dtype for dtype in _ATOMIC_DTYPES if _has_atomics(w, dtype)])
+    total = w.buffer("total", "KernelBuffer", [size], dtype, is_private=False)
     if len(x.shape) == 1 and w.chance(0.4):
         index = f"tkl.s_[{w.window(x.shape[0], size)}]"
     else:
@@ -81,6 +86,8 @@ def shared_atomic(w):
 def private_atomic(w):
     """With distinct indices, the old values are determined."""
     state, extent = w.pick(w.states), w.extent()
+    if not _has_atomics(w, state.dtype):
+        return shared_atomic(w)
     items = [tiles.position(w, size) for size in state.shape[:-1]]
     items.append(_distinct(w, extent) if w.chance(0.4) else w.window(extent, state.shape[-1]))
     x = convert(partner(w, (extent,)), state.dtype, STORED // 2)

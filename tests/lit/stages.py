@@ -50,6 +50,6 @@ def show_plan(kernel, *args):
     print(print_plan(plan))
 
 
-def show_dispatch(kernel, *args):
-    with tk.gen.TestLaunchContext(run=False, print_ir=True, target=TARGET):
+def show_dispatch(kernel, *args, target=TARGET):
+    with tk.gen.TestLaunchContext(run=False, print_ir=True, target=target):
         kernel(*args)

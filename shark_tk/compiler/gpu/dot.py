@@ -12,8 +12,8 @@ from shark_tk.compiler.gpu.elements import ElementEmitter, lanes
 from shark_tk.compiler.gpu.operands import Operand
 from shark_tk.compiler.plan.statements import Contraction
 
-_BLOCK_ROWS, _BLOCK_VALUES = 8, 64
-_UNROLLED_BLOCKS = 2  # more would not fit in registers anyway
+_BLOCK_ROWS = 8
+_FMA_BLOCK = 64  # leaves registers for the operands
 
 
 def emit_product(emitter: ElementEmitter, product: Contraction) -> None:
@@ -29,7 +29,9 @@ def emit_product(emitter: ElementEmitter, product: Contraction) -> None:
         multiply, depth, least = _multiply_and_add, left.run_along_depth, [1, 1]
     run = right.spread.run
     height = _largest_divisor(left.steps, _BLOCK_ROWS, least[0])
-    width = _largest_divisor(right.steps, _BLOCK_VALUES // (height * run), least[1])
+    width = _largest_divisor(
+        right.steps, (tiling.MOST_RESULTS if unit else _FMA_BLOCK) // (height * run), least[1]
+    )
     across = right.steps // width
 
     def block(number: Num) -> None:
@@ -61,7 +63,7 @@ def emit_product(emitter: ElementEmitter, product: Contraction) -> None:
     blocks = left.steps // height * across
     with emitter.scope():
         emitter.hoist([product.start])
-        if blocks > _UNROLLED_BLOCKS:
+        if left.steps * right.steps * run > tiling.MOST_RESULTS:  # they are not in registers anyway
             control.loop(0, blocks, 1, [], trip)
         else:
             for number in range(blocks):

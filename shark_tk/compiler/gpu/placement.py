@@ -13,7 +13,7 @@ from typing import TypeAlias
 from shark_tk.compiler.gpu import spreading, tiling
 from shark_tk.compiler.gpu.spreading import Distribution, Spread
 from shark_tk.compiler.plan import nodes
-from shark_tk.compiler.plan.nodes import Array, Axis, Element, Fold, Read, Slot
+from shark_tk.compiler.plan.nodes import Array, Axis, Element, Fold, Node, Read, Slot
 from shark_tk.compiler.plan.statements import Contraction, Nest, Plan, Write, flattened
 from shark_tk.targets.gpu import GpuTarget
 
@@ -22,7 +22,6 @@ Spreads: TypeAlias = tuple[Spread, ...]  # of each of a tile's dims
 
 _MOST_THREADS, _FEWEST_THREADS = 256, 32
 _ELEMENTS_PER_THREAD = 4
-_RESULTS_PER_THREAD = 16  # of a product. With a matrix unit, twice as many.
 _MOST_REPLICATED = 16  # values that a thread keeps of a small tile, to save a barrier
 _SMALL_TILE = 1024
 
@@ -41,7 +40,7 @@ class Placement:
         extents = [axis.extent for axis in _every_axis(plan)]
         # With no tile to share, a workgroup runs a program on each of its threads.
         self.is_scalar = not extents
-        self.threads = self._choose_threads(None in map(nodes.static_value, extents), plan)
+        self.threads = _choose_threads(plan, self.steps, extents, target)
         self.bits = range(0 if self.is_scalar else self.threads.bit_length() - 1)
         self.distributions: dict[Step, Distribution] = {}
         self._offered: dict[Slot, Spreads] = {}
@@ -55,25 +54,6 @@ class Placement:
 
     def register_run(self, slot: Slot) -> int:
         return math.prod(spread.run for spread in self.registers[slot])
-
-    def _choose_threads(self, has_run_time_extent: bool, plan: Plan) -> int:
-        products = [x for x in self.steps if isinstance(x, Contraction)]
-        wanted = float(_MOST_THREADS)
-        if products:
-            wanted = max(
-                _size(x.axes) / (_RESULTS_PER_THREAD << tiling.uses_matrix_unit(x))
-                for x in products
-            )
-        elif not has_run_time_extent and not self.is_scalar:
-            largest = max(_size(x.axes) for x in self.steps)
-            largest = max(largest, *(_size([*x.axes, *x.over]) for x in _folds(plan)), 0)
-            wanted = largest / _ELEMENTS_PER_THREAD
-        fewest = max(_FEWEST_THREADS, self.target.subgroup_size)
-        if any(map(tiling.uses_matrix_unit, products)):
-            assert self.target.matrix_unit
-            fewest = 1 << len(spreading.bits_of(tiling.FRAGMENTS[self.target.matrix_unit]))
-        threads = min(max(math.ceil(wanted), fewest), _MOST_THREADS)
-        return min(1 << (threads - 1).bit_length(), 1 << self.target.max_threads.bit_length() - 1)
 
     def _distribute(self) -> None:
         nests = [step for step in self.steps if isinstance(step, Nest)]
@@ -160,6 +140,20 @@ class Placement:
             for slot, (spreads, *others) in found.items()
             if spreads is not None and not others and slot not in self.operands
         }
+
+
+def _choose_threads(
+    plan: Plan, steps: Sequence[Step], extents: Sequence[Node], target: GpuTarget
+) -> int:
+    products = [step for step in steps if isinstance(step, Contraction)]
+    wanted: float = _MOST_THREADS
+    if products:
+        wanted = max(tiling.threads_for(product, target) for product in products)
+    elif extents and None not in map(nodes.static_value, extents):
+        sizes = [_size(x.axes) for x in steps] + [_size([*x.axes, *x.over]) for x in _folds(plan)]
+        wanted = max(sizes) / _ELEMENTS_PER_THREAD
+    threads = min(max(math.ceil(wanted), _FEWEST_THREADS, target.subgroup_size), _MOST_THREADS)
+    return min(1 << (threads - 1).bit_length(), 1 << target.max_threads.bit_length() - 1)
 
 
 def _accesses(step: Step) -> Iterator[Element]:

@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shark_tk.compiler.gpu.spreading import Spread
+from shark_tk.compiler.gpu.spreading import Spread, bits_of
 from shark_tk.compiler.plan.statements import Contraction
 from shark_tk.ir import dtypes
 from shark_tk.targets.gpu import GpuTarget
 
+_RESULTS_PER_THREAD, MOST_RESULTS = 16, 128
 _COLUMN_BITS = 4  # with runs of 4, a warp then reads two rows of the left and 64 columns
 
 
@@ -35,6 +36,17 @@ def uses_matrix_unit(product: Contraction) -> bool:
     return dtypes.is_narrow_float(product.left.dtype)
 
 
+def threads_for(product: Contraction, target: GpuTarget) -> float:
+    """The larger a thread's block, the fewer operands it reads for each multiplication."""
+    results = product.left.capacity[0] * product.right.capacity[1]
+    if not uses_matrix_unit(product):
+        return results / _RESULTS_PER_THREAD
+    assert target.matrix_unit
+    lanes = 1 << len(bits_of(FRAGMENTS[target.matrix_unit]))
+    # Four subgroups, until a thread's registers are full.
+    return max(lanes, min(results / (2 * _RESULTS_PER_THREAD), 4 * lanes), results / MOST_RESULTS)
+
+
 def spread_result(
     product: Contraction, target: GpuTarget, bits: Sequence[int], *, keeps_rows_whole: bool
 ) -> tuple[Spread, Spread]:
@@ -49,7 +61,7 @@ def spread_result(
     assert target.matrix_unit
     fragment = FRAGMENTS[target.matrix_unit]
     spreads, squares = list(fragment), [rows // SIDE, columns // SIDE]
-    for bit in bits[len(fragment.rows.bits) + len(fragment.columns.bits) :]:
+    for bit in bits[len(bits_of(fragment)) :]:
         # Halving the longer side leaves each subgroup the fewest operands to read.
         sides = [side for side in (0, 1) if squares[side] % 2 == 0]
         if sides:

@@ -1,0 +1,107 @@
+"""`make bench-gpu`: the kernel library on an NVIDIA card, beside PyTorch and Triton.
+
+Every contender's values are checked against PyTorch in f64 before anything is timed.
+"""
+
+import argparse
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F  # noqa: N812
+
+import shark_tk as tk
+from benchmarks.timing import race
+from shark_tk import kernels
+
+# One rounding of the result, plus arithmetic in f32.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+class Contest(NamedTuple):
+    operation: str  # in shark_tk.kernels, and in triton_peers if Triton takes part
+    pytorch: Callable
+    shapes: tuple
+    dtype: torch.dtype
+    aim: float | None = None  # of our speed over PyTorch's
+    tensor_cores: bool = False
+
+    @property
+    def name(self):
+        size, dtype = "x".join(map(str, self.shapes[0])), str(self.dtype).removeprefix("torch.")
+        return f"{self.operation} {size} {dtype}" + ", tensor cores" * self.tensor_cores
+
+
+def contests(rows, columns, side):
+    def layernorm(x, weight, bias):
+        return F.layer_norm(x, x.shape[-1:], weight, bias)
+
+    matrix, square, heads = (rows, columns), (side, side), (1, 16, side // 2, 64)
+    for dtype in (torch.float32, torch.float16):
+        yield Contest("softmax", lambda x: x.softmax(-1), (matrix,), dtype, 0.9)
+        yield Contest("layernorm", layernorm, (matrix, (columns,), (columns,)), dtype, 0.9)
+    yield Contest("matmul", torch.matmul, (square, square), torch.float32)
+    yield Contest("matmul", torch.matmul, (square, square), torch.float16, 0.5, tensor_cores=True)
+    yield Contest("matmul", torch.matmul, (square, square), torch.bfloat16, tensor_cores=True)
+    yield Contest("attention", F.scaled_dot_product_attention, (heads,) * 3, torch.float32)
+
+
+def checked_contenders(contest, device, peers):
+    """A call for each contender. Raises AssertionError if one gives wrong values."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(x, generator=generator).to(device, contest.dtype) for x in contest.shapes]
+
+    def ours(*inputs):
+        with tk.gen.LaunchContext(tensor_cores=contest.tensor_cores):
+            return getattr(kernels, contest.operation)(*inputs)
+
+    functions = {"shark_tk": ours, "PyTorch": contest.pytorch}
+    if hasattr(peers, contest.operation):
+        functions["Triton"] = getattr(peers, contest.operation)
+    expected, tolerance = contest.pytorch(*(x.double() for x in inputs)), TOLERANCE[contest.dtype]
+    for name, function in functions.items():
+        torch.testing.assert_close(
+            function(*inputs).double(),
+            expected,
+            rtol=tolerance,
+            atol=5 * tolerance * float(expected.abs().mean()),
+            msg=lambda text, name=name: f"{name} is wrong on {contest.name}. {text}",
+        )
+    return {name: functools.partial(function, *inputs) for name, function in functions.items()}
+
+
+def table(entries, rounds, synchronize):
+    """Each time is that of one call and the wait for it, as a launch of ours always waits."""
+    yield "| Kernel | shark_tk, ms | Speed over PyTorch's | Speed over Triton's | Aim |"
+    yield "|---|--:|--:|--:|--:|"
+    for contest, calls in entries:
+        waited = {name: lambda call=call: (call(), synchronize()) for name, call in calls.items()}
+        times = race(waited, rounds)
+        ours = times["shark_tk"]
+        ratios = [f"{times[x] / ours:.2f}" if x in times else "" for x in ("PyTorch", "Triton")]
+        yield f"| {contest.name} | {ours * 1e3:.3f} | {' | '.join(ratios)} | {contest.aim or ''} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs an NVIDIA card, and a build of PyTorch that can use it.")
+    has_triton = importlib.util.find_spec("triton")
+    peers = importlib.import_module("benchmarks.triton_peers") if has_triton else None
+    torch.set_float32_matmul_precision("highest")  # no TF32, as in our products
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    entries = [(x, checked_contenders(x, "cuda", peers)) for x in contests(32768, 4096, 8192)]
+    print("All values are right." + " Triton is not installed." * (peers is None))
+    for line in table(entries, options.rounds, torch.cuda.synchronize):
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

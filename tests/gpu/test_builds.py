@@ -1,0 +1,51 @@
+"""Every library kernel, forward and backward, builds for every GPU target."""
+
+import pytest
+import torch
+
+import shark_tk as tk
+from shark_tk import kernels
+from tests.gpu import tools
+from tests.kernels.cases import CASES
+
+# Between them, the targets cover each dtype.
+TARGETS = {
+    "vulkan": torch.float32,
+    "metal": torch.float16,
+    "cuda:sm_80": torch.float32,
+    "cuda:sm_90": torch.bfloat16,
+    "hip:gfx942": torch.float32,
+    "hip:gfx1100": torch.float16,
+}
+WITH_TENSOR_CORES = {
+    "cuda:sm_80+tensor-cores": torch.bfloat16,
+    "cuda:sm_90+tensor-cores": torch.float16,
+    "hip:gfx942+tensor-cores": torch.float16,
+}
+NEVER_SPILL = "softmax", "matmul", "attention"
+
+
+def builds():
+    for name in CASES:
+        targets = TARGETS | (WITH_TENSOR_CORES if name.startswith("matmul") else {})
+        for target, dtype in targets.items():
+            marks = () if name == "softmax" else pytest.mark.thorough
+            yield pytest.param(name, target, dtype, marks=marks, id=f"{name}-{target}")
+
+
+def test_the_cases_cover_the_library():
+    assert {name.split()[0] for name in CASES} == set(kernels.__all__)
+
+
+@pytest.mark.parametrize(("name", "target", "dtype"), list(builds()))
+def test_it_builds(tmp_path, name, target, dtype):
+    with tk.gen.TestLaunchContext(target=target, run=False) as context:
+        CASES[name].launch(dtype)
+    assert context.launches
+    for number, launch in enumerate({x.mlir: x for x in context.launches}.values()):
+        binary = tools.build(launch, tmp_path / str(number))
+        if target == "vulkan":
+            tools.validate_spirv(binary)
+        elif target.startswith("cuda"):
+            spilled = tools.spilled_bytes(binary, target[len("cuda:") :].partition("+")[0])
+            assert not (spilled and name.startswith(NEVER_SPILL))
