@@ -18,7 +18,8 @@ from shark_tk.errors import DeviceError
 from shark_tk.runtime import cpu, forking
 from shark_tk.runtime.device_arrays import Array
 from shark_tk.runtime.devices import Device
-from shark_tk.runtime.hal import IREE_ERRORS, Connection, reason
+from shark_tk.runtime.failures import IREE_ERRORS, reason
+from shark_tk.runtime.hal import Connection
 from shark_tk.runtime.memory import DeviceMemory
 from shark_tk.runtime.threads import num_threads, without_preempting
 from shark_tk.runtime.timelines import Point, Timeline

@@ -13,15 +13,15 @@ import iree.runtime as rt
 import numpy as np
 from iree.runtime import _binding
 
-from shark_tk.errors import DeviceError, Error, OutOfMemoryError
+from shark_tk.errors import DeviceError
 from shark_tk.ir.dtypes import Array
 from shark_tk.runtime import forking
 from shark_tk.runtime.backends.protocol import Backend, DriverDevice
+from shark_tk.runtime.failures import IREE_ERRORS, reason, translating
 
 # Whatever outlives the interpreter, such as PyTorch's dispatcher, can still hold a kernel.
 _binding.disable_leak_checker()
 
-IREE_ERRORS = RuntimeError, ValueError, IndexError
 _WORD, _WIDEST_ELEMENT = 4, 8  # a GPU binds whole words, and at least one element
 
 _ON_DEVICE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
@@ -56,12 +56,6 @@ def _description(driver: Any, listed: dict[str, Any]) -> str:
     return ""
 
 
-def reason(error: BaseException) -> str:
-    """IREE's message, without the place in its source."""
-    first_line = str(error).partition("\n")[0]
-    return first_line.partition("; ")[2].rstrip(": ") or first_line
-
-
 class Connection:
     idle_seconds: float | None = None  # after which it is closed, if nothing holds it
 
@@ -74,20 +68,7 @@ class Connection:
 
     def calling(self, action: str) -> contextlib.AbstractContextManager[None]:
         """Surrounds calls into IREE, and turns their failures into our errors."""
-        return _translating(f"the CPU could not {action}")
-
-
-@contextlib.contextmanager
-def _translating(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:  # a plug-in can raise anything
-        words = "RESOURCE_EXHAUSTED", "OUT_OF_MEMORY", "OutOfMemory"
-        if isinstance(error, MemoryError) or any(word in str(error) for word in words):
-            raise OutOfMemoryError(f"{failure}: it is out of memory ({reason(error)})") from None
-        raise DeviceError(f"{failure}: {reason(error)}") from error
+        return translating(f"the CPU could not {action}")
 
 
 _Made = TypeVar("_Made", bound=Connection)
@@ -154,7 +135,7 @@ class DeviceConnection(Connection):
     @contextlib.contextmanager
     def calling(self, action: str) -> Iterator[None]:
         with (
-            _translating(f"{self._name} could not {action}"),
+            translating(f"{self._name} could not {action}"),
             self._backend.activated(self._device),
         ):
             yield

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from shark_tk.errors import DeviceError, Error
 from shark_tk.runtime import forking
+from shark_tk.runtime.failures import IREE_ERRORS, reason
 
 if TYPE_CHECKING:
     from shark_tk.runtime.hal import Connection
@@ -35,7 +36,8 @@ class Timeline:
         self._semaphore: Any = None
         self._connection: Connection | None = None  # the semaphore's, which it needs open
         self._submitted = self._done = 0
-        self._held: collections.deque[object] = collections.deque()  # for each unfinished launch
+        # For each unfinished launch, its value and what it needs alive.
+        self._held: collections.deque[tuple[int, object]] = collections.deque()
         self._failure: str | None = None
         self._follows_others = False
         self._submitting, self._retiring = threading.RLock(), threading.RLock()
@@ -53,18 +55,16 @@ class Timeline:
 
         with self._submitting:
             self._advance(self._submitted - MAX_PENDING + 1)
-            others = [
-                (x, value) for x, value in after if x is not self and not x.has_reached(value)
-            ]
+            others = [(x, at) for x, at in after if x is not self and not x.has_reached(at)]
             self._follows_others |= bool(others)
             if self._failure is not None:  # nothing more runs until `finish` has raised it
+                if self.is_spent:  # another thread's has, just now
+                    raise self._error()
                 return self, self._submitted + 1
             with connection.calling("queue the kernel"):
                 if self._semaphore is None:
-                    self._semaphore, self._connection = (
-                        connection.hal.create_semaphore(0),
-                        connection,
-                    )
+                    self._connection = connection
+                    self._semaphore = connection.hal.create_semaphore(0)
                 wait = rt.HalFence(1 + len(others))
                 for timeline, value in (self, self._submitted), *others:
                     wait.insert(timeline._semaphore, value)
@@ -72,12 +72,12 @@ class Timeline:
                 arguments.push_ref(wait)
                 arguments.push_ref(rt.HalFence.create_at(self._semaphore, self._submitted + 1))
                 with self._retiring:
-                    self._held.append((held, arguments))
+                    self._held.append((self._submitted + 1, (held, arguments)))
                     _busy.add(self)
                 try:
                     self._submitted += 1  # first, because Ctrl-C strikes as a call returns
                     invoke(function, arguments, results)
-                except Exception:
+                except IREE_ERRORS:
                     self._forget_last()
                     raise
             return self, self._submitted
@@ -132,20 +132,18 @@ class Timeline:
                     break
                 # Part of the way, so that a long queue's memory is freed as it goes.
                 self._semaphore.wait(min(value, self._done + 16), timeout=_WAIT_NANOSECONDS)
-        except (RuntimeError, ValueError, IndexError) as error:
+        except IREE_ERRORS as error:
             self._fail(error)
 
     def _retire(self, reached: int) -> None:
         with self._retiring:
-            while self._done < reached and self._held:
-                self._done += 1
+            self._done = max(self._done, reached)
+            while self._held and self._held[0][0] <= reached:
                 self._held.popleft()
             if not self._held and self._failure is None:
                 _busy.discard(self)
 
     def _fail(self, error: Exception) -> None:
-        from shark_tk.runtime.hal import reason
-
         with self._retiring:
             self._failure = self._failure or reason(error)
             _busy.add(self)

@@ -44,7 +44,7 @@ class Gate:
         self._timeline._semaphore = connection.hal.create_semaphore(0)
         self._timeline._connection = connection
         self._timeline._submitted = 1
-        self._timeline._held.append(None)
+        self._timeline._held.append((1, None))
         array._memory.note_use((self._timeline, 1), writing=True)
 
     def open(self):
