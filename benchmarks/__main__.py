@@ -13,7 +13,7 @@ def parse_arguments():
         "python -m benchmarks", description="Times the kernel library and the GPT-2 example."
     )
     parser.add_argument(
-        "only", nargs="?", help="gpt2, or a pattern of case names. The docs are then left alone."
+        "only", nargs="?", help="gpt2, or a pattern of case names, which leaves the docs alone"
     )
     parser.add_argument("--rounds", type=int, default=9, help="the phases that each contender gets")
     return parser.parse_args()
@@ -47,13 +47,12 @@ def time_library(only, threads, rounds):
         report.write(results, machine, costs)
 
 
-def time_gpt2(only, threads, rounds):
+def time_gpt2(threads, rounds):
     from benchmarks import gpt2
 
     machine = describe_machine(threads, "torch", "transformers")
     print(text := f"{machine}. Times are in milliseconds.\n\n{gpt2.table(rounds)}")
-    if only is None:
-        page.rewrite("gpt2", text)
+    page.rewrite("gpt2", text)
 
 
 def main():
@@ -71,7 +70,7 @@ def main():
     if arguments.only != "gpt2":
         time_library(arguments.only, threads, arguments.rounds)
     if arguments.only in (None, "gpt2"):
-        time_gpt2(arguments.only, threads, arguments.rounds)
+        time_gpt2(threads, arguments.rounds)
 
 
 main()

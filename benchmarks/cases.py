@@ -12,6 +12,8 @@ from examples.matmul import matmul as tutorial_matmul
 from examples.softmax import softmax as tutorial_softmax
 from shark_tk import kernels
 
+_FEW_ROWS = 4  # a product of so few is bound by memory
+
 
 class Case(NamedTuple):
     name: str
@@ -35,7 +37,7 @@ def _rows(name, ours, theirs, size, matrices=1, vectors=0):
 
 def _product(name, m, k, n, ours=kernels.matmul, theirs=peers.MATMUL, inputs=None, batch=()):
     size = "x".join(map(str, (*batch, m, k, n)))
-    flops = 2 * m * k * n * (batch[0] if batch else 1) if m > 1 else 0
+    flops = 2 * m * k * n * (batch[0] if batch else 1) if m > _FEW_ROWS else 0
     inputs = inputs or _normal((*batch, m, k), (*batch, k, n))
     return Case(name, size, ours, theirs, inputs, flops, name == "matmul" and m >= 1000)
 
@@ -93,6 +95,8 @@ CASES = [
         _normal((1024, 1024), (1024, 1024), (1024,)),
     ),
     _product("one-row matmul", 1, 2048, 2048),
+    _product("matmul", _FEW_ROWS, 2048, 2048),
+    _product("matmul, b transposed", _FEW_ROWS, 2048, 2048, _transposed, peers.MATMUL_TRANSPOSED),
     *(
         _product(
             "int8-weight matmul", *x, _with_scales, peers.MATMUL_INT8, lambda x=x: _quantised(*x)

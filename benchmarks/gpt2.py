@@ -22,6 +22,9 @@ class _Ours:
 
     def rewind(self, length):
         self._model.length = length
+        # Real text never repeats a length, so start with a kernel that has checked no shapes yet.
+        linear, attend = gpt2.DECODE
+        gpt2.DECODE = linear, attend.bind({})
 
 
 class _Theirs:

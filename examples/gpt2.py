@@ -86,7 +86,7 @@ def attend(qkv: tkl.InputBuffer[L, 3, H, D], out: tkl.OutputBuffer[M, H, D]):
 
 # A prompt has many rows, and is bound by arithmetic. A new token has one, and is bound by memory.
 PREFILL = (
-    linear.bind({BM: 256, BN: 128, BK: 128}).bind({BM: 32, BN: 32, BK: 32}, on="gpu"),
+    linear.bind({BM: 256, BN: 192, BK: 256}).bind({BM: 32, BN: 32, BK: 32}, on="gpu"),
     attend.bind({BM: 64, BN: 64}).bind({BM: 16, BN: 16}, on="gpu"),
 )
 DECODE = linear.bind({BM: 1, BN: 384, BK: 8}), attend.bind({BM: 1, BN: 64})
