@@ -24,7 +24,7 @@ def check(case, dtype=torch.float32, inputs=None):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_kernel(name):
+def test_every_kernel(name, device):
     check(CASES[name])
 
 
@@ -54,19 +54,19 @@ def test_no_backward_has_a_race_or_a_missing_mask(name):
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (4, 0), (1, 1), (2, 40000)], ids=str)
-def test_odd_rows(shape):
+def test_odd_rows(shape, device):
     check(plain("softmax", shape))
     check(plain("layernorm", shape, shape[1:], shape[1:], eps=0.1))
     check(plain("sum", shape))
 
 
 @pytest.mark.parametrize("sizes", [(4, 0, 4), (0, 3, 4), (4, 3, 0), (1, 1, 1), (9, 1, 5)], ids=str)
-def test_odd_products(sizes):
+def test_odd_products(sizes, device):
     check(plain("matmul", sizes[:2], sizes[1:]))
 
 
 @pytest.mark.parametrize("lengths", [(128, 128), (1, 77), (150, 3), (5, 0), (0, 5)], ids=str)
-def test_odd_lengths_of_attention(lengths):
+def test_odd_lengths_of_attention(lengths, device):
     for size, causal in (24, False), (64, True):
         check(plain("attention", *((2, lengths[n], size) for n in (0, 1, 1)), causal=causal))
 

@@ -9,16 +9,19 @@ import torch.nn.functional as F  # noqa: N812
 
 import shark_tk as tk
 from shark_tk import kernels
+from tests.kernels import references
+from tests.kernels.references import normal
 
 # One rounding of the result to the dtype, plus f32 arithmetic.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
-every_dtype = pytest.mark.parametrize("dtype", list(TOLERANCE), ids=str)
+# Each pair is a compile of every kernel. Attention tries f16 on Vulkan.
+every_dtype = pytest.mark.parametrize(
+    ("device", "dtype"),
+    [*(("cpu", x) for x in TOLERANCE), ("vulkan", torch.float32), ("vulkan", torch.bfloat16)],
+    indirect=["device"],
+    ids=str,
+)
 MATRICES = [(37, 333), (1, 1), (3, 40000), (0, 5)]
-
-
-def normal(dtype, *shapes):
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
 
 
 def check(got, want, dtype):
@@ -28,7 +31,7 @@ def check(got, want, dtype):
 
 
 @every_dtype
-def test_elementwise(dtype):
+def test_elementwise(dtype, device):
     for shape in [*MATRICES, (), (2, 3, 5000), (5, 1000)]:
         a, b = normal(dtype, shape, shape)
         assert torch.equal(kernels.add(a, b), a + b)
@@ -36,7 +39,7 @@ def test_elementwise(dtype):
 
 
 @every_dtype
-def test_normalisations(dtype):
+def test_normalisations(dtype, device):
     for shape in [*MATRICES, (2, 3, 70), (9,)]:
         x, residual, weight, bias = normal(dtype, shape, shape, shape[-1:], shape[-1:])
         check(kernels.softmax(x), x.double().softmax(-1), dtype)
@@ -47,7 +50,7 @@ def test_normalisations(dtype):
         check(normed, F.rms_norm(total.double(), shape[-1:], weight.double(), 1e-6), dtype)
 
 
-def test_layernorm_keeps_its_precision_far_from_zero():
+def test_layernorm_keeps_its_precision_far_from_zero(device):
     (x,) = normal(torch.float32, (4, 1000))
     got = kernels.layernorm(x + 1000)
     want = F.layer_norm((x + 1000).double(), (1000,))
@@ -55,7 +58,7 @@ def test_layernorm_keeps_its_precision_far_from_zero():
 
 
 @every_dtype
-def test_cross_entropy_and_sum(dtype):
+def test_cross_entropy_and_sum(dtype, device):
     for shape in MATRICES:
         (x,) = normal(dtype, shape)
         labels = torch.arange(shape[0]) * 7 % shape[1]
@@ -66,17 +69,15 @@ def test_cross_entropy_and_sum(dtype):
 
 
 @every_dtype
-def test_stencil_and_transpose(dtype):
+def test_stencil_and_transpose(dtype, device):
     for shape in [*MATRICES, (130, 200)]:
         (x,) = normal(dtype, shape)
         assert torch.equal(kernels.transpose(x), x.T)
-        p = F.pad(x.double(), (1, 1, 1, 1))
-        around = p[:-2, 1:-1] + p[2:, 1:-1] + p[1:-1, :-2] + p[1:-1, 2:]
-        check(kernels.stencil(x, 0.5, 0.125), 0.5 * x.double() + 0.125 * around, dtype)
+        check(kernels.stencil(x, 0.5, 0.125), references.stencil(x.double(), 0.5, 0.125), dtype)
 
 
 @every_dtype
-def test_matmul(dtype):
+def test_matmul(dtype, device):
     shapes = [
         ((70, 131), (131, 150)),
         ((3, 5, 7), (3, 7, 2)),
@@ -88,9 +89,14 @@ def test_matmul(dtype):
         check(kernels.matmul(a, b), a.double() @ b.double(), dtype)
 
 
-@pytest.mark.parametrize("left", [(520, 300), (300,)], ids=["large blocks", "one row"])
+@pytest.mark.parametrize(
+    ("left", "device"),
+    [((520, 300), "cpu"), ((300,), "cpu"), ((300,), "vulkan")],
+    indirect=["device"],
+    ids=["large blocks", "one row", "one row on vulkan"],
+)
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_matmul_with_everything_fused(left, is_transposed):
+def test_matmul_with_everything_fused(left, is_transposed, device):
     a, b, bias, scales = normal(torch.float32, left, (300, 515), (515,), (515,))
     weights, scales = (b * 40).clamp(-127, 127).to(torch.int8), scales / 500
     passed = weights.T.contiguous() if is_transposed else weights
@@ -99,17 +105,14 @@ def test_matmul_with_everything_fused(left, is_transposed):
 
 
 def attention_reference(q, k, v, causal):
-    length, keys = q.shape[-2], k.shape[-2]
-    seen = torch.ones(length, keys, dtype=torch.bool).tril(keys - length if causal else keys)
-    scores = (q.double() @ k.double().mT * q.shape[-1] ** -0.5).masked_fill(~seen, -torch.inf)
-    return scores.softmax(-1).nan_to_num(0) @ v.double()
+    return references.attention(q.double(), k.double(), v.double(), causal=causal)
 
 
 @pytest.mark.parametrize(
     ("dtype", "causal"),
     [(torch.float32, False), (torch.float32, True), (torch.float16, True), (torch.bfloat16, False)],
 )
-def test_attention(dtype, causal):
+def test_attention(dtype, causal, device):
     for length, keys in [(200, 200), (128, 128), (1, 77), (70, 3), (5, 0), (0, 5)]:
         q, k, v = normal(dtype, (2, 3, length, 32), (2, 3, keys, 32), (2, 3, keys, 24))
         check(
@@ -152,6 +155,35 @@ def test_out_receives_the_result_whatever_its_strides():
     for out in (np.zeros_like(a), np.zeros((4, 3, 2), np.float32).T):
         assert kernels.add(a, a, out=out) is out
         np.testing.assert_array_equal(out, 2 * a)
+
+
+def test_arrays_that_stay_on_a_device(device):
+    x, v = normal(torch.float32, (2, 2, 5, 32), (2, 2, 5, 24))
+
+    def chain(library, x, v):
+        attended = library.softmax(library.attention(x, x, v))
+        return library.layernorm(attended), library.sum(library.add(attended, attended))
+
+    got = chain(kernels, tk.asarray(x, device), tk.asarray(v, device))
+    assert [(type(y), y.device) for y in got] == [(tk.Array, tk.Device(device))] * 2
+    for y, want in zip(got, chain(references, x.double(), v.double()), strict=True):
+        check(torch.from_numpy(y.numpy()), want, x.dtype)
+
+
+def test_on_a_stream_no_copy_is_made_too_early():
+    a = np.ones((4, 1000, 1000), np.float32)
+    out = np.zeros_like(a).T
+    with tk.Device("cpu").create_stream() as stream:
+        turned = kernels.add(a, a).T
+        kernels.add(turned, turned, out=out)
+    stream.sync()
+    np.testing.assert_array_equal(out, 4)
+
+
+def test_the_sum_of_f64_cancels_in_f64():
+    x = np.zeros(40000)
+    x[0], x[-1] = 1e12 + 1, -1e12
+    assert kernels.sum(x) == 1
 
 
 @pytest.mark.parametrize(
