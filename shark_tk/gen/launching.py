@@ -35,6 +35,8 @@ class Launcher:
         ]
         kinds = [x.declaration.kind is x.declaration.KEYWORD_ONLY for x in definition.passed]
         self._positional = -1 if any(kinds) else len(kinds)
+        self._defaults = [x.declaration.default for x in definition.passed]
+        self._orders: dict[tuple[Any, ...], list[int]] = {}  # for each form of call
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_builder():
@@ -85,16 +87,22 @@ class Launcher:
         return outputs(stream) if outputs else None
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        definition = self._definition
+        form: tuple[Any, ...] = len(args), *kwargs
+        order = self._orders.get(form) or self._orders.setdefault(form, self._order(*form))
+        return tuple(map((*args, *kwargs.values(), *self._defaults).__getitem__, order))
+
+    def _order(self, count: int, *names: str) -> list[int]:
+        """Where each parameter is, among the positional arguments, keywords and defaults."""
+        definition, keywords = self._definition, {x: n for n, x in enumerate(names, count)}
         try:
-            bound = definition.signature.bind(*args, **kwargs)
+            given = definition.signature.bind(*range(count), **keywords).arguments
         except TypeError as error:
             message = f"{self.__name__}({', '.join(definition.signature.parameters)}): {error}"
-            if names := " and ".join(f"`{x.name}`" for x in definition.provided):
-                message += f". The launch provides {names}."
+            if provided := " and ".join(f"`{x.name}`" for x in definition.provided):
+                message += f". The launch provides {provided}."
             raise BadTypeError(message) from None
-        bound.apply_defaults()
-        return tuple(bound.arguments.values())
+        defaults = enumerate(definition.signature.parameters, count + len(names))
+        return [given.get(name, default) for default, name in defaults]
 
     def _prepare(
         self,
