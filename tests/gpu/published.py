@@ -10,7 +10,7 @@ Sources: NVIDIA's PTX ISA, "Matrix Fragments for mma.m16n8k16 with floating poin
 from iree.compiler import ir
 
 from shark_tk.compiler.emit import control, conversions, mlir
-from shark_tk.compiler.emit.numbers import constant, from_lanes
+from shark_tk.compiler.emit.numbers import from_lanes
 from shark_tk.compiler.gpu.memory import SharedArray
 from shark_tk.ir import dtypes
 
@@ -63,18 +63,18 @@ class Emulator:
                 start = self.words.load(self.square + 8 * matrix + row, dtypes.u32)
                 # The hardware needs each row on 16 bytes. A row that is not reads wrongly here.
                 values.append(memory.load((start & ~7).to(dtypes.index) + column, dtype))
-        return from_lanes(values)
+        return _in_pairs(values)
 
     def mma(self, a, b, c):
-        return self._multiply((a, mma_a), (b, mma_b), c, mma_c)
+        return _in_pairs(self._multiply((a, mma_a), (b, mma_b), c, mma_c))
 
     def mfma(self, a, b, c):
-        return self._multiply((a, mfma_a), (b, mfma_b), c, mfma_c)
+        return from_lanes(self._multiply(([a], mfma_a), ([b], mfma_b), [c], mfma_c))
 
     def _multiply(self, left, right, sums, place_of_sum):
         self.barrier()
         for start, (values, place) in ((0, left), (256, right)):
-            for i, value in enumerate(conversions.cast(values, dtypes.f32).each_lane()):
+            for i, value in enumerate(_in_f32(values)):
                 row, column = place(self.lane, i)
                 self.words.store(self.square + start + 16 * row + column, value)
         self.barrier()
@@ -86,4 +86,12 @@ class Emulator:
                 totals[i] += a * self.words.load(self.square + 256 + 16 * k + column, dtypes.f32)
             return totals
 
-        return from_lanes(control.loop(constant(0), 16, 1, sums.each_lane(), add))
+        return control.loop(0, 16, 1, _in_f32(sums), add)
+
+
+def _in_f32(vectors):
+    return [x for vector in vectors for x in conversions.cast(vector, dtypes.f32).each_lane()]
+
+
+def _in_pairs(values):
+    return [from_lanes(values[i : i + 2]) for i in range(0, len(values), 2)]

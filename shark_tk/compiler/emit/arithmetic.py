@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from shark_tk.compiler.emit import control, conversions, math
-from shark_tk.compiler.emit.numbers import Num, call, constant, fma, greater, lesser, select, unify
+from shark_tk.compiler.emit.numbers import Num, call, constant, greater, lesser, select, unify
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType
 
@@ -40,7 +40,8 @@ def _integer_divmod(a: Num, b: Num) -> tuple[Num, Num]:
         return select(by_zero, 0, a / safe), a % safe
     is_special = by_zero | (b == -1)
     safe = select(is_special, 1, b)
-    quotient, remainder = a / safe, a % safe
+    quotient = a / safe
+    remainder = a - quotient * safe  # SPIR-V's own is wrong for the least integer
     is_low = (remainder != 0) & ((remainder ^ safe) < 0)
     floored = select(is_low, quotient - 1, quotient)
     return select(is_special, a * b, floored), select(is_low, remainder + safe, remainder)
@@ -99,7 +100,6 @@ _LOWERINGS: dict[str, Callable[..., Num]] = {
     "ge": operator.ge,
     "minimum": functools.partial(_extreme, lesser),
     "maximum": functools.partial(_extreme, greater),
-    "fma": fma,
     "floor": functools.partial(call, "math.floor"),
     "ceil": functools.partial(call, "math.ceil"),
     "sqrt": functools.partial(call, "math.sqrt"),

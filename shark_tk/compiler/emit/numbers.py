@@ -91,6 +91,11 @@ class Num:
         return call("arith.negf", self) if self.dtype.is_float else 0 - self
 
     def __abs__(self) -> Num:
+        if self.dtype.is_float and mlir.current_target().kind == "vulkan":
+            # A driver drops `abs` from a root, which can be -0, and from its reciprocal.
+            bits = dtypes.SIGNED[self.dtype.bits]
+            size: Num = self.bitcast(bits) & dtypes.integer_range(bits)[1]
+            return size.bitcast(self.dtype)
         if self.dtype.is_float:
             return call("math.absf", self)
         return select(self < 0, -self, self) if self.dtype.kind == "signed" else self

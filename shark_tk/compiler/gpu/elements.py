@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from shark_tk.compiler.emit import control
 from shark_tk.compiler.emit.nests import NestEvaluator
 from shark_tk.compiler.emit.numbers import Num, constant, from_lanes, iota, select
-from shark_tk.compiler.gpu import alignment, atomics, spreading
+from shark_tk.compiler.gpu import alignment, atomics, spreading, zeros
 from shark_tk.compiler.gpu.layout import Layout, arena_dtype
 from shark_tk.compiler.gpu.memory import GlobalArray, Registers, SharedArray
 from shark_tk.compiler.gpu.spreading import Spread
 from shark_tk.compiler.gpu.workgroup import Workgroup
 from shark_tk.compiler.plan import nodes
-from shark_tk.compiler.plan.nodes import Array, Axis, Element, Memory, Node, Read, Slot, Var
+from shark_tk.compiler.plan.nodes import Apply, Array, Axis, Element, Memory, Node, Read, Slot, Var
 from shark_tk.compiler.plan.statements import Place, Write
 
 
@@ -92,6 +92,12 @@ class ElementEmitter(NestEvaluator):
         return (self.layout.address(node.element), *node.element.guards, node.pad)
 
     def compute(self, node: Node) -> Num:
+        if (
+            isinstance(node, Apply)
+            and self.layout.target.kind == "vulkan"
+            and zeros.has_literal_zero(node)
+        ):
+            return zeros.lower(node, self.values(node.args))
         return self._read(node) if isinstance(node, Read) else super().compute(node)
 
     def memory(self, memory: Memory) -> GlobalArray | SharedArray:

@@ -13,7 +13,7 @@ from typing import Any
 from iree.compiler import ir
 
 from shark_tk.compiler.emit import mlir
-from shark_tk.compiler.emit.numbers import Num, from_lanes
+from shark_tk.compiler.emit.numbers import Num
 from shark_tk.compiler.gpu.memory import SharedArray
 from shark_tk.compiler.gpu.operands import Operand
 from shark_tk.compiler.gpu.tiling import FRAGMENTS, SIDE
@@ -21,7 +21,7 @@ from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType, f32
 
 
-def load_matrices(memory: SharedArray, address: Num, dtype: DType, *, turned: bool) -> Num:
+def load_matrices(memory: SharedArray, address: Num, dtype: DType, *, turned: bool) -> list[Num]:
     """`ldmatrix.x4`: lanes 8m to 8m + 7 name the rows of matrix m. Each gets two values of each."""
     loaded = mlir.value(
         "nvgpu.ldmatrix",
@@ -30,15 +30,15 @@ def load_matrices(memory: SharedArray, address: Num, dtype: DType, *, turned: bo
         numTiles=mlir.integer(4, mlir.register_type(dtypes.i32)),
         transpose=ir.BoolAttr.get(turned),
     )
-    return Num(mlir.value("vector.shape_cast", [loaded], mlir.register_type(dtype, 8)), dtype, 8)
+    return _as_pairs(loaded, dtype)
 
 
-def mma(a: Num, b: Num, c: Num) -> Num:
-    """`mma.sync.m16n8k16`, on eight, four and four values of each lane."""
-    operands = [_in_pairs(_as_floats(a)), _in_pairs(_as_floats(b)), _in_pairs(c.value)]
+def mma(a: Sequence[Num], b: Sequence[Num], c: Sequence[Num]) -> list[Num]:
+    """`mma.sync.m16n8k16`, on four, two and two pairs of values of each lane."""
+    matrices = [[*map(_as_floats, a)], [*map(_as_floats, b)], [pair.value for pair in c]]
+    operands = [_as_matrix(pairs) for pairs in matrices]
     shape = ir.ArrayAttr.get([mlir.integer(size) for size in (SIDE, SIDE // 2, SIDE)])
-    result = mlir.value("nvgpu.mma.sync", operands, operands[2].type, mmaShape=shape)
-    return Num(mlir.value("vector.shape_cast", [result], c.type), f32, 4)
+    return _as_pairs(mlir.value("nvgpu.mma.sync", operands, operands[2].type, mmaShape=shape), f32)
 
 
 def mfma(a: Num, b: Num, c: Num) -> Num:
@@ -61,15 +61,14 @@ def _multiply_by_mma(
     sums, width, fragment = list(sums), len(columns), FRAGMENTS["mma"]
     lefts = [_square(left, len(fragment.rows.bits), x, k, step_bit=3) for x in rows[::2]]
     rights = [_square(right, len(fragment.columns.bits), x, k, step_bit=4) for x in columns[::2]]
-    halves = [square.shuffle(half) for square in rights for half in (range(4), range(4, 8))]
+    halves = [half for square in rights for half in (square[:2], square[2:])]
     for (pair, a), (column, b) in itertools.product(enumerate(lefts), enumerate(halves)):
         upper, lower = 2 * pair * width + column, (2 * pair + 1) * width + column
-        result = mma(a, b, from_lanes([*sums[upper].each_lane(), *sums[lower].each_lane()]))
-        sums[upper], sums[lower] = result.shuffle([0, 1]), result.shuffle([2, 3])
+        sums[upper], sums[lower] = mma(a, b, [sums[upper], sums[lower]])
     return sums
 
 
-def _square(operand: Operand, lane_bits: int, step: Num, k: Num, *, step_bit: int) -> Num:
+def _square(operand: Operand, lane_bits: int, step: Num, k: Num, *, step_bit: int) -> list[Num]:
     """Four 8 by 8 matrices: two steps, by two halves of the depth.
 
     Bits 3 and 4 of a lane say which matrix it names a row of. `step_bit` is the one for the step.
@@ -116,6 +115,17 @@ def _as_floats(bits: Num) -> Any:
     return mlir.value("arith.bitcast", [bits.value], ir.VectorType.get([bits.lanes], scalar))
 
 
-def _in_pairs(vector: Any) -> Any:
-    type = ir.VectorType.get([vector.type.shape[0] // 2, 2], vector.type.element_type)
-    return mlir.value("vector.shape_cast", [vector], type)
+def _as_pairs(matrix: Any, dtype: DType) -> list[Num]:
+    type = mlir.register_type(dtype, 2)
+    rows = (ir.DenseI64ArrayAttr.get([row]) for row in range(matrix.type.shape[0]))
+    pairs = (mlir.value("vector.extract", [matrix], type, static_position=row) for row in rows)
+    return [Num(pair, dtype, 2) for pair in pairs]
+
+
+def _as_matrix(pairs: Sequence[Any]) -> Any:
+    type = ir.VectorType.get([len(pairs), 2], pairs[0].type.element_type)
+    matrix = mlir.value("vector.broadcast", [pairs[0]], type)
+    for row, pair in enumerate(pairs[1:], 1):
+        position = ir.DenseI64ArrayAttr.get([row])
+        matrix = mlir.value("vector.insert", [pair, matrix], type, static_position=position)
+    return matrix

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from shark_tk.compiler.emit.math import division, exponentials, logarithms, trigonometry
+from shark_tk.compiler.emit.math import division, exponentials, floats, logarithms, trigonometry
 from shark_tk.compiler.emit.numbers import Num
 
 # Each takes f32 or f64 operands of one type, scalar or vector.
@@ -22,6 +22,7 @@ FUNCTIONS: dict[str, Callable[..., Num]] = {
     "pow": logarithms.power,
     "sin": trigonometry.sin,
     "cos": trigonometry.cos,
+    "fma": floats.fma_rounded_once,
     "floordiv": division.floordiv,
     "mod": division.mod,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -9,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from shark_tk.compiler.emit import mlir
-from shark_tk.compiler.emit.numbers import Num, Operand, call, constant, fma, greater, lesser, unify
+from shark_tk.compiler.emit.numbers import (
+    Num,
+    Operand,
+    call,
+    constant,
+    fma,
+    greater,
+    lesser,
+    select,
+    unify,
+)
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType, f32, f64
 
@@ -102,6 +113,26 @@ def cancelling_fma(a: Num, b: Operand, c: Num) -> Num:
     product, error = exact_product(a, b)
     total: Num = c + product + error
     return total
+
+
+def fma_rounded_once(a: Num, b: Num, c: Num) -> Num:
+    """The two errors are summed so that an inexact result is odd, which makes no false tie."""
+    if fuses():
+        return fma(a, b, c)
+    product, product_error = exact_product(a, b)
+    total, total_error = _unordered_sum(c, product)
+    low, lost = _unordered_sum(total_error, product_error)
+    is_too_large = (bits(low) ^ bits(lost)) < 0
+    odd = (bits(low) - is_too_large.to(bits(low).dtype) | 1).bitcast(a.dtype)
+    is_ordinary = (low != 0.0) & (abs(low) < math.inf)
+    return select(is_ordinary, total + select(lost == 0.0, low, odd), a * b + c)
+
+
+def _unordered_sum(a: Num, b: Num) -> tuple[Num, Num]:
+    """The rounded sum and its error, whichever is larger."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
 
 
 def fuses() -> bool:
