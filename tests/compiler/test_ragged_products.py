@@ -6,7 +6,8 @@ import pytest
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from tests.compiler.test_cpu import integers, runnable
+from tests.compiler.test_cpu import integers, padded_product, runnable
+from tests.fuzz.guarded import Guarded
 
 M, N, K, L = tkl.sym.M, tkl.sym.N, tkl.sym.K, tkl.sym.L
 T, W = tkl.DTypeVar("T"), tkl.DTypeVar("W")
@@ -45,8 +46,17 @@ def test_every_count_of_rows_and_columns(target, dtype, weights, is_turned):
         for m in SIZES:
             for n, k in zip(SIZES, [131, 64, 1, 70, 128, 0, 17] * 2, strict=True):
                 a, b = integers(m, k, dtype=dtype), integers(k, n, dtype=weights)
-                got = product(a, b, b.T.copy() if is_turned else None)
+                left, right, turned = (Guarded(x, at_end=True).array for x in (a, b, b.T))
+                got = product(left, right, turned if is_turned else None)
                 np.testing.assert_array_equal(got, a @ b.astype(dtype) + np.arange(n))
+
+
+def test_padding_that_is_never_stored_is_not_searched_for_infinities():
+    a, b = integers(3, 8), integers(8, 5)
+    with tk.gen.TestLaunchContext(run=False) as context:
+        product(a, b, None)
+        padded_product(a, b)
+    assert ["arith.subf" in launch.mlir for launch in context.launches] == [False, True]
 
 
 @pytest.mark.parametrize("shape", [(1, 100), (3, 100), (100, 3), (45, 100)], ids=str)
