@@ -67,5 +67,5 @@ def table(rounds):
         np.testing.assert_allclose(*map(work, models.values()), rtol=0, atol=1e-3)
         calls = {who: functools.partial(work, model) for who, model in models.items()}
         ours, theirs = (x / count * 1e3 for x in timing.race(calls, rounds).values())
-        rows.append(f"| {name} | {ours:.3g} | {theirs:.3g} | {theirs / ours:.2f} | {target:.2f} |")
+        rows.append(f"| {name} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f} | {target:.2f} |")
     return "\n".join(rows)
