@@ -31,11 +31,9 @@ class Case:
 
 def with_gradients(result, inputs):
     outputs = result if isinstance(result, tuple) else (result,)
-    # Rounded so that every dtype holds them exactly.
-    grads = [
-        x.flip(list(range(x.ndim))) for x in normal(torch.bfloat16, *(y.shape for y in outputs))
-    ]
-    grads = [grad.to(y.dtype) for grad, y in zip(grads, outputs, strict=True)]
+    generator = torch.Generator().manual_seed(1)
+    # Rounded so that the reference gets the same values.
+    grads = [torch.randn(y.shape, generator=generator).bfloat16().to(y.dtype) for y in outputs]
     return outputs, torch.autograd.grad(outputs, inputs, grads)
 
 
