@@ -18,6 +18,7 @@ from shark_tk.ir.dtypes import Array
 from shark_tk.runtime import forking
 from shark_tk.runtime.backends.protocol import Backend, DriverDevice
 from shark_tk.runtime.failures import IREE_ERRORS, reason, translating
+from shark_tk.runtime.spinning import demoting_spinners
 
 # Whatever outlives the interpreter, such as PyTorch's dispatcher, can still hold a kernel.
 _binding.disable_leak_checker()
@@ -128,8 +129,9 @@ class DeviceConnection(Connection):
     def __init__(self, instance: Any, name: str, backend: Backend, device: DriverDevice) -> None:
         self._name, self._backend, self._device = name, backend, device
         with self.calling("start"):
-            super().__init__(instance, backend.driver, device.id)
             self.idle_seconds = backend.idle_seconds(device)
+            with demoting_spinners() if self.idle_seconds else contextlib.nullcontext():
+                super().__init__(instance, backend.driver, device.id)
             self.is_mappable = self._shares_host_memory()
 
     @contextlib.contextmanager

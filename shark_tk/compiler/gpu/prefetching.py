@@ -6,7 +6,7 @@ The next trip's tile is loaded into registers, and is copied to shared memory wh
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from shark_tk.compiler.plan import indices, nodes
 from shark_tk.compiler.plan.nodes import Apply, Array, Element, Fold, Node, Read, Slot, Var
@@ -90,7 +90,7 @@ def _trip(loop: For, condition: Node, trip: Node, loads: list[Statement]) -> Bra
     return Branch(loop.location, condition, ([move, *loads], []), [])
 
 
-def _is_known_early(source: Node, changing: dict[Slot | Array | Var, object]) -> bool:
+def _is_known_early(source: Node, changing: Container[object]) -> bool:
     if not (isinstance(source, Read) and isinstance(source.element.memory, Array)):
         return False
     for node in nodes.walk([source]):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from shark_tk.errors import BadTypeError, Location
 from shark_tk.ir import dtypes
-from shark_tk.ir.core import Program
+from shark_tk.ir.core import Buffer, Program, Scalar
 from shark_tk.ir.dtypes import DType
 from shark_tk.ir.memory_ops import Atomic
 from shark_tk.targets.gpu import Feature, GpuTarget
@@ -20,7 +20,8 @@ def check_support(program: Program, target: GpuTarget) -> None:
             _check_dtype(value.dtype, target, "", op.location)
         if isinstance(op.kind, Atomic):
             _check_atomic(op.kind, target, op.location)
-    for parameter in (*program.buffers, *program.scalars):
+    parameters: list[Buffer | Scalar] = [*program.buffers, *program.scalars]
+    for parameter in parameters:
         _check_dtype(parameter.dtype, target, f", the dtype of `{parameter.name}`", None)
 
 

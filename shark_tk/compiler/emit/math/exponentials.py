@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from shark_tk.compiler.emit.math import avx512, coefficients, floats
+from shark_tk.compiler.emit.math import avx512, coefficients, floats, ptx
 from shark_tk.compiler.emit.math.floats import BIAS, LN2, polynomial
 from shark_tk.compiler.emit.numbers import Num, fma, lesser
 from shark_tk.ir.dtypes import f32, f64
@@ -21,6 +21,8 @@ _ERF = coefficients.ERF_F32 | coefficients.ERF_F64
 
 def exp(x: Num, low: Num | None = None) -> Num:
     """`low` extends the precision of x. It must be far less than 1."""
+    if ptx.handles(x) and low is None:
+        return _exp_by_instruction(x)
     ln2, ln2_low = floats.split(LN2, x.dtype, 2, 0 if floats.fuses() else _EXPONENT_BITS)
 
     def rest(x: Num, whole: Num) -> Num:
@@ -30,7 +32,18 @@ def exp(x: Num, low: Num | None = None) -> Num:
     return _exponential(x, float(1 / LN2), rest, coefficients.EXP[x.dtype])
 
 
+def _exp_by_instruction(x: Num) -> Num:
+    """What the product with log2(e) loses is put back as a factor near 1."""
+    log2_e, log2_e_low = floats.split(1 / LN2, f32, 2)
+    x = floats.clamp(x, 2.0 * BIAS[f32])
+    power, lost = floats.exact_product(x, log2_e)
+    result: Num = ptx.exp2(power) * fma(fma(x, log2_e_low, lost), float(LN2), 1.0)
+    return result
+
+
 def exp2(x: Num) -> Num:
+    if ptx.handles(x):
+        return ptx.exp2(x)
     return _exponential(x, 1, lambda x, whole: x - whole, coefficients.EXP2[x.dtype])
 
 
