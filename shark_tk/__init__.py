@@ -14,7 +14,7 @@ from shark_tk.errors import (
     PluginWarning,
     RaceError,
 )
-from shark_tk.gen.loading import load
+from shark_tk.gen.export.loading import load
 from shark_tk.gen.tuning import autotune
 from shark_tk.interop.libraries import asarray
 from shark_tk.lang.debugger.mode import DEBUG

@@ -9,9 +9,9 @@ from pathlib import Path
 from shark_tk.cli.cases import TestCase
 from shark_tk.cli.subject import Subject
 from shark_tk.compiler.dump import identifier
-from shark_tk.gen.exporting import exported
-from shark_tk.gen.files import write_file
-from shark_tk.gen.portability import portable
+from shark_tk.gen.export.exporting import exported
+from shark_tk.gen.export.files import write_file
+from shark_tk.gen.export.portability import portable
 from shark_tk.targets import find_target
 
 

@@ -16,8 +16,8 @@ from shark_tk.compiler.dump import identifier
 from shark_tk.gen import DebugLaunchContext
 from shark_tk.gen.binding import Bindings
 from shark_tk.gen.definition import Definition
+from shark_tk.gen.export.variants import solvable
 from shark_tk.gen.kernels import Kernel
-from shark_tk.gen.variants import solvable
 from shark_tk.ir import dtypes
 from shark_tk.ir.core import Program, Role
 from shark_tk.ir.dtypes import Array, DType

@@ -15,8 +15,8 @@ import numpy as np
 from shark_tk import lang
 from shark_tk.cli.finding import find_kernel
 from shark_tk.errors import BadValueError
-from shark_tk.gen import exporting, variants
-from shark_tk.gen.files import read_file
+from shark_tk.gen.export import exporting, variants
+from shark_tk.gen.export.files import read_file
 from shark_tk.gen.kernels import Kernel
 from shark_tk.ir import dtypes, symbolic
 from shark_tk.ir.dtypes import Array, DType

@@ -110,7 +110,7 @@ class Kernel(Launcher):
         variants: Mapping[Any, Any] | None = None,
     ) -> None:
         """Write a `.vmfb` that `tk.load` opens, with no compiler."""
-        from shark_tk.gen.exporting import export_kernel
+        from shark_tk.gen.export.exporting import export_kernel
 
         export_kernel(self, path, target, variants)
 

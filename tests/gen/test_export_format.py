@@ -12,8 +12,8 @@ from numpy.testing import assert_array_equal
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from shark_tk.gen import manifest, portability, sealing
-from shark_tk.gen.files import write_file
+from shark_tk.gen.export import manifest, portability, sealing
+from shark_tk.gen.export.files import write_file
 from shark_tk.lang.symbols import as_dim
 from shark_tk.targets import cpu, find_target, gpu
 from tests.devices import vulkan_device

@@ -13,13 +13,14 @@ from shark_tk.compiler.dump import Dump
 from shark_tk.compiler.passes.coverage import wholly_written
 from shark_tk.compiler.pipeline import Compilation
 from shark_tk.errors import BadValueError, Error, LimitError
-from shark_tk.gen import contexts, manifest, portability, sealing, variants
+from shark_tk.gen import contexts
 from shark_tk.gen.definition import Definition
-from shark_tk.gen.files import write_file
+from shark_tk.gen.export import manifest, portability, sealing, variants
+from shark_tk.gen.export.files import write_file
+from shark_tk.gen.export.loading import LoadedKernel
+from shark_tk.gen.export.variants import Choice
 from shark_tk.gen.kernels import Kernel
-from shark_tk.gen.loading import LoadedKernel
 from shark_tk.gen.tuning import TunedKernel
-from shark_tk.gen.variants import Choice
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.targets import Target
 

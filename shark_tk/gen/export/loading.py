@@ -8,10 +8,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from shark_tk.errors import BadTypeError, BadValueError, DeviceError
-from shark_tk.gen import contexts, manifest, portability, sealing
+from shark_tk.gen import contexts
 from shark_tk.gen.binding import Bindings
 from shark_tk.gen.definition import Definition
-from shark_tk.gen.files import read_file
+from shark_tk.gen.export import manifest, portability, sealing
+from shark_tk.gen.export.files import read_file
 from shark_tk.gen.kernels import Kernel
 from shark_tk.gen.resolving import Resolved
 from shark_tk.gen.runners import Argument, Runner, compiled_runner

@@ -1,0 +1,1 @@
+"""Exported files: `kernel.export` writes them, and `tk.load` reads them. Internal."""
