@@ -16,6 +16,7 @@ from shark_tk.compiler.plan.nodes import Apply, Axis, Element, Node, Read, Runni
 
 # A product may run on to a multiple of this, over the zeros that pad its depth.
 DEPTH_MULTIPLE = 16
+_MAX_BOUNDS = 4  # on one axis. Each is computed again at every nest that leads to it.
 
 # Needed below the greatest of these, or with None throughout.
 _Need: TypeAlias = frozenset[Node] | None
@@ -132,7 +133,7 @@ def _union(needs: Iterable[_Need]) -> _Need:
         if need is None:
             return None
         total |= need
-    return total
+    return total if len(total) <= _MAX_BOUNDS else None
 
 
 def _greatest(bounds: frozenset[Node]) -> Node:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from shark_tk.compiler.cpu import narrow
 from shark_tk.compiler.cpu.feeds import Feed
@@ -27,28 +27,31 @@ _LARGE_OPERAND = 8192  # elements. For less, strips and fetching ahead only leng
 
 def emit_product(emitter: LoopEmitter, product: Contraction, feeds: Mapping[Slot, Feed]) -> None:
     matrices = Matrices(emitter, product, feeds)
+    _first_that_fits(matrices, list(narrow.forms(matrices)))
 
-    def first_that_fits(forms: Sequence[narrow.Narrow]) -> list[Num]:
+
+def _first_that_fits(matrices: Matrices, forms: Sequence[narrow.Narrow]) -> None:
+    """Blocks if none does. The choice is made at run time where the array's edge decides it."""
+    emitter = matrices.emitter
+
+    def arm(emit: Callable[[], None]) -> list[Num]:
         with emitter.scope():
-            if not forms:
-                _Blocks(matrices).emit()
-            elif matrices.shape[forms[0].dim] <= forms[0].most:
-                forms[0].emit()
-            elif matrices.axes[forms[0].dim] in emitter.limits:
-                fits = matrices.needed()[forms[0].dim] <= forms[0].most
-                control.branch(
-                    fits, [], lambda: taken(forms[0]), lambda: first_that_fits(forms[1:])
-                )
-            else:
-                first_that_fits(forms[1:])
+            emit()
         return []
 
-    def taken(form: narrow.Narrow) -> list[Num]:
-        with emitter.scope():
-            form.emit()
-        return []
-
-    first_that_fits(list(narrow.forms(matrices)))
+    with emitter.scope():
+        if not forms:
+            _Blocks(matrices).emit()
+            return
+        dim, most, emit = forms[0]
+        otherwise = functools.partial(_first_that_fits, matrices, forms[1:])
+        if matrices.shape[dim] <= most:
+            emit()
+        elif matrices.axes[dim] in emitter.limits:
+            fits = matrices.needed()[dim] <= most
+            control.branch(fits, [], lambda: arm(emit), lambda: arm(otherwise))
+        else:
+            otherwise()
 
 
 class _Blocks:
