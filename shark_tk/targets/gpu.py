@@ -22,7 +22,7 @@ _PORTABLE: frozenset[Feature] = frozenset(["i8", "i16", "i64", "f16"])
 _BEYOND_SPIRV: frozenset[Feature] = frozenset(["atomic_i64", "atomic_swap"])
 _COMPUTE = {"f64": "fp64", "f16": "fp16", "i64": "int64", "i16": "int16", "i8": "int8"}
 
-# Before 1.4, one flag cannot choose between vectors. For 1.6, IREE's output fails spirv-val.
+# Before 1.4, one flag cannot choose between vectors.
 _SPIRV = "spirv:v1.4,cap:Shader"
 # With 32 bits, an offset of 2**32 would pass a bounds check.
 _WIDE_INDICES = "--iree-spirv-index-bits=64"

@@ -7,9 +7,8 @@ from typing import Any
 
 from iree.compiler import ir
 
-from shark_tk.compiler.emit import mlir
+from shark_tk.compiler.emit import mlir, spirv
 from shark_tk.compiler.emit.numbers import Num, constant
-from shark_tk.ir import dtypes
 
 Values = Sequence[Num]
 
@@ -49,22 +48,10 @@ def branch(
     """The results have the types of `like`."""
 
     def marked() -> Values:
-        if mlir.is_spirv():
-            _tell_apart()
+        spirv.tell_arm_apart()
         return chosen()
 
     return _branch(condition, like, marked, other)
-
-
-def _tell_apart() -> None:
-    """A store that nothing reads.
-
-    IREE merges two arms of SPIR-V that differ only in their operands, and then always takes one.
-    """
-    pointer = ir.Type.parse("!spirv.ptr<i32, Function>")
-    storage = ir.Attribute.parse("#spirv.storage_class<Function>")
-    variable = mlir.value("spirv.Variable", [], pointer, storage_class=storage)
-    mlir.create("spirv.Store", [variable, constant(0, dtypes.i32).value])
 
 
 def _branch(

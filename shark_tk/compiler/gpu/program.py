@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shark_tk.compiler.emit import control, mlir
+from shark_tk.compiler.emit import control, mlir, spirv
 from shark_tk.compiler.emit.blocks import BlockEmitter
 from shark_tk.compiler.emit.numbers import Num, constant, from_index
 from shark_tk.compiler.gpu import dot
@@ -51,6 +51,7 @@ class GpuBackend:
     def emit(self, variables: dict[Node, Num], memrefs: Mapping[Array, Any]) -> None:
         emitter = LoopEmitter(self._layout, memrefs)
         emitter.variables.update(variables)
+        spirv.pin_version(emitter.workgroup.thread)
         order = fastest_first(self._plan)
         with emitter.scope():
             programs = emitter.value(self._programs)
