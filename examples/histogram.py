@@ -10,7 +10,7 @@ N, BINS, BLOCK = tkl.sym.N, tkl.sym.BINS, tkl.sym.BLOCK
 
 @tk.gen.kernel(tkl.cdiv(N, BLOCK), constants={BLOCK: 1024})
 def histogram(
-    values: tkl.InputBuffer[N, tkl.i32], counts: tkl.OutputBuffer[BINS, tkl.i64], bins: BINS
+    values: tkl.InputBuffer[N, tkl.i32], counts: tkl.OutputBuffer[BINS, tkl.i32], bins: BINS
 ):
     # The last block reaches past the end. Padding it with 0 would add to bin 0, and -1 is no bin.
     block = tkl.load(values, (tkl.program_id(0) * BLOCK,), (BLOCK,), pad=-1)

@@ -23,3 +23,13 @@ def mode(request):
         )
     with context:
         yield request.param
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """lavapipe takes seconds over each kernel, so `make test` repeats only the edge cases on it."""
+    for item in items:
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        is_repeat = any(chosen.get(fixture) == "vulkan" for fixture in ("mode", "path", "device"))
+        if is_repeat and item.path.name != "test_edge_values.py":
+            item.add_marker(pytest.mark.thorough)

@@ -91,6 +91,7 @@ def test_reductions_and_scans_cross_subgroups():
     check_rows_and_columns()
 
 
+@pytest.mark.thorough
 def test_the_portable_target_needs_no_shuffle_and_no_f64(retarget):
     retarget("vulkan")
     check_rows_and_columns()
@@ -137,6 +138,7 @@ def test_every_program_of_a_long_third_axis_runs_once(width):
     assert_array_equal(count(70_000), np.ones((70_000, 2, width)))
 
 
+@pytest.mark.thorough
 def test_the_manuals_matmul_is_staged_through_shared_memory_in_pieces():
     """Its operands are 256 KiB, and a workgroup has 32."""
     a, b = whole_numbers(259, 150), whole_numbers(150, 70, seed=1)
