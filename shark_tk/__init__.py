@@ -1,6 +1,6 @@
 """Tile kernels written in Python, compiled through IREE.
 
-The public API is what this package, `shark_tk.lang` and `shark_tk.gen` list in `__all__`.
+The public API is what this package and its `lang`, `gen` and `kernels` list in `__all__`.
 """
 
 from shark_tk import gen, lang
