@@ -13,7 +13,6 @@ import shark_tk as tk
 from shark_tk.cli.reports import table
 from shark_tk.cli.sampling import launcher, sample_arguments
 from shark_tk.cli.subject import Subject
-from shark_tk.errors import DeviceError
 from shark_tk.gen import sites
 from shark_tk.gen.sites import Site
 from shark_tk.ir.core import Role
@@ -69,10 +68,8 @@ def bench(options: argparse.Namespace) -> str:
 def _site(target: str | None, device: str | None) -> Site:
     if target is None:
         return sites.site_of(tk.Device(device or "cpu"))
-    try:
-        return sites.site_for_target(find_target(target), tk.Device(device) if device else None)
-    except DeviceError as error:
-        raise DeviceError(str(error).replace(" Pass `run=False`.", "")) from None
+    chosen = tk.Device(device) if device else None
+    return sites.site_for_target(find_target(target), chosen, advice="")
 
 
 def _show(value: Any) -> str:

@@ -14,12 +14,21 @@ from shark_tk.errors import BadValueError
 from shark_tk.gen.kernels import Kernel
 
 
-def find_kernel(reference: str) -> Kernel:
+def split_reference(reference: str) -> tuple[str, str]:
+    """The file, and the kernel's name if there is one."""
     file, colon, name = reference.rpartition(":")
-    if not colon or Path(reference).is_file():
-        file, name = reference, ""
+    return (reference, "") if not colon or Path(reference).is_file() else (file, name)
+
+
+def find_kernel(reference: str) -> Kernel:
+    file, name = split_reference(reference)
     if not Path(file).is_file():
         raise BadValueError(f"there is no file {file}. Name a kernel as FILE.py:KERNEL.")
+    if b"\0" in Path(file).read_bytes():
+        raise BadValueError(
+            f"{file} is not Python source. Name a kernel as FILE.py:KERNEL. An exported file is "
+            "for `tk.load` and `iree-run-module`."
+        )
     names = vars(_run(Path(file)))
     kernels = {key: x for key, x in names.items() if isinstance(x, Kernel)}
     if name in kernels or (not name and len(kernels) == 1):

@@ -37,6 +37,7 @@ class Subject:
         self._parameters = {x.name: x for x in self.definition.parameters}
         self._variables = {x.name: x for x in variants.dtype_variables(self.definition.parameters)}
         self._wanted: dict[Any, Any] = {}
+        self._from_arrays: set[DTypeVar] = set()
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._constants: dict[Symbol, int] = {}
         for name, text in options.defines:
@@ -91,9 +92,17 @@ class Subject:
             raise BadValueError(f"`{name}` is given two shapes, {self._shapes[name]} and {shape}")
         declared = parameter.buffer.dtype
         if dtype and isinstance(declared, DTypeVar):
-            declared = self._wanted.setdefault(declared, [dtype])[0]
+            declared = self._note_dtype(declared, dtype)
         if dtype and isinstance(declared, DType) and dtype.numpy != declared.numpy:
             raise BadValueError(f"`{name}` must have dtype {declared}, but is given {dtype}")
+
+    def _note_dtype(self, variable: DTypeVar, dtype: DType) -> DType:
+        """The first array's dtype goes first, for the variant that a test case runs."""
+        options: list[DType] = self._wanted.setdefault(variable, [dtype])
+        if variable not in self._from_arrays:
+            self._from_arrays.add(variable)
+            options.sort(key=lambda option: option.numpy != dtype.numpy)
+        return options[0]
 
     def _choices(self) -> list[variants.Choice]:
         for parameter in filter(variants.is_const, self.definition.passed):

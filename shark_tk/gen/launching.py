@@ -11,13 +11,13 @@ from shark_tk.gen import contexts
 from shark_tk.gen.binding import Bindings
 from shark_tk.gen.definition import Definition
 from shark_tk.gen.resolving import ConstKey, Resolved
-from shark_tk.gen.runners import Argument, Runner
+from shark_tk.gen.runners import Runner
 from shark_tk.interop.libraries import KNOWN, as_argument
 from shark_tk.ir.core import Role
 from shark_tk.lang.builder import active_builder
 from shark_tk.lang.signature import Parameter
 from shark_tk.lang.symbols import as_symbol_value
-from shark_tk.runtime.arrays import NUMPY
+from shark_tk.runtime.arrays import NUMPY, Argument
 from shark_tk.runtime.devices import CPU, Device
 from shark_tk.runtime.streams import Stream, placement
 

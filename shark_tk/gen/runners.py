@@ -13,8 +13,7 @@ from shark_tk.gen.resolving import Resolved
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import Array, Number
 from shark_tk.runtime import device_arrays, staging, transfers
-from shark_tk.runtime.arrays import NUMPY
-from shark_tk.runtime.arrays import Argument as Argument
+from shark_tk.runtime.arrays import NUMPY, Argument
 from shark_tk.runtime.devices import CPU
 from shark_tk.runtime.layouts import address_of
 from shark_tk.runtime.scalars import encode_scalar

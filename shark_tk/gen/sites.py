@@ -18,8 +18,9 @@ class Site(NamedTuple):
     device: Device | None  # None if nothing runs
 
     def with_tensor_cores(self) -> Site:
-        is_gpu = isinstance(self.target, GpuTarget)
-        return self._replace(target=self.target.with_tensor_cores()) if is_gpu else self  # type: ignore[attr-defined]
+        if not isinstance(self.target, GpuTarget):
+            return self
+        return self._replace(target=self.target.with_tensor_cores())
 
 
 def site_of(device: Device) -> Site:
@@ -41,7 +42,9 @@ def named_device(chosen: Device | None, homes: Mapping[str, Device]) -> Device |
     return chosen
 
 
-def site_for_target(target: Target, device: Device | None) -> Site:
+def site_for_target(
+    target: Target, device: Device | None, advice: str = " Pass `run=False`."
+) -> Site:
     """Where a target that was named runs: on `device`, or else on the first that can."""
     if isinstance(target, CpuTarget) and device in (None, CPU):
         if target.runs_here():
@@ -53,6 +56,6 @@ def site_for_target(target: Target, device: Device | None) -> Site:
                 uses_tensor_cores = isinstance(target, GpuTarget) and target.uses_tensor_cores
                 return site.with_tensor_cores() if uses_tensor_cores else site
     if device not in (None, CPU):
-        raise DeviceError(f"{device} cannot run code for {target.name}. Pass `run=False`.")
+        raise DeviceError(f"{device} cannot run code for {target.name}.{advice}")
     present = "" if isinstance(target, CpuTarget) else f" {what_is_present()}"
-    raise DeviceError(f"this machine cannot run code for {target.name}. Pass `run=False`.{present}")
+    raise DeviceError(f"this machine cannot run code for {target.name}.{advice}{present}")

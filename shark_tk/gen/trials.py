@@ -17,9 +17,9 @@ import numpy as np
 
 from shark_tk.compiler.remote import RemoteCompiler
 from shark_tk.errors import KernelWarning, LimitError, OutOfMemoryError
-from shark_tk.gen.runners import Argument, CompiledRunner, Runner
+from shark_tk.gen.runners import CompiledRunner, Runner
 from shark_tk.ir.dtypes import Array
-from shark_tk.runtime.arrays import NUMPY
+from shark_tk.runtime.arrays import NUMPY, Argument
 from shark_tk.runtime.streams import placement
 from shark_tk.runtime.threads import available_cpus
 from shark_tk.runtime.timing import median

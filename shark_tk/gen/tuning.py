@@ -16,11 +16,12 @@ from shark_tk.gen.binding import Bindings
 from shark_tk.gen.definition import Definition
 from shark_tk.gen.kernels import Kernel
 from shark_tk.gen.resolving import Resolved
-from shark_tk.gen.runners import Argument, CompiledRunner, Runner
+from shark_tk.gen.runners import CompiledRunner, Runner
 from shark_tk.gen.sites import Site
 from shark_tk.ir.symbolic import Dim, Symbol, by_name
 from shark_tk.lang.symbols import Expr, as_constants, as_dim
 from shark_tk.runtime import cache
+from shark_tk.runtime.arrays import Argument
 from shark_tk.runtime.devices import CPU
 from shark_tk.runtime.threads import num_threads
 from shark_tk.runtime.timing import check_seconds
@@ -182,11 +183,9 @@ class TunedKernel(Kernel):
 
                 search = Search(self.__name__, arrays, scalars, self._tuning.budget)
                 fitting, executor = candidates.fitting(order), self._tuning.executor
-                rankings[key] = search.rank(fitting, len(order), executor)
-                if rankings[
-                    key
-                ]:  # else an executor gave nothing, and a later process may do better
-                    cache.write(key, json.dumps(rankings[key]).encode())
+                ranking = rankings[key] = search.rank(fitting, len(order), executor)
+                if ranking:  # else an executor gave nothing, and a later process may do better
+                    cache.write(key, json.dumps(ranking).encode())
             return rankings[key]
 
     def _storage_key(self, first: CompiledRunner, candidates: _Candidates) -> str:

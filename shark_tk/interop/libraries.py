@@ -11,8 +11,9 @@ from shark_tk.errors import BadTypeError, BadValueError
 from shark_tk.ir import dtypes
 from shark_tk.runtime import device_arrays, dlpack
 from shark_tk.runtime.arrays import NUMPY, Argument, Facts, Library
-from shark_tk.runtime.device_arrays import ARRAYS, FOREIGN, Array, Foreign
+from shark_tk.runtime.device_arrays import ARRAYS, Array
 from shark_tk.runtime.devices import CPU, Device
+from shark_tk.runtime.foreign_arrays import FOREIGN, Foreign
 
 # Filled as types are met. Launches look here first.
 KNOWN: dict[type, Library] = {np.ndarray: NUMPY, Array: ARRAYS}
@@ -52,30 +53,30 @@ def asarray(array: Any, device: Device | str | None = None, copy: bool | None = 
     """
     if copy not in (True, False, None):
         raise BadTypeError(f"`copy` must be True, False or None, but got {copy!r}")
-    if isinstance(array, list | tuple | int | float | np.generic):
+    if isinstance(array, list | tuple | range | int | float | complex | np.generic):
         if copy is False:
             raise BadValueError(f"a {type(array).__name__} has no memory to share")
         try:
             array = np.array(array)
         except ValueError as error:
             raise BadValueError(f"`array` is not an array: {error}") from None
+    elif not (isinstance(array, np.ndarray) or _has_dlpack(array)):
+        raise BadTypeError(
+            f"tk.asarray takes an array with DLPack, a list or a number, but got "
+            f"{type(array).__name__}. Convert it with `np.asarray` first."
+        )
     array, library = as_argument("array", array)
     facts = Facts(*library.inspect("array", array)[0])
     if facts.dtype not in dtypes.OF_NUMPY:
         raise BadTypeError(f"`array` has dtype {facts.dtype}, which kernels do not support")
     home = facts.device or CPU
     device = home if device is None else Device(device)
-    if not copy and device is home and (same := _sharing(array, library)):
-        return same
+    if not copy and device is home and library.is_plain(array):
+        resident = library.resident(array)
+        return device_arrays.shared(library.view(array)) if resident is None else resident
     if copy is False:
         if device is not CPU:
             device._require()
         why = f"it is on {home}, not {device}" if device is not home else "it is not stored plainly"
         raise BadValueError(f"`array` cannot be shared, because {why}. Pass `copy=True`.")
     return device_arrays.copied(library.view(array), device)
-
-
-def _sharing(array: Any, library: Library) -> Array | None:
-    if not library.is_plain(array):
-        return None
-    return library.resident(array) or device_arrays.shared(library.view(array))

@@ -34,6 +34,8 @@ _OTHER_TYPES = {
 def _device_of(name: str, tensor: torch.Tensor) -> Device:
     where = tensor.device
     device_type = _GPU_TYPE if where.type == "cuda" else _OTHER_TYPES.get(where.type)
+    if where.type == torch._C._get_privateuse1_backend_name():  # a vendor's, under its own name
+        device_type = DeviceType.ExtDev
     if device_type is None:
         raise DeviceError(
             f"`{name}` is on the device {where}, which no back end handles. A plug-in can add a "
@@ -52,6 +54,11 @@ def _layout(tensor: torch.Tensor) -> Layout:
 def _wait_for_pytorch(tensor: torch.Tensor) -> None:
     """IREE has a stream of its own, and cannot wait for an event of PyTorch's."""
     if tensor.device.type == "cuda":
+        if torch.cuda.is_current_stream_capturing():
+            raise DeviceError(
+                "a launch cannot be captured in a CUDA graph, since it does not run on PyTorch's "
+                "stream. Launch it outside the capture."
+            )
         torch.cuda.current_stream(tensor.device).synchronize()
     else:
         _device_of("tensor", tensor)._ask("synchronize")
@@ -77,7 +84,7 @@ class TorchLibrary(Library):
         return facts, address
 
     def view(self, array: Any) -> Array:
-        if resident := self.resident(array):
+        if (resident := self.resident(array)) is not None:
             return resident.numpy()
         plain = array.resolve_neg()
         return _layout(plain).words(plain).view(_TO_NUMPY[array.dtype])

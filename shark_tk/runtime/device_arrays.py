@@ -1,25 +1,21 @@
-"""`tk.Array`, and other libraries' arrays that are reached through DLPack."""
+"""`tk.Array`, and the ways to make one."""
 
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from shark_tk.errors import BadTypeError, BadValueError, DeviceError, Error, ExportError
+from shark_tk.errors import BadTypeError, BadValueError, ExportError
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType
 from shark_tk.runtime import dlpack
-from shark_tk.runtime.arrays import Library
-from shark_tk.runtime.devices import CPU, Device, from_dlpack_device
-from shark_tk.runtime.layouts import Layout, address_of
+from shark_tk.runtime.arrays import Facts, Library
+from shark_tk.runtime.devices import CPU, Device
+from shark_tk.runtime.layouts import Layout
 from shark_tk.runtime.memory import DeviceMemory, Memory, host_array, native
-
-# Their arrays must never be written, though a legacy capsule has no flag that says so.
-_IMMUTABLE_LIBRARIES = "jax", "jaxlib", "tensorflow"
 
 
 class Array:
@@ -30,7 +26,7 @@ class Array:
     def __init__(self, *arguments: object) -> None:
         raise BadTypeError("a tk.Array is made by `tk.asarray`")
 
-    _facts: tuple[Any, ...]
+    _facts: Facts
     _layout: Layout
     _memory: Memory
 
@@ -40,7 +36,7 @@ class Array:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        dtype: np.dtype[Any] = self._facts[0]
+        dtype: np.dtype[Any] = self._facts.dtype
         return dtype
 
     @property
@@ -65,12 +61,12 @@ class Array:
 
     def numpy(self) -> dtypes.Array:
         """The values, once queued writes are done. On the CPU it is a view, and else a copy."""
-        return self._memory.read(self._layout, is_writable=self._is_writable).view(self.dtype)
+        return self._memory.read(self._layout, is_writable=self._facts.is_writable).view(self.dtype)
 
     def item(self) -> Any:
         """Its one element, as a Python number."""
         if self.size != 1:
-            raise BadValueError(f"`item` needs one element, but the shape is {self.shape}")
+            raise BadValueError(f"only one element makes a number, but the shape is {self.shape}")
         return self.numpy().item()
 
     def reshape(self, *shape: Any) -> Array:
@@ -81,7 +77,30 @@ class Array:
             raise BadValueError(f"an array of shape {self.shape} cannot take it: {error}") from None
         dense = self if self.is_contiguous() else copied(self.numpy(), self.device)
         layout = Layout.dense(dense._layout.address, extents, self.dtype.itemsize)
-        return over(dense._memory, layout, self.dtype, is_writable=dense._is_writable)
+        return over(dense._memory, layout, self.dtype, is_writable=dense._facts.is_writable)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise BadTypeError("an array of rank 0 has no length")
+        return self.shape[0]
+
+    # Python's defaults would say that every array is true, and equal to no number.
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __eq__(self, other: object) -> Any:
+        return self.numpy() == other
+
+    def __ne__(self, other: object) -> Any:
+        return self.numpy() != other
+
+    __hash__ = object.__hash__
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> dtypes.Array:
         if self.device is CPU:
@@ -114,7 +133,7 @@ class Array:
             )
         if copy:
             source = copied(self.numpy(), device)
-        is_writable = source._is_writable
+        is_writable = source._facts.is_writable
         if not is_writable and (max_version is None or max_version[0] < 1):
             # What came without the flag, as from JAX, may go back without it.
             is_writable = getattr(source._memory.owner, "is_read_only", True) is None
@@ -134,10 +153,6 @@ class Array:
     def __repr__(self) -> str:
         return f"<tk.Array of shape {self.shape} and dtype {self.dtype} on {self.device}>"
 
-    @property
-    def _is_writable(self) -> bool:
-        return bool(self._facts[3])
-
     def _assign(self, values: dtypes.Array) -> None:
         self._memory.write(self._layout, values.view(f"u{self.dtype.itemsize}"))
 
@@ -147,7 +162,7 @@ def over(memory: Memory, layout: Layout, dtype: np.dtype[Any], *, is_writable: b
     alignment = math.lcm(dtype.itemsize, device._backend.alignment)
     is_direct = layout.is_contiguous and not layout.address % alignment
     array._memory, array._layout = memory, layout
-    array._facts = dtype, layout.shape, is_direct, is_writable, device
+    array._facts = Facts(dtype, layout.shape, is_direct, is_writable, device)
     return array
 
 
@@ -201,73 +216,4 @@ class ArrayLibrary(Library):
         return allocated(shape, dtype.numpy, like.device, zeroed=zeroed)
 
 
-class Foreign:
-    """Another library's array. Its capsule is taken once, and lasts as long as the launch does."""
-
-    def __init__(self, name: str, producer: Any) -> None:
-        self.producer = producer
-        try:
-            self.array = _from_dlpack(name, producer)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            if isinstance(error, Error):
-                raise
-            raise BadTypeError(f"`{name}` cannot be read through DLPack: {error}") from error
-
-
-def _from_dlpack(name: str, producer: Any) -> Array:
-    if dlpack.is_capsule(producer):
-        found = dlpack.consume(producer)
-        device = from_dlpack_device(name, *found.device)
-    else:
-        # Asked first, so that an array that cannot be used is never exported.
-        device = from_dlpack_device(name, *map(operator.index, producer.__dlpack_device__()))
-        try:
-            capsule = dlpack.capsule_from(producer)
-        except (BufferError, RuntimeError):
-            if device is CPU and hasattr(producer, "__array__"):  # it may not export bf16 or fp8
-                values = np.asarray(producer)
-                if values.dtype in dtypes.OF_NUMPY:
-                    is_view = address_of(np.asarray(producer)) == address_of(values)
-                    values.flags.writeable &= is_view  # a write to a copy would be lost
-                    return shared(values)
-            raise
-        found = dlpack.consume(capsule)
-        if from_dlpack_device(name, *found.device) is not device:
-            raise DeviceError(
-                f"`{name}` says that it is on {device}, but gave memory on "
-                f"{dlpack.describe(found.device[0])}"
-            )
-    if device is not CPU:
-        device._ask("synchronize")
-    is_read_only = found.is_read_only
-    if is_read_only is None:
-        is_read_only = type(producer).__module__.partition(".")[0] in _IMMUTABLE_LIBRARIES
-    return borrowed(device, found.layout, found.dtype, found, is_writable=not is_read_only)
-
-
-class ForeignLibrary(Library):
-    def inspect(self, name: str, array: Foreign) -> tuple[tuple[Any, ...], int]:
-        *facts, device = array.array._facts
-        return (*facts, None if device is CPU else device), array.array._layout.address
-
-    def view(self, array: Foreign) -> dtypes.Array:
-        return array.array.numpy()
-
-    def resident(self, array: Foreign) -> Array:
-        return array.array
-
-    def allocate_like(self, like: Foreign, shape: Sequence[int], dtype: DType, zeroed: bool) -> Any:
-        if like.array.device is CPU:
-            return self.allocate(shape, dtype, zeroed=zeroed)
-        return allocated(shape, dtype.numpy, like.array.device, zeroed=zeroed)
-
-    def finish(self, output: Any, like: Foreign, stream: Any) -> Any:
-        if not hasattr(like.producer, "__array_namespace__"):
-            return output
-        if stream:
-            stream._timeline().wait()  # the library may copy what it is given
-        namespace = like.producer.__array_namespace__()
-        return (namespace.from_dlpack if isinstance(output, Array) else namespace.asarray)(output)
-
-
-ARRAYS, FOREIGN = ArrayLibrary(), ForeignLibrary()
+ARRAYS = ArrayLibrary()

@@ -88,7 +88,6 @@ class Device:
         return int(self._backend.dlpack_types[0])
 
     def create_stream(self) -> streams.Stream:
-        self._require()
         return streams.Stream(self)
 
     def sync(self, stream: streams.Stream | None = None) -> None:

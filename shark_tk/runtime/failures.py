@@ -11,9 +11,9 @@ IREE_ERRORS = RuntimeError, ValueError, IndexError
 
 
 def reason(error: BaseException) -> str:
-    """IREE's message, without the place in its source."""
+    """IREE's message, without the place in its source or the calls that led there."""
     first_line = str(error).partition("\n")[0]
-    return first_line.partition("; ")[2].rstrip(": ") or first_line
+    return first_line.partition("; ")[2].partition("; while ")[0].rstrip(": ") or first_line
 
 
 @contextlib.contextmanager

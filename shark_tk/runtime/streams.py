@@ -18,10 +18,13 @@ class Stream:
     `with stream:` makes it current in this thread. Leaving the block neither waits nor closes it.
     """
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device | str) -> None:
+        from shark_tk.runtime.devices import Device
+
+        self._device, self._is_closed = Device(device), False
+        self._device._require()
         timelines.release_finished()
-        self._device, self._is_closed = device, False
-        self._latest = timelines.Timeline(device)
+        self._latest = timelines.Timeline(self._device)
 
     @staticmethod
     def current() -> Stream | None:

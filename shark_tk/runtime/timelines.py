@@ -39,7 +39,7 @@ class Timeline:
         # For each unfinished launch, its value and what it needs alive.
         self._held: collections.deque[tuple[int, object]] = collections.deque()
         self._failure: str | None = None
-        self._follows_others = False
+        self._can_be_overtaken = False  # its semaphore can fail while a launch is still running
         self._submitting, self._retiring = threading.RLock(), threading.RLock()
         forking.register(self)
 
@@ -56,7 +56,7 @@ class Timeline:
         with self._submitting:
             self._advance(self._submitted - MAX_PENDING + 1)
             others = [(x, at) for x, at in after if x is not self and not x.has_reached(at)]
-            self._follows_others |= bool(others)
+            self._can_be_overtaken |= bool(others)
             if self._failure is not None:  # nothing more runs until `finish` has raised it
                 if self.is_spent:  # another thread's has, just now
                     raise self._error()
@@ -77,9 +77,9 @@ class Timeline:
                 try:
                     self._submitted += 1  # first, because Ctrl-C strikes as a call returns
                     invoke(function, arguments, results)
-                except IREE_ERRORS:
-                    self._forget_last()
-                    raise
+                except IREE_ERRORS as error:  # as when a launch that it follows has just failed
+                    self._fail_last(error)
+                    return self, self._submitted + 1
             return self, self._submitted
 
     def has_reached(self, value: int) -> bool:
@@ -117,11 +117,16 @@ class Timeline:
             f"{self._failure}"
         )
 
-    def _forget_last(self) -> None:
+    def _fail_last(self, error: Exception) -> None:
+        """IREE refused to queue it. That surfaces at `finish`, as it would have a moment later."""
         with self._retiring:
+            self._can_be_overtaken = True
             if self._held:
                 self._held.pop()
                 self._submitted -= 1
+        self._advance(self._submitted)
+        self._semaphore.fail(reason(error))  # so that no other stream waits for it
+        self._fail(error)
 
     def _advance(self, value: int) -> None:
         """Let go of what each finished launch held, until launch number `value` is one."""
@@ -147,7 +152,7 @@ class Timeline:
         with self._retiring:
             self._failure = self._failure or reason(error)
             _busy.add(self)
-            if self._follows_others:  # their failure can overtake a launch that is still running
+            if self._can_be_overtaken:
                 _never_freed.append(list(self._held))
             self._held.clear()
 

@@ -25,8 +25,8 @@ class Operands(NamedTuple):
 
     def residents(self) -> dict[int, Array]:
         """By position, those that are not plain host arrays."""
-        arguments = enumerate(self.arguments)
-        return {n: found for n, (array, library) in arguments if (found := library.resident(array))}
+        found = (library.resident(array) for array, library in self.arguments)
+        return {n: array for n, array in enumerate(found) if array is not None}
 
     def held(self) -> object:
         """What keeps their memory alive while the launch is queued."""
@@ -97,7 +97,7 @@ class OnDevice:
         layouts = {n: array._layout for n, array in self.arrays.items()}
         staging.check_written(names, layouts, written)
         staging.check_written(names, {n: Layout.of(x) for n, x in self._hosts.items()}, written)
-        direct = [n for n, array in self.arrays.items() if array._facts[2]]
+        direct = [n for n, array in self.arrays.items() if array._facts.is_direct]
         self._duplicated = staging.needing_copies(layouts, direct, written)
         self.needs_copies = bool(self._hosts or self._duplicated)
 
@@ -112,7 +112,9 @@ class OnDevice:
         for position in self._duplicated:
             array, library = self._operands.arguments[position]
             own = library.duplicate(array)
-            arrays[position] = own or copied(arrays[position].numpy(), self._device)
+            if own is None:
+                own = copied(arrays[position].numpy(), self._device)
+            arrays[position] = own
         self._used = [arrays[position] for position in range(len(arrays))]
         return self._used
 

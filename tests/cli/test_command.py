@@ -58,6 +58,7 @@ def test_ir_is_the_test_dispatch_ir_of_a_launch(command):
 def test_options_reach_the_ir(command):
     assert "tensor<?x?x24xf32>" in command(f"ir {ATTENTION} --shape k=2x9x24")
     assert "tensor<?xbf16>" in command(f"ir {BLOCKS} --shape x=9xbf16")
+    assert "tensor<?xf16>" in command(f"ir {BLOCKS} -D T=f32,f16 --shape x=9xf16")
     added, other = (
         command(f"ir {BLOCKS} --stage simplified {x}") for x in ("", "-D how=mul -D bias=None")
     )
@@ -156,6 +157,8 @@ def test_bench_reports_an_autotuners_choice(command):
         (f"bench {SOFTMAX} --shape x=1x1 --device vulkan:99", "is not present"),
         (f"bench {SOFTMAX} --shape x=1x1 --seconds -1", "zero or more seconds"),
         (f"compile {OWN}:racy --test-case case", "program"),
+        (f"compile {SOFTMAX} --shape x=1x1 --test-case case -o none/x.vmfb", "no folder none"),
+        (f"compile {SOFTMAX} --shape x=1x1 --test-case case -o case/run.sh", "replace case/run.sh"),
     ],
     ids=lambda text: text.split("/")[-1],
 )
@@ -169,12 +172,19 @@ def test_mistakes_are_explained_and_write_nothing(command, line, message):
     [
         ("import json\njson.loads('{')", 'broken.py", line 2\n    json.loads'),
         ("def f(:", "SyntaxError"),
+        ("\0IREE", "is not Python source"),
         ("raise SystemExit(0)", "exits when it is imported"),
     ],
 )
 def test_a_file_that_cannot_be_imported(command, source, message):
     Path("broken.py").write_text(source)
     assert message in command("ir broken.py:kernel", status=1)
+
+
+def test_compile_never_replaces_its_source(command):
+    Path("own.py").write_text(source := "from examples.softmax import softmax")
+    assert "would replace own.py" in command("compile own.py -o ./own.py", status=1)
+    assert Path("own.py").read_text() == source
 
 
 def test_a_file_imports_its_neighbours(command):

@@ -3,7 +3,9 @@
 import os
 import signal
 import time
+from unittest import mock
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -23,6 +25,8 @@ def client(tmp_path_factory):
     folder = tmp_path_factory.mktemp("workers")
     environment = {"SHARK_TK_CACHE_DIR": str(folder / "cache"), "PYTHONPATH": str(ROOT)}
     with (
+        mock.patch.dict(os.environ),  # Dask sets PYTHONHASHSEED and thread counts there
+        dask.config.set({f"distributed.comm.timeouts.{x}": PATIENCE for x in ("connect", "tcp")}),
         LocalCluster(
             n_workers=2,
             threads_per_worker=1,
@@ -61,6 +65,7 @@ def test_map_blocks_infers_the_dtype_and_takes_keywords(client):
 
 def test_a_scripts_kernel_compiles_on_each_worker(client, tmp_path):
     script = """
+        import logging
         import sys
         import dask.array as da
         import numpy as np
@@ -75,7 +80,8 @@ def test_a_scripts_kernel_compiles_on_each_worker(client, tmp_path):
             i = tkl.program_id(0)
             y[i] = x[i] if x[i] > FLOOR else FLOOR
 
-        with Client(sys.argv[1]) as client:
+        logging.disable()  # on a busy machine, Dask remarks on its own delays
+        with Client(sys.argv[1], timeout=120) as client:
             blocks = da.arange(6, chunks=2).map_blocks(raised, meta=np.int64([]))
             print(blocks.compute(), *client.run(raised, np.int64([0, 5])).values())
         print("iree.compiler" in sys.modules)

@@ -193,7 +193,9 @@ def test_an_optional_array_with_a_dtype_and_a_size_of_its_own(reloaded):
 
 
 def test_a_function_is_matched_by_its_name(reloaded):
-    loaded = reloaded(flexible, variants={T: tkl.f32, "factor": -2, "then": tkl.abs, "bias": None})
+    loaded = reloaded(
+        flexible, variants={"T": tkl.f32, "factor": -2, "then": tkl.abs, "bias": None}
+    )
     assert loaded(ramp(2), None, -2, tkl.abs).tolist() == [0, 2, 0]
     for args in (None, -2), (None, -2, abs), (ramp(2), -2, tkl.abs):
         with pytest.raises(ValueError, match=r"It has: T=f32, bias=None, factor=-2, then=tkl\.abs"):

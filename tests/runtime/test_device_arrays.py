@@ -50,7 +50,8 @@ def test_what_asarray_takes(device):
     ("array", "options", "message"),
     [
         (ramp(2, dtype=np.complex64), {}, "complex64, which kernels do not support"),
-        ("text", {}, "but got str"),
+        ("text", {}, "a list or a number, but got str"),
+        (1j, {}, "complex128, which kernels do not support"),
         ([[1], [2, 3]], {}, "not an array"),
         ([1.0], {"copy": False}, "no memory to share"),
         (ramp(2).astype(">f4"), {"copy": False}, "cannot be shared"),
@@ -61,6 +62,16 @@ def test_what_asarray_takes(device):
 def test_what_asarray_refuses(toy, array, options, message):
     with pytest.raises(tk.Error, match=message):
         tk.asarray(array, **options)
+
+
+def test_python_sees_an_arrays_values(device):
+    zero, half, row = (tk.asarray(x, device) for x in (0, [0.5], range(3)))
+    assert (bool(zero), bool(half), int(zero), float(half), len(row)) == (False, True, 0, 0.5, 3)
+    assert ((row == 1).tolist(), (row != row).any()) == ([False, True, False], False)
+    assert row in {row}
+    for misuse, array in (bool, row), (len, zero):
+        with pytest.raises(tk.Error, match=r"only one element|no length"):
+            misuse(array)
 
 
 def test_a_reshaped_array_shares_its_memory(device):

@@ -221,6 +221,26 @@ def test_a_failure_surfaces_at_sync_once(queueing, sync):
         assert_array_equal(scaled(other).numpy(), 2 * ramp(2, 2))
 
 
+@pytest.mark.parametrize("is_own", [True, False])
+def test_a_failure_that_is_noticed_while_queueing_waits_for_sync(queueing, is_own, monkeypatch):
+    x, y = (tk.asarray(np.zeros((1, 1), np.int32), queueing) for _ in range(2))
+    with Gate(x) as gate, queueing.create_stream() as first:
+        step(x, 1)
+        gate.fail("the device was unplugged")
+    with pytest.raises(RuntimeError):
+        first._latest._semaphore.wait(1)  # IREE now knows, but the stream does not
+    second = first if is_own else queueing.create_stream()
+    with monkeypatch.context() as patch, second:
+        patch.setattr(timelines.Timeline, "_advance", lambda *_: None)
+        step(x, 1)
+    for stream in {first, second}:
+        with pytest.raises(tk.DeviceError, match=r"did not run: the device was unplugged$"):
+            stream.sync()
+    with second:
+        step(y, 5)
+    assert y.item() == 5
+
+
 def test_a_failure_in_a_worker_stops_the_launches_after_it(cpu, monkeypatch):
     size = 3 << 18  # 3 MiB of scratch, which the smallest pool does not have
 
@@ -267,6 +287,15 @@ def test_a_stream_belongs_to_one_device(toy, cpu):
     stream.close()
     with stream, tk.gen.LaunchContext(device=cpu):  # another device does not inherit it
         assert scaled(ramp(1, 2)).tolist() == [[0, 2]]
+
+
+def test_a_stream_can_be_made_from_a_devices_name():
+    with tk.Stream("cpu") as stream:
+        assert scaled(tk.asarray(ramp(1, 2))).numpy().tolist() == [[0, 2]]
+    assert stream.device is tk.Device("cpu")
+    for device in None, "cuda:99":
+        with pytest.raises(tk.Error, match=r"a device is|not present"):
+            tk.Stream(device)
 
 
 def test_exiting_with_work_queued(tmp_path):

@@ -111,6 +111,7 @@ def gpu(request, install, monkeypatch):
     run, allocate = DeviceDispatch.run, pytorch._allocate
     monkeypatch.setattr(DeviceDispatch, "run", noting)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(pytorch, "_GPU_TYPE", Fake.dlpack_types[0])
     monkeypatch.setattr(pytorch, "_allocate", lambda _, *x: allocate("cpu", *x))
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
@@ -127,6 +128,23 @@ def test_tensors_run_where_they_live_with_no_copy(gpu):
     assert tk.asarray(x, copy=False).device is gpu.device
     copy(y, x)
     assert x._version == 1
+
+
+def test_a_launch_is_kept_out_of_cuda_graphs(gpu, monkeypatch):
+    x = torch.tensor(ramp(2, 3))
+    assert torch.Tag.cudagraph_unsafe in scaled.torch_op(x)[0].tags
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(tk.DeviceError, match="cannot be captured"):
+        scaled(x)
+    assert not {"wait", "run"} & set(gpu.log)
+
+
+def test_a_vendors_tensor_is_on_its_plugins_device(toy, monkeypatch):
+    x, y = torch.tensor(ramp(2, 3)), torch.zeros(2, 3)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(torch.Tensor, "device", torch.device("privateuseone:0"), raising=False)
+    copy(x, y)
+    assert (y.tolist(), tk.asarray(y, copy=False).device) == (ramp(2, 3).tolist(), toy)
 
 
 def test_the_current_device_is_left_as_it_was(gpu):

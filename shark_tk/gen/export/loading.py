@@ -15,10 +15,11 @@ from shark_tk.gen.export import manifest, portability, sealing
 from shark_tk.gen.export.files import read_file
 from shark_tk.gen.kernels import Kernel
 from shark_tk.gen.resolving import Resolved
-from shark_tk.gen.runners import Argument, Runner, compiled_runner
+from shark_tk.gen.runners import Runner, compiled_runner
 from shark_tk.ir import symbolic
 from shark_tk.lang.tracing import Invocation
 from shark_tk.lang.watching import Watch
+from shark_tk.runtime.arrays import Argument
 from shark_tk.runtime.devices import Device
 from shark_tk.targets import Target
 

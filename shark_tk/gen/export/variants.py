@@ -56,7 +56,7 @@ def choices(definition: Definition, wanted: Mapping[Any, Any] | None) -> list[Ch
         raise BadTypeError(f"`variants` must be a dict, such as {{T: tkl.f32}}, but got {wanted!r}")
     given = {key: x if isinstance(x, list) else [x] for key, x in (wanted or {}).items()}
     options: dict[Any, list[Any]] = {
-        variable: _dtype_options(variable, given.pop(variable, []))
+        variable: _dtype_options(variable, given.pop(_key_of(variable, definition, given), []))
         for variable in dtype_variables(definition.parameters)
     }
     for parameter in definition.passed:
@@ -84,10 +84,18 @@ def choices(definition: Definition, wanted: Mapping[Any, Any] | None) -> list[Ch
     return list({_identity(choice): choice for choice in made}.values())
 
 
+def _key_of(variable: DTypeVar, definition: Definition, given: Mapping[Any, Any]) -> Any:
+    """Its name will do, unless a parameter has that too."""
+    is_named = variable not in given and variable.name not in definition.signature.parameters
+    return variable.name if is_named else variable
+
+
 def _dtype_options(variable: DTypeVar, values: list[Any]) -> list[DType]:
     for value in values:
         if not isinstance(value, DType) or value is dtypes.i4:
-            raise BadTypeError(f"{variable} takes a dtype such as tkl.f32, but got {value!r}")
+            raise BadTypeError(
+                f"{variable} takes a dtype such as tkl.f32, or a list of them, but got {value!r}"
+            )
     # As at a launch, where it comes from an array: `index` is then i64.
     return list(dict.fromkeys(dtypes.OF_NUMPY[value.numpy] for value in values))
 

@@ -23,6 +23,8 @@ from shark_tk.ir.core import Role
 if TYPE_CHECKING:
     from shark_tk.gen.kernels import Kernel
 
+# A launch waits for PyTorch's stream and runs on another, so no CUDA graph can hold it.
+_TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
 _LIBRARY = torch.library.Library("shark_tk", "FRAGMENT")
 _NAMES: Names[Hashable] = Names()
 _LOCK = threading.Lock()
@@ -67,7 +69,7 @@ class Operator:
         self._keywords = [x.name for x in passed if x.kind is x.KEYWORD_ONLY]
         mutates = any(x.role not in (None, Role.INPUT) for x in definition.passed)
         self._is_pure = not mutates and any(x.role is Role.OUTPUT for x in definition.provided)
-        _LIBRARY.define(name + arguments.schema(definition), tags=[torch.Tag.pt2_compliant_tag])
+        _LIBRARY.define(name + arguments.schema(definition), tags=_TAGS)
         _LIBRARY.impl(name, self._launch, "CompositeExplicitAutograd")
         torch.library.register_fake(qualified, self._fake, lib=_LIBRARY)
         self.overload = getattr(torch.ops.shark_tk, name).default
