@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -69,6 +69,7 @@ class Compilation:
     def __init__(self, source: Simplified, constants: Mapping[Symbol, int], target: Target) -> None:
         self.program = specialize(source.program, constants)
         self.target = target
+        self._chosen = source.program.constants  # the others come from the arguments
         verify(self.program)
         check_dispatch_limits(self.program, target)
         facts = print_program(self.program), repr(target), _toolchain()
@@ -111,7 +112,8 @@ class Compilation:
 
         if self._planned is None:
             if isinstance(self.target, GpuTarget):
-                plan, _ = self._planned = _plan_for_gpu(self.program, self.target)
+                program = replace(self.program, constants=self._chosen)  # those to advise on
+                plan, _ = self._planned = _plan_for_gpu(program, self.target)
             else:
                 assert isinstance(self.target, CpuTarget)
                 plan, _ = self._planned = _plan_for_cpu(self.program, self.target)

@@ -20,6 +20,10 @@ _ALL: frozenset[Feature] = frozenset(get_args(Feature))
 _PORTABLE: frozenset[Feature] = frozenset(["i8", "i16", "i64", "f16"])
 # IREE has no compare-and-swap on SPIR-V, and omits the capability that 64-bit atomics need.
 _BEYOND_SPIRV: frozenset[Feature] = frozenset(["atomic_i64", "atomic_swap"])
+# Those that IREE compiles for.
+_AMD_CHIPS = [
+    f"gfx{x}" for x in (908, "90a", 942, 950, 1100, 1101, 1103, 1150, 1151, 1200, 1201, 1250)
+]
 _COMPUTE = {"f64": "fp64", "f16": "fp16", "i64": "int64", "i16": "int16", "i8": "int8"}
 
 # Before 1.4, one flag cannot choose between vectors.
@@ -70,8 +74,8 @@ def cuda(architecture: str) -> GpuTarget:
 
 def hip(architecture: str) -> GpuTarget:
     """For an architecture such as "gfx942"."""
-    if not re.fullmatch(r"gfx(9[0-9a-f]{2}|1[0-2][0-9a-f]{2})", architecture):
-        raise BadValueError(f"HIP targets are gfx9xx to gfx12xx, but got {architecture!r}")
+    if architecture not in _AMD_CHIPS:
+        raise BadValueError(f"HIP targets are {', '.join(_AMD_CHIPS)}, but got {architecture!r}")
     flags = ("--iree-hal-target-device=hip", f"--iree-rocm-target={architecture}", KEEP_F64)
     lanes = 64 if architecture.startswith("gfx9") else 32
     unit: Literal["mfma"] | None = "mfma" if architecture in ("gfx942", "gfx950") else None

@@ -23,8 +23,8 @@ def instructions(request, retarget, monkeypatch, tmp_path):
     monkeypatch.setenv("SHARK_TK_CACHE_DIR", str(tmp_path))
 
     class Workgroup(elements.Workgroup):
-        def __init__(self, layout):
-            super().__init__(layout)
+        def __init__(self, layout, *rest):
+            super().__init__(layout, *rest)
             emulators.append(published.Emulator(self.thread, layout.placement.threads, LANES[unit]))
 
     def emulated(name):

@@ -53,18 +53,32 @@ def test_atomics(dtype, name):
 
 
 def test_a_tile_too_large_for_shared_memory_names_its_constant_and_the_limit():
-    @tk.gen.thread(1, constants={B: 16384, tkl.sym.OTHER: 3})
+    @tk.gen.thread(1, constants={B: 1 << 17, tkl.sym.OTHER: 3})
     def reverse(x: KernelBuffer[N, tkl.f32]):
         block = tkl.load(x, (0,), (B,))
         tkl.store(x, (0,), block[::-1])
 
     x = np.ones(5, np.float32)
     message = refusal("cuda:sm_90", reverse, x)
-    assert "64.0 KiB for each program, and the limit on cuda:sm_90 is 48 KiB" in message
-    assert "Lower B (now 16384):" in message
+    assert "512.0 KiB for each program, and the limit on cuda:sm_90 is 48 KiB" in message
+    assert "Lower B (now 131072):" in message
     assert "block = tkl.load(x, (0,), (B,))" in message
-    assert accepts("hip:gfx942", reverse, x)
-    assert accepts("cuda:sm_90", reverse.bind({B: 8192}, on="gpu"), x)
+    assert accepts("cuda:sm_90", reverse.bind({B: 1 << 16}, on="gpu"), x)
+
+
+def test_a_size_that_comes_from_the_arguments_is_not_one_to_lower():
+    @tk.gen.thread(1)
+    def reverse(x: KernelBuffer[N, tkl.f32]):
+        x[:] = x[:][::-1]
+
+    message = refusal("metal", reverse, np.ones(1 << 17, np.float32))
+    assert "the limit on metal is 32 KiB. Use smaller tiles" in message
+
+
+@pytest.mark.parametrize("chip", ["gfx906", "gfx1030"])
+def test_a_chip_that_iree_does_not_know(chip):
+    with pytest.raises(tk.Error, match=f"HIP targets are gfx908, .* but got '{chip}'"):
+        accepts(f"hip:{chip}", total, np.ones(3, np.int32))
 
 
 def test_a_tile_too_large_for_the_threads():

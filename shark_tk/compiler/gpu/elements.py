@@ -34,11 +34,13 @@ class ElementEmitter(NestEvaluator):
 
     def __init__(self, layout: Layout, memrefs: Mapping[Array, Any]) -> None:
         super().__init__()
-        self.layout, self.workgroup = layout, Workgroup(layout)
+        self.layout = layout
         self.positions: dict[Axis, Position] = {}
         self.run_axis: Axis | None = None  # the one along which values are vectors
         placement, target = layout.placement, layout.target
         self._arrays = {array: GlobalArray(x, array.dtype) for array, x in memrefs.items()}
+        written = [x for array, x in self._arrays.items() if array.buffer.is_written]
+        self.workgroup = Workgroup(layout, written)
         self._arenas = {x: SharedArray(target, x, count) for x, count in layout.arenas.items()}
         self._registers = {
             slot: Registers(

@@ -9,6 +9,7 @@ from shark_tk import limits
 from shark_tk.compiler.gpu.layout import Layout
 from shark_tk.compiler.gpu.placement import Placement
 from shark_tk.compiler.gpu.prefetching import prefetch_operands
+from shark_tk.compiler.gpu.staging import stage_a_tile
 from shark_tk.compiler.plan.holding import Policy
 from shark_tk.compiler.plan.merging import merge_nests
 from shark_tk.compiler.plan.nodes import Slot
@@ -23,16 +24,30 @@ _OPTIONAL_BYTES = 64 << 10  # 64 registers of each of 256 threads
 
 
 def fit(program: Program, target: GpuTarget) -> tuple[Plan, Layout]:
+    tried = []
     for policy in _policies(program, target):
         plan = make_plan(program, policy)
         # Replicas read without writing, so a nest's steps must not depend on each other.
         merge_nests(plan, only_independent=True)
         prefetch_operands(plan, Placement(plan, target).threads)
         layout = Layout(plan, Placement(plan, target))
-        is_shared_enough = layout.shared_bytes <= target.shared_bytes
-        if is_shared_enough and layout.private_bytes <= limits.GPU_PRIVATE_BYTES:
+        if _fits(layout):
             return plan, layout
+        tried.append((plan, layout))
+    for plan, whole in tried:
+        staged = whole
+        for _ in range(2 * len(whole.places)):  # staging one tile may displace another
+            if not stage_a_tile(plan, staged):
+                break
+            staged = Layout(plan, Placement(plan, target))
+            if _fits(staged):
+                return plan, staged
     raise _too_large(program, layout)
+
+
+def _fits(layout: Layout) -> bool:
+    is_shared_enough = layout.shared_bytes <= layout.target.shared_bytes
+    return is_shared_enough and layout.private_bytes <= limits.GPU_PRIVATE_BYTES
 
 
 def _policies(program: Program, target: GpuTarget) -> Iterator[Policy]:
@@ -45,6 +60,7 @@ def _policies(program: Program, target: GpuTarget) -> Iterator[Policy]:
                 run_time_bytes=0,  # reading again from the cache is as quick as shared memory
                 operand_bytes=operand_bytes,
                 skips_padding=False,
+                folds_thin_products=False,
                 keeps_halves=target.uses_tensor_cores,
             )
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from shark_tk.compiler.gpu import spreading, tiling
-from shark_tk.compiler.gpu.placement import Placement
+from shark_tk.compiler.gpu.placement import Placement, Step
 from shark_tk.compiler.gpu.spreading import ACCESS_BYTES
 from shark_tk.compiler.plan import indices, nodes
 from shark_tk.compiler.plan.lifetimes import lifetimes
@@ -27,7 +26,9 @@ def arena_dtype(dtype: DType) -> DType:
 class Layout:
     def __init__(self, plan: Plan, placement: Placement) -> None:
         self.placement, self.target = placement, placement.target
-        self.exchange_words = EXCHANGE_WORDS * placement.threads * _needs_exchange(placement)
+        self.broadcasts = _broadcasts(placement)
+        has_exchange = bool(self.broadcasts) or _needs_exchange(placement)
+        self.exchange_words = EXCHANGE_WORDS * placement.threads * has_exchange
         self._spans = {
             x: span for x, span in lifetimes(plan).items() if x not in placement.registers
         }
@@ -109,20 +110,27 @@ def _turned_operands(placement: Placement) -> set[Slot]:
     return turned
 
 
-def is_broadcast(nest: Nest) -> bool:
-    """Whether a scalar is taken from the first thread.
+def _broadcasts(placement: Placement) -> set[Nest]:
+    """The nests whose scalars are taken from the first thread.
 
-    Other programs may be writing the array that it comes from. If threads saw different values,
+    Other programs may be writing an array that replicas read. If threads saw different values,
     they could take different branches, and wait at different barriers for ever.
     """
-    if nest.axes or not any(isinstance(place, Var) for place in nest.targets()):
-        return False
-    return nest.is_atomic or _reads_written_array(nest.roots())
+    replicated = [step for step in placement.steps if placement.has_replicas(step)]
+    unsettled: set[object] = set()  # tiles in registers
 
+    def may_disagree(step: Step) -> bool:
+        read = {x.element.memory.storage for x in nodes.walk(step.roots()) if isinstance(x, Read)}
+        is_changing = any(isinstance(x, Array) and x.buffer.is_written for x in read)
+        return is_changing or bool(read & unsettled) or (isinstance(step, Nest) and step.is_atomic)
 
-def _reads_written_array(roots: Sequence[Node]) -> bool:
-    memories = (x.element.memory for x in nodes.walk(roots) if isinstance(x, Read))
-    return any(isinstance(memory, Array) and memory.buffer.is_written for memory in memories)
+    found: set[Step] = set()
+    while fresh := [step for step in replicated if step not in found and may_disagree(step)]:
+        found.update(fresh)
+        written = (x for step in fresh for x in step.targets() if isinstance(x, Element))
+        unsettled |= {x.memory.storage for x in written} & placement.registers.keys()
+    nests = (step for step in found if isinstance(step, Nest))
+    return {nest for nest in nests if any(isinstance(place, Var) for place in nest.targets())}
 
 
 def _needs_exchange(placement: Placement) -> bool:
@@ -134,6 +142,6 @@ def _needs_exchange(placement: Placement) -> bool:
             return True
         if isinstance(step, Nest):
             bits = spreading.bits_of(distribution[axis] for axis in step.reduced)
-            if is_broadcast(step) or any(bit >= lane_bits for bit in bits):
+            if any(bit >= lane_bits for bit in bits):
                 return True
     return False

@@ -11,7 +11,7 @@ from shark_tk.compiler.emit import control
 from shark_tk.compiler.emit.numbers import Num, constant, select
 from shark_tk.compiler.gpu import alignment, spreading
 from shark_tk.compiler.gpu.elements import ElementEmitter, lanes
-from shark_tk.compiler.gpu.layout import Layout, is_broadcast
+from shark_tk.compiler.gpu.layout import Layout
 from shark_tk.compiler.gpu.spreading import Distribution
 from shark_tk.compiler.plan import indices, monoids, nodes
 from shark_tk.compiler.plan.nodes import (
@@ -30,6 +30,7 @@ from shark_tk.compiler.plan.statements import Nest, Reduction, Write
 
 # A tile stays in real registers only if its loops are unrolled. Others are left to the driver.
 _MOST_STEPS, _MOST_NODES = 64, 2500
+_SCAN_NODES = 120  # the shuffles, barriers and selects of one step
 
 _Body = Callable[[], list[Num]]
 
@@ -78,7 +79,7 @@ class LoopEmitter(ElementEmitter):
         distribution = self.layout.placement.distributions[nest]
         like = [constant(0, var.dtype) for var in variables]
         results = self._by_alignment(nest.roots(), written, distribution, like, emit)
-        if is_broadcast(nest):
+        if nest in self.layout.broadcasts:
             results = list(map(self.workgroup.from_first, results))
         self.variables.update(zip(variables, results, strict=True))
 
@@ -236,7 +237,8 @@ def _work(roots: Sequence[Node], distribution: Distribution, has_registers: bool
     extents = {axis: nodes.static_value(axis.extent) for axis in distribution}
     steps = math.prod(distribution[x].steps(n) for x, n in extents.items() if n is not None)
     has_loops = None in extents.values() or any(isinstance(x, Fold) for x in parts)
-    is_small = steps <= _MOST_STEPS and steps * len(parts) <= _MOST_NODES
+    size = sum(_SCAN_NODES if isinstance(x, Running) else 1 for x in parts)
+    is_small = steps <= _MOST_STEPS and steps * size <= _MOST_NODES
     return _Work(roots, distribution, steps <= 1 or (has_registers and is_small and not has_loops))
 
 

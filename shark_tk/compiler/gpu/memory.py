@@ -35,6 +35,10 @@ class GlobalArray:
             place = [self.view(piece.dtype, piece.lanes), _in_vectors(at, piece.lanes)]
             mlir.create("memref.store", [piece.value, *place])
 
+    def pointer(self) -> Num:
+        name = "memref.extract_aligned_pointer_as_index"
+        return from_index(mlir.value(name, [self.memref], mlir.index_type()))
+
     def view(self, dtype: DType, lanes: int = 0) -> Any:
         """The binding as another type of the same width, or as vectors of it.
 

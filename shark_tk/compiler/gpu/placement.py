@@ -55,6 +55,16 @@ class Placement:
     def register_run(self, slot: Slot) -> int:
         return math.prod(spread.run for spread in self.registers[slot])
 
+    def spreads(self, element: Element, step: Step) -> Spreads | None:
+        """How a step spreads a held tile. None if it does not go through it element by element."""
+        axes = _own_axes(element, step)
+        if axes is None:
+            return None
+        return tuple(self.distributions[step][axis] if axis else Spread() for axis in axes)
+
+    def has_replicas(self, step: Step) -> bool:
+        return spreading.bits_of(self.distributions[step].values()) != list(self.bits)
+
     def _distribute(self) -> None:
         nests = [step for step in self.steps if isinstance(step, Nest)]
         keeps_rows_whole = any(nest.reduced for nest in nests)
@@ -105,7 +115,7 @@ class Placement:
         self.distributions[step] = distribution
         new = []
         for element in self.accesses[step]:
-            slot, spreads = element.memory.storage, self._spreads(element, step)
+            slot, spreads = element.memory.storage, self.spreads(element, step)
             if not isinstance(slot, Slot) or spreads is None:
                 continue
             pairs = zip(spreads, slot.capacity, strict=True)
@@ -117,21 +127,14 @@ class Placement:
                 new.append(slot)
         return new
 
-    def _spreads(self, element: Element, step: Step) -> Spreads | None:
-        axes = _own_axes(element, step)
-        if axes is None:
-            return None
-        return tuple(self.distributions[step][axis] if axis else Spread() for axis in axes)
-
     def _find_registers(self) -> dict[Slot, Spreads]:
         found: dict[Slot, set[Spreads | None]] = {}
         for step in self.steps:
-            has_replicas = spreading.bits_of(self.distributions[step].values()) != list(self.bits)
             for element in self.accesses[step]:
                 if isinstance(slot := element.memory.storage, Slot):
-                    found.setdefault(slot, set()).add(self._spreads(element, step))
+                    found.setdefault(slot, set()).add(self.spreads(element, step))
             # Only one of the replicas does an atomic, and sees what was there.
-            for write in step.steps if isinstance(step, Nest) and has_replicas else ():
+            for write in step.steps if isinstance(step, Nest) and self.has_replicas(step) else ():
                 if isinstance(write, Write) and isinstance(write.old, Element):
                     assert isinstance(write.old.memory, Slot)
                     found[write.old.memory.storage].add(None)

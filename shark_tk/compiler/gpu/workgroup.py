@@ -13,7 +13,7 @@ from shark_tk.compiler.emit import control, mlir
 from shark_tk.compiler.emit.numbers import Num, constant, from_index, from_lanes, select
 from shark_tk.compiler.gpu.barriers import Fence
 from shark_tk.compiler.gpu.layout import EXCHANGE_WORDS, Layout
-from shark_tk.compiler.gpu.memory import SharedArray
+from shark_tk.compiler.gpu.memory import GlobalArray, SharedArray
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import u32, u64
 
@@ -25,7 +25,8 @@ _BITS_PER_EXCHANGE = 3  # each thread then reads the values of eight
 class Workgroup:
     """Every thread must reach each of these operations."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, written: Sequence[GlobalArray]) -> None:
+        self._written = written
         self._target, self._threads = layout.target, layout.placement.threads
         self._bits = layout.placement.bits
         self._lane_bits = self._target.subgroup_size.bit_length() - 1
@@ -59,7 +60,9 @@ class Workgroup:
         if fence is Fence.SHARED:
             mlir.create("gpu.barrier", address_spaces=_parse("[#gpu.address_space<workgroup>]"))
         elif fence and not self._target.is_spirv:
+            self._expose_arrays()
             mlir.create("gpu.barrier")
+            self._expose_arrays()
         elif fence:  # on SPIR-V, gpu.barrier orders only workgroup memory
             scope = _parse("#spirv.scope<Workgroup>")
             order = _parse("#spirv.memory_semantics<AcquireRelease|UniformMemory|WorkgroupMemory>")
@@ -72,8 +75,6 @@ class Workgroup:
 
     def from_first(self, value: Num) -> Num:
         """The scalar that the first thread has."""
-        if not self._bits:
-            return value
         words = _to_words([value])
         self.barrier()
         control.when(self.thread == 0, lambda: self._publish(words))
@@ -101,6 +102,22 @@ class Workgroup:
                 before = _select(position == count, candidate, before)
             prefix = _select(position == 0, prefix, combine(before, prefix))
         return prefix, total
+
+    def _expose_arrays(self) -> None:
+        """No instruction, but one that for all LLVM knows reads and writes the arrays.
+
+        IREE marks their pointers `noalias`, from which LLVM concludes that they cannot change at a
+        barrier. It would then give a thread its own last store, and not another thread's.
+        """
+        pointers = [array.pointer().value for array in self._written]
+        register = "l" if self._target.kind == "cuda" else "v"
+        mlir.create(
+            "llvm.inline_asm",
+            pointers,
+            asm_string=mlir.text(""),
+            constraints=mlir.text(",".join([*register * len(pointers), "~{memory}"])),
+            has_side_effects=ir.UnitAttr.get(),
+        )
 
     def _rounds(self, bits: Sequence[int]) -> Iterator[Sequence[int]]:
         yield from ([bit] for bit in bits if bit < self._lane_bits)

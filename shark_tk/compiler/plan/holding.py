@@ -28,6 +28,7 @@ class Policy:
     run_time_bytes: int = 128 << 10  # the room that a tile of run-time extent is given
     operand_bytes: float = math.inf  # a product with larger operands goes through them in pieces
     skips_padding: bool = True
+    folds_thin_products: bool = True  # or reduce them in a nest, which can read registers
     keeps_halves: bool = False  # hold f16 and bf16 operands as they are, for a matrix unit
 
     def operands(self, dot: Op) -> list[Value]:

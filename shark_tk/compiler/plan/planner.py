@@ -170,15 +170,10 @@ class _Planner:
         self._block.append(Nest(self._location, axes_of(point), [step], reduced))
 
     def _dot(self, op: Op) -> None:
-        left, right, acc = op.operands
         dtype, (row, column) = op.result.dtype, self._point(op.result.shape)
-        start = Fuser(self._known).element(acc, (row, column))
+        start = Fuser(self._known).element(op.operands[2], (row, column))
         if holding.is_thin(op):
-            inner = fusion.new_axis(self._known.size(left.shape[1]))
-            fuser = Fuser(self._known)
-            pair = fuser.element(left, (row, inner)), fuser.element(right, (inner, column))
-            terms = [nodes.apply("mul", dtype, *pair)]
-            (total,) = nodes.fold(monoids.simple("sum", dtype), terms, axes_of([inner]))
+            total = self._thin_product(op, row, column)
             step = st.Write(
                 self._place(op.result, (row, column)), nodes.apply("add", dtype, start, total)
             )
@@ -198,6 +193,21 @@ class _Planner:
         self._block.append(
             st.Contraction(self._location, result, *slots, start, (row, column), live)
         )
+
+    def _thin_product(self, dot: Op, row: Node, column: Node) -> Node:
+        left, right, _ = dot.operands
+        inner, fuser = fusion.new_axis(self._known.size(left.shape[1])), Fuser(self._known)
+        pair = fuser.element(left, (row, inner)), fuser.element(right, (inner, column))
+        term, monoid = (
+            nodes.apply("mul", dot.result.dtype, *pair),
+            monoids.simple("sum", dot.result.dtype),
+        )
+        if self._policy.folds_thin_products or not isinstance(inner, Axis):
+            return nodes.fold(monoid, [term], axes_of([inner]))[0]
+        total = indices.locate(self._slot(dot.result), (row, column))
+        step = st.Reduction(total, monoid, (term,))
+        self._block.append(Nest(self._location, axes_of((row, inner, column)), [step], (inner,)))
+        return nodes.read(total)
 
     def _dot_in_pieces(
         self, operands: Sequence[Value], result: Element, axes: tuple[Axis, Axis], piece: int

@@ -1,0 +1,48 @@
+"""Faults that lavapipe would hide, and that show only in the code that is generated."""
+
+import re
+
+import numpy as np
+import pytest
+
+import shark_tk as tk
+import shark_tk.lang as tkl
+from shark_tk.lang import KernelBuffer, OutputBuffer
+from tests.gpu import tools
+
+
+def launch_for(target, kernel, *args):
+    with tk.gen.TestLaunchContext(target=target, run=False) as context:
+        kernel(*args)
+    return context.launches[0]
+
+
+def test_llvm_loads_again_what_another_thread_may_have_overwritten(tmp_path):
+    @tk.gen.kernel(1)
+    def relay(x: KernelBuffer[33, tkl.i32], y: OutputBuffer[32, tkl.i32]):
+        x[:32] = 7
+        x[1:] = tkl.arange(32)
+        y[:] = x[:32]
+
+    ptx = tools.build(launch_for("cuda:sm_80", relay, np.zeros(33, np.int32)), tmp_path).read_text()
+    steps = re.findall(r"\b(?:st\.global|ld\.global|bar)\b", ptx)
+    assert steps == ["st.global", "bar", "st.global", "bar", "ld.global", "st.global"]
+
+
+@pytest.mark.parametrize("trips", [0, 1], ids=["from the array", "through registers"])
+def test_all_threads_branch_on_the_same_reading_of_an_array_that_programs_share(trips):
+    """Two subgroups would each sum the flags, and only one might come to the barriers."""
+
+    @tk.gen.thread(4)
+    def poll(flags: KernelBuffer[8, tkl.i32], y: OutputBuffer[4, 1024, tkl.i32]):
+        seen = flags[:]
+        for _ in tkl.range(1) if trips else ():
+            seen = seen * 2
+        if tkl.sum(seen) > 0:
+            y[tkl.program_id(0), :] = tkl.arange(1024)
+        tkl.atomic_add(flags, 0, 1)
+
+    arrays = np.zeros(8, np.int32), np.zeros((4, 1024), np.int32)
+    after_the_sum = launch_for("cuda:sm_80", poll, *arrays).mlir.rpartition("gpu.shuffle")[2]
+    before_the_branch = after_the_sum.partition("arith.cmpi sgt")[0]
+    assert re.search(r"memref.load .*address_space<workgroup>", before_the_branch)
