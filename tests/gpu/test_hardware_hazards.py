@@ -4,11 +4,13 @@ import re
 
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from shark_tk.lang import KernelBuffer, OutputBuffer
+from shark_tk.lang import InputBuffer, KernelBuffer, OutputBuffer
 from tests.gpu import tools
+from tests.launching import N
 
 
 def launch_for(target, kernel, *args):
@@ -46,3 +48,19 @@ def test_all_threads_branch_on_the_same_reading_of_an_array_that_programs_share(
     after_the_sum = launch_for("cuda:sm_80", poll, *arrays).mlir.rpartition("gpu.shuffle")[2]
     before_the_branch = after_the_sum.partition("arith.cmpi sgt")[0]
     assert re.search(r"memref.load .*address_space<workgroup>", before_the_branch)
+
+
+@pytest.mark.usefixtures("vulkan")
+def test_rounding_to_f16_is_not_left_to_a_vulkan_driver():
+    @tk.gen.kernel(tkl.cdiv(N, 4096))
+    def narrow(x: InputBuffer[N, tkl.f32], y: OutputBuffer[N, tkl.f16]):
+        start = tkl.program_id(0) * 4096
+        y[start : start + 4096] = x[start : start + 4096]
+
+    halves = np.append(np.arange(0x7C00, dtype=np.uint16).view(np.float16), np.float32(65536))
+    ties = (halves[:-1] + halves[1:]) / 2
+    x = np.concatenate([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+    x = np.concatenate([x, -x, np.float32([np.inf, 3e38, np.nan])])
+    with tk.gen.TestLaunchContext() as context, np.errstate(over="ignore"):
+        assert_array_equal(narrow(x).view(np.uint16), x.astype(np.float16).view(np.uint16))
+    assert "arith.truncf" not in context.launches[0].mlir

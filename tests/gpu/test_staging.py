@@ -41,6 +41,19 @@ def test_a_carried_tile_and_its_transpose():
     assert_array_equal(mix(x), 5 * x + 4 * x.T)
 
 
+def test_a_carried_tile_that_a_product_and_a_scan_would_spread_differently():
+    @tk.gen.kernel(1)
+    def alternate(x: Square, y: OutputBuffer[SIDE, SIDE, tkl.f32]):
+        tile = x[:, :]
+        for trip in tkl.range(3):
+            tile = tkl.cumsum(tile, 1) if trip == 1 else tkl.dot(x[:, :2], x[:2, :], tile)
+        y[:, :] = tile
+
+    x = whole_numbers(SIDE, SIDE)
+    product = x[:, :2] @ x[:2, :]
+    assert_array_equal(alternate(x), (x + product).cumsum(1) + product)
+
+
 def test_a_product_as_the_operand_of_others():
     @tk.gen.kernel(1)
     def chain(x: Square, y: OutputBuffer[SIDE, 8, tkl.f32]):

@@ -13,6 +13,13 @@ from shark_tk.compiler.emit.numbers import Num, greater, make, select
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType, f32, f64, u8, u16, u32
 
+# The mantissa's bits, the exponent's bias, and the codes for what overflows and for NaN.
+_FORMATS = {
+    dtypes.f16: (10, 15, 0x7C00, 0x7E00),
+    dtypes.f8e4m3fn: (3, 7, 0x7F, 0x7F),
+    dtypes.f8e5m2: (2, 15, 0x7C, 0x7F),
+}
+
 
 def cast(x: Num, dtype: DType) -> Num:
     if x.dtype is dtype:
@@ -85,22 +92,23 @@ def _widen(x: Num) -> Num:
 
 
 def _narrow(x: Num, dtype: DType) -> Num:
-    if dtype is dtypes.f16:
+    # A Vulkan driver's own conversion may round toward zero.
+    if dtype is dtypes.f16 and mlir.current_target().kind != "vulkan":
         half = mlir.value("arith.truncf", [x.value], _half_type(x.lanes))
         return make("arith.bitcast", [Num(half, dtype, x.lanes)], dtype, x.lanes)
     bits = x.bitcast(u32)
     if dtype is dtypes.bf16:
         return select(x != x, bits >> 16 | 0x40, _round_off(bits, 16)).to(u16).bitcast(dtype)
-    # The code above the greatest finite value is NaN in f8e4m3fn and infinity in f8e5m2.
-    mantissa, bias, overflow = (3, 7, 0x7F) if dtype is dtypes.f8e4m3fn else (2, 15, 0x7C)
+    mantissa, bias, overflow, nan = _FORMATS[dtype]
+    sign = 1 << dtype.bits - 1
     size = abs(x)
     normal = _round_off(size.bitcast(u32), 23 - mantissa) - (127 - bias << mantissa)
     # Adding a number whose last place is the subnormals' spacing makes the hardware round.
     spacer = 2.0 ** (1 - bias - mantissa + 23)
-    subnormal = (size + spacer).bitcast(u32) & 0xFF
+    subnormal = (size + spacer).bitcast(u32) & sign - 1
     code = select(size < 2.0 ** (1 - bias), subnormal, select(normal < overflow, normal, overflow))
-    signed: Num = select(x != x, 0x7F, code) | (bits >> 24 & 0x80)
-    return signed.to(u8).bitcast(dtype)
+    signed: Num = select(x != x, nan, code) | (bits >> 32 - dtype.bits & sign)
+    return signed.to(dtypes.UNSIGNED[dtype.bits]).bitcast(dtype)
 
 
 def _round_off(bits: Num, count: int) -> Num:

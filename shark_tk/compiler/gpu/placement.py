@@ -43,7 +43,7 @@ class Placement:
         self.threads = _choose_threads(plan, self.steps, extents, target)
         self.bits = range(0 if self.is_scalar else self.threads.bit_length() - 1)
         self.distributions: dict[Step, Distribution] = {}
-        self._offered: dict[Slot, Spreads] = {}
+        self.offered: dict[Slot, Spreads] = {}  # by the first step to settle on one
         self._distribute()
         self.registers = self._find_registers()
 
@@ -84,7 +84,7 @@ class Placement:
         for nest in nests:
             for storage in {element.memory.storage for element in self.accesses[nest]}:
                 users.setdefault(storage, []).append(nest)
-        self._hand_on(list(self._offered), users)
+        self._hand_on(list(self.offered), users)
         for nest in sorted(nests, key=urgency):
             if nest not in self.distributions:
                 written = [place for place in nest.targets() if isinstance(place, Element)]
@@ -104,7 +104,7 @@ class Placement:
         for element in self.accesses[nest]:
             axes = _own_axes(element, nest) if element.memory.storage is slot else None
             if axes is not None and set(nest.axes) <= set(axes):
-                pairs = zip(axes, self._offered[slot], strict=True)
+                pairs = zip(axes, self.offered[slot], strict=True)
                 adopted = {axis: spread for axis, spread in pairs if axis}
                 has_run = any(spread.run > 1 for spread in adopted.values())
                 return None if has_run and not spreading.allows_runs(nest.roots()) else adopted
@@ -122,8 +122,8 @@ class Placement:
             count = math.prod(spread.steps(size) * spread.run for spread, size in pairs)
             is_whole = len(spreading.bits_of(spreads)) == len(self.bits)
             is_cheap = count <= _MOST_REPLICATED or math.prod(slot.capacity) > _SMALL_TILE
-            if slot not in self._offered and slot not in self.operands and (is_whole or is_cheap):
-                self._offered[slot] = spreads
+            if slot not in self.offered and slot not in self.operands and (is_whole or is_cheap):
+                self.offered[slot] = spreads
                 new.append(slot)
         return new
 

@@ -6,15 +6,16 @@ the readers pick what they need from there, into registers of their own.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
 
 from shark_tk.compiler.gpu.layout import Layout
-from shark_tk.compiler.gpu.placement import Placement, Spreads, Step
+from shark_tk.compiler.gpu.placement import Placement, Step
 from shark_tk.compiler.plan import fusion, indices, nodes, substitution
 from shark_tk.compiler.plan.nodes import Axis, Element, Node, Read, Slot, Var
-from shark_tk.compiler.plan.statements import Contraction, For, Nest, Plan, Statement, Write
+from shark_tk.compiler.plan.statements import Contraction, For, Nest, Place, Plan, Statement, Write
 from shark_tk.errors import Location
 from shark_tk.ir import dtypes
 
@@ -27,7 +28,7 @@ def stage_a_tile(plan: Plan, layout: Layout) -> bool:
     """Takes the largest tile that can be out of shared memory. False if there is none."""
     placement, window_bytes = layout.placement, layout.target.shared_bytes // _WINDOW_SHARE
     for slot in sorted(layout.places, key=_bytes, reverse=True):
-        if window_bytes < _bytes(slot) <= _LARGEST_BYTES and slot not in placement.operands:
+        if window_bytes < _bytes(slot) <= _LARGEST_BYTES and slot in placement.offered:
             stager = _Stager(placement, slot, window_bytes // slot.dtype.itemsize)
             stager.block(plan.body)
             if stager.has_changed:
@@ -36,9 +37,10 @@ def stage_a_tile(plan: Plan, layout: Layout) -> bool:
 
 
 class _Stager:
+    """Gives a tile of its own to each access that would find the elements in other threads."""
+
     def __init__(self, placement: Placement, slot: Slot, room: int) -> None:
         self._placement, self._slot, self._room = placement, slot, room
-        self._home = _as_written(placement, slot)
         self.has_changed = False
 
     def block(self, block: list[Statement]) -> None:
@@ -46,59 +48,73 @@ class _Stager:
         for statement in block:
             for nested in statement.blocks():
                 self.block(nested)
+            after: list[Statement] = []
             if isinstance(statement, Nest | Contraction):
-                substitution.rewrite(statement, functools.partial(self._stage, statement, result))
-            result.append(statement)
+                substitution.rewrite(statement, functools.partial(self._read, statement, result))
+            if isinstance(statement, Nest):  # a product's result is where the others look for it
+                for write in statement.steps:
+                    write.target = self._write(statement, after, write.target)
+            result += [statement, *after]
         block[:] = result
 
-    def _stage(self, step: Step, before: list[Statement], node: Node) -> Node:
-        """A read from another thread becomes one of a tile that is gathered beforehand."""
-        if not isinstance(node, Read) or node.element.memory.storage is not self._slot:
+    def _is_foreign(self, element: Element, step: Step) -> bool:
+        return element.memory.storage is self._slot and (
+            self._placement.spreads(element, step) != self._placement.offered[self._slot]
+        )
+
+    def _read(self, step: Step, before: list[Statement], node: Node) -> Node:
+        if not isinstance(node, Read) or not self._is_foreign(node.element, step):
             return node
         axes = tuple(axis for axis in step.axes if axis in node.axes)
-        sizes = [nodes.static_value(axis.extent) or 0 for axis in axes]
-        is_own = self._placement.spreads(node.element, step) == self._home
-        if is_own or len(axes) < len(node.axes) or 0 in sizes:  # or there is no such tile
+        sizes = tuple(nodes.static_value(axis.extent) or 0 for axis in axes)
+        if len(axes) < len(node.axes) or 0 in sizes:  # what it reads makes no tile to hold
             return node
         extents = tuple(axis.extent for axis in axes)
-        gathered = Element(Slot(node.dtype, extents, tuple(sizes), step.location), axes, ())
-        before += self._gather(node, gathered, axes, step.location)
+        gathered = Element(Slot(node.dtype, extents, sizes, step.location), axes, ())
+        before += _gather(node.element, node.pad, gathered, self._room, step.location)
         self.has_changed = True
         return nodes.read(gathered)
 
-    def _gather(
-        self, read: Read, gathered: Element, axes: tuple[Axis, ...], location: Location | None
-    ) -> list[Statement]:
-        slot, wanted = self._slot, read.element.indices
-        # The dim of which the least is read goes outermost, so that what is read lies together.
-        order = sorted(
-            range(len(wanted)),
-            key=lambda dim: _reach(wanted[dim], slot.capacity[dim])[1] / slot.capacity[dim],
-        )
+    def _write(self, nest: Nest, after: list[Statement], place: Place) -> Place:
+        if not isinstance(place, Element) or not self._is_foreign(place, nest):
+            return place
+        aside = dataclasses.replace(place, memory=dataclasses.replace(self._slot))
+        after += _gather(aside, nodes.zero(self._slot.dtype), place, self._room, nest.location)
+        self.has_changed = True
+        return aside
 
-        def flat(point: Sequence[Node]) -> Node:
-            return indices.flatten([point[x] for x in order], [slot.capacity[x] for x in order])
 
-        first, length = _reach(flat(wanted), math.prod(slot.capacity))
-        size = min(max(length, 2), self._room)  # a lone element would be put in registers
-        window = Slot(slot.dtype, (nodes.const(size),), (size,), slot.location)
-        count = nodes.const(-(-length // size))
-        counter = Var(dtypes.index, (), "i", True, count)
-        start = indices.add(first, indices.mul(counter, size))
+def _gather(
+    source: Element, pad: Node, target: Element, room: int, location: Location | None
+) -> list[Statement]:
+    """`target = source`, through a window of at most `room` elements."""
+    slot, wanted, axes = source.memory, source.indices, fusion.axes_of(target.indices)
+    assert isinstance(slot, Slot)
+    sizes = slot.capacity
+    # The dim of which the least is read goes outermost, so that what is read lies together.
+    order = sorted(range(len(sizes)), key=lambda x: _reach(wanted[x], sizes[x])[1] / sizes[x])
 
-        own = tuple(map(fusion.new_axis, slot.extents))
-        offered = indices.locate(window, [indices.sub(flat(own), start)])
-        taken = indices.locate(window, [indices.sub(flat(wanted), start)], *read.element.guards)
-        body: list[Statement] = [
-            Nest(
-                location, fusion.axes_of(own), [Write(offered, nodes.read(Element(slot, own, ())))]
-            ),
-            Nest(location, axes, [Write(gathered, nodes.read(taken, nodes.read(gathered)))]),
-        ]
-        return [
-            Nest(location, axes, [Write(gathered, read.pad)]),
-            For(location, body, [], counter, (indices.ZERO, count, indices.ONE)),
-        ]
+    def flat(point: Sequence[Node]) -> Node:
+        return indices.flatten([point[x] for x in order], [sizes[x] for x in order])
+
+    first, length = _reach(flat(wanted), math.prod(sizes))
+    size = min(max(length, 2), room)  # a lone element would be put in registers
+    window = Slot(slot.dtype, (nodes.const(size),), (size,), slot.location)
+    count = nodes.const(-(-length // size))
+    counter = Var(dtypes.index, (), "i", True, count)
+    start = indices.add(first, indices.mul(counter, size))
+
+    own = tuple(map(fusion.new_axis, slot.extents))
+    given = indices.locate(window, [indices.sub(flat(own), start)])
+    taken = indices.locate(window, [indices.sub(flat(wanted), start)], *source.guards)
+    body: list[Statement] = [
+        Nest(location, fusion.axes_of(own), [Write(given, nodes.read(Element(slot, own, ())))]),
+        Nest(location, axes, [Write(target, nodes.read(taken, nodes.read(target)))]),
+    ]
+    return [
+        Nest(location, axes, [Write(target, pad)]),
+        For(location, body, [], counter, (indices.ZERO, count, indices.ONE)),
+    ]
 
 
 def _reach(index: Node, size: int) -> tuple[Node, int]:
@@ -112,15 +128,6 @@ def _reach(index: Node, size: int) -> tuple[Node, int]:
             )
             length += abs(factor) * (extent - 1)
     return (indices.ZERO, size) if first.axes or length >= size else (first, length)
-
-
-def _as_written(placement: Placement, slot: Slot) -> Spreads | None:
-    return next(
-        placement.spreads(place, step)
-        for step in placement.steps
-        for place in step.targets()
-        if isinstance(place, Element) and place.memory.storage is slot
-    )
 
 
 def _bytes(slot: Slot) -> int:
