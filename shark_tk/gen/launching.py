@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shark_tk.errors import BadTypeError
@@ -93,16 +94,19 @@ class Launcher:
 
     def _order(self, count: int, *names: str) -> list[int]:
         """Where each parameter is, among the positional arguments, keywords and defaults."""
-        definition, keywords = self._definition, {x: n for n, x in enumerate(names, count)}
-        try:
-            given = definition.signature.bind(*range(count), **keywords).arguments
-        except TypeError as error:
-            message = f"{self.__name__}({', '.join(definition.signature.parameters)}): {error}"
-            if provided := " and ".join(f"`{x.name}`" for x in definition.provided):
-                message += f". The launch provides {provided}."
-            raise BadTypeError(message) from None
-        defaults = enumerate(definition.signature.parameters, count + len(names))
+        given = self._match(range(count), {x: n for n, x in enumerate(names, count)}).arguments
+        defaults = enumerate(self._definition.signature.parameters, count + len(names))
         return [given.get(name, default) for default, name in defaults]
+
+    def _match(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+        definition = self._definition
+        try:
+            return definition.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            provided = " and ".join(f"`{x.name}`" for x in definition.provided)
+            note = f". The launch provides {provided}." if provided else ""
+            names = ", ".join(definition.signature.parameters)
+            raise BadTypeError(f"{self.__name__}({names}): {error}{note}") from None
 
     def _prepare(
         self,

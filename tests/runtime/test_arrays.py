@@ -195,6 +195,10 @@ def test_offsets_beyond_31_bits():
 def test_a_contiguous_launch_copies_nothing():
     from shark_tk.runtime import cpu
 
+    def allocated_by_iree():
+        counts = [x.hal.allocator.statistics for x in cpu._connections.values()]
+        return sum(x["host_bytes_allocated"] + x["device_bytes_allocated"] for x in counts)
+
     def peak_bytes(x, y):
         copy(x, y)
         tracemalloc.start()
@@ -206,11 +210,11 @@ def test_a_contiguous_launch_copies_nothing():
 
     x, y = ramp(1000, 1000), np.zeros((1000, 1000), np.float32)
     x.flags.writeable = False
+    before = allocated_by_iree()
     assert peak_bytes(x, y) < x.nbytes / 100
     assert_array_equal(y, x)
     assert peak_bytes(x.T, y) >= x.nbytes
-    for device in cpu._connections.values():
-        assert not any(device.hal.allocator.statistics.values())
+    assert allocated_by_iree() == before
 
 
 class OnlyDLPack:

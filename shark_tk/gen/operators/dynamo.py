@@ -34,8 +34,12 @@ def _call_untraced(
 
 
 def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], binds: Binds = ()) -> Any:
-    definition = kernel._definition
-    values = kernel._in_order(args, kwargs) if kwargs or len(args) != kernel._positional else args
+    definition, values = kernel._definition, args
+    if kwargs or len(args) != kernel._positional:
+        # Not `_in_order`: a trace would guard on its table, and write wrong entries to it.
+        matched = kernel._match(args, kwargs)
+        matched.apply_defaults()
+        values = tuple(matched.arguments.values())
     if not arguments.are_tensors(definition, values):
         return _call_untraced(kernel, args, kwargs, binds)
     pairs = zip(definition.passed, values, strict=True)
