@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import numbers
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -11,20 +12,27 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 from shark_tk import targets
 from shark_tk.errors import BadTypeError, BadValueError, DeviceError, Error
 from shark_tk.runtime import dlpack, streams, timelines
+from shark_tk.runtime.backends import answers
 from shark_tk.runtime.backends.protocol import Backend, DriverDevice
 from shark_tk.runtime.backends.registry import REGISTRY
+from shark_tk.targets.cpu import CpuTarget
 
 if TYPE_CHECKING:
     from shark_tk.runtime.hal import DeviceConnection
 
 _Value = TypeVar("_Value")
+_ACCEPTED: dict[type, Any] = {str: str, int: numbers.Integral, tuple: tuple | list}
 
 
 class _Property(Generic[_Value]):
     """A reading from the back end, or None. One that is not `live` is read only once."""
 
-    def __init__(self, *, live: bool = False) -> None:
-        self._is_live = live
+    def __init__(self, type: type[_Value], *, live: bool = False) -> None:
+        self._type, self._is_live = type, live
+
+    def check(self, value: object) -> None:
+        if value is not None and not isinstance(value, _ACCEPTED[self._type]):
+            raise TypeError(f"`{self._name}` must be {self._type.__name__} or None, not {value!r}")
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -44,20 +52,20 @@ class Device:
     A property is None if the device is absent, or if nothing can say what it is.
     """
 
-    device_name = _Property[str]()
-    max_threads_per_block = _Property[int]()
-    warp_size = _Property[int]()
-    max_shared_memory_per_block = _Property[int]()
-    compute_version = _Property[str]()
-    max_clock_rate = _Property[int]()  # in kHz
-    multi_processor_count = _Property[int]()
-    max_thread_dimensions = _Property[tuple[int, int, int]]()
-    api_version = _Property[str]()
-    driver_version = _Property[str]()
-    l2_cache_size_bytes = _Property[int]()
-    total_global_memory = _Property[int]()
-    available_global_memory = _Property[int](live=True)
-    texture_spatial_limit = _Property[int]()
+    device_name = _Property(str)
+    max_threads_per_block = _Property(int)
+    warp_size = _Property(int)
+    max_shared_memory_per_block = _Property(int)
+    compute_version = _Property(str)
+    max_clock_rate = _Property(int)  # in kHz
+    multi_processor_count = _Property(int)
+    max_thread_dimensions = _Property[tuple[int, ...]](tuple)
+    api_version = _Property(str)
+    driver_version = _Property(str)
+    l2_cache_size_bytes = _Property(int)
+    total_global_memory = _Property(int)
+    available_global_memory = _Property(int, live=True)
+    texture_spatial_limit = _Property(int)
 
     # One object for each device, so that a launch compares and hashes them at no cost.
     _made: ClassVar[dict[tuple[Backend, int], Device]] = {}
@@ -117,14 +125,17 @@ class Device:
         """Call the back end about this device. A plug-in's fault is reported by its name."""
         listed = self._require()
         try:
-            return getattr(self._backend, method)(listed, *arguments)
+            return answers.checked(method, getattr(self._backend, method)(listed, *arguments))
         except Exception as error:
             fault = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
             raise DeviceError(f"the back end `{self.kind}` failed on {self}. {fault}") from error
 
     def _read(self) -> Mapping[str, Any]:
         try:
-            return dict(self._backend.properties(self._require())) if self.exist else {}
+            readings = dict(self._backend.properties(self._require())) if self.exist else {}
+            for name in readings.keys() & PROPERTIES:
+                vars(Device)[name].check(readings[name])
+            return readings
         except Exception as error:
             REGISTRY.report(self.kind, error)
             return {}
@@ -140,6 +151,9 @@ class Device:
             target = named if isinstance(named, targets.Target) else targets.find_target(named)
         except BadValueError as error:
             raise DeviceError(f"there is no code generator for {self}: {error}") from None
+        is_host = self._backend.driver.startswith("local-")
+        if is_host and not (isinstance(target, CpuTarget) and target.runs_here()):
+            raise DeviceError(f"{self} runs on this CPU, which cannot run code for {target.name}")
         return dataclasses.replace(target, flags=tuple(self._ask("compile_flags", target.flags)))
 
     @functools.cached_property

@@ -16,6 +16,7 @@ from iree.runtime import _binding
 from shark_tk.errors import DeviceError
 from shark_tk.ir.dtypes import Array
 from shark_tk.runtime import forking
+from shark_tk.runtime.backends import answers
 from shark_tk.runtime.backends.protocol import Backend, DriverDevice
 from shark_tk.runtime.failures import IREE_ERRORS, reason, translating
 from shark_tk.runtime.spinning import demoting_spinners
@@ -129,7 +130,7 @@ class DeviceConnection(Connection):
     def __init__(self, instance: Any, name: str, backend: Backend, device: DriverDevice) -> None:
         self._name, self._backend, self._device = name, backend, device
         with self.calling("start"):
-            self.idle_seconds = backend.idle_seconds(device)
+            self.idle_seconds = answers.checked("idle_seconds", backend.idle_seconds(device))
             with demoting_spinners() if self.idle_seconds else contextlib.nullcontext():
                 super().__init__(instance, backend.driver, device.id)
             self.is_mappable = self._shares_host_memory()
@@ -179,7 +180,7 @@ class DeviceConnection(Connection):
 
     def address_of(self, buffer: Any) -> int:
         with self.calling("give an array's address"):
-            return self._backend.address_of(self.hal, buffer)
+            return int(answers.checked("address_of", self._backend.address_of(self.hal, buffer)))
 
     def _shares_host_memory(self) -> bool:
         """As an integrated GPU does. Copies then need no trip through the device's queue."""

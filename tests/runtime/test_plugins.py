@@ -51,6 +51,8 @@ def publish(install, monkeypatch, tmp_path):
                 ("kind = 'a:b'", "one word"),
                 ("dlpack_types = (1,)", "already has the DLPack type 1"),
                 ("dlpack_types = ()", "at least one DLPack type"),
+                ("dlpack_types = 12", "a tuple of"),
+                ("alignment = 0", "alignment must be a positive int"),
                 ("def __init__(self): 1 / 0", "ZeroDivisionError"),
                 ("def accepts(self, device): raise ValueError('no')", "ValueError: no"),
             ]
@@ -85,6 +87,32 @@ def test_a_fault_in_a_method_names_the_back_end(install):
         scaled(tk.asarray(ramp(1, 2), device))
     with pytest.raises(tk.DeviceError, match=r"faulty:0 could not use .*oops"):
         tk.asarray(Producer(ramp(2), device=12))
+
+
+@pytest.mark.parametrize(
+    ("method", "answer", "message"),
+    [
+        ("target", None, "`target` must give"),
+        ("target", "vulkan", "cannot run code for vulkan"),
+        ("compile_flags", "--one", "`compile_flags` must give a tuple"),
+        ("max_argument_bytes", "1", "`max_argument_bytes` must give"),
+        ("idle_seconds", "1", "`idle_seconds` must give"),
+        ("address_of", None, "`address_of` must give"),
+    ],
+)
+def test_a_wrong_answer_names_the_device(install, method, answer, message):
+    device = install(type("Wrong", (Toy,), {method: lambda *_: answer})())
+    with pytest.raises(tk.DeviceError, match=f"toy:0.*{message}"):
+        scaled(tk.asarray(ramp(1, 2), device))
+
+
+def test_a_property_of_the_wrong_type_is_not_used(install):
+    class Wordy(Toy):
+        def properties(self, device):
+            return {"total_global_memory": "8 GB"}
+
+    with pytest.warns(tk.PluginWarning, match="`total_global_memory` must be int or None"):
+        assert tk.asarray(ramp(1), install(Wordy())).device.total_global_memory is None
 
 
 def test_a_driver_that_iree_lacks_means_no_device(install):

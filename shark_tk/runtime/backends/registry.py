@@ -30,8 +30,11 @@ def _admit(made: Any, known: dict[str, Backend]) -> None:
         raise ValueError(f"its kind must be one word in lower case, but is {backend.kind!r}")
     if backend.kind in known:
         raise ValueError(f"another back end already has the kind {backend.kind!r}")
-    if not isinstance(backend.driver, str) or not backend.dlpack_types:
-        raise TypeError("it needs the name of a driver, and at least one DLPack type")
+    types = backend.dlpack_types
+    if not (isinstance(backend.driver, str) and isinstance(types, tuple | list) and types):
+        raise TypeError("it needs the name of a driver, and a tuple of at least one DLPack type")
+    if not isinstance(backend.alignment, int) or backend.alignment < 1:
+        raise ValueError(f"its alignment must be a positive int, but is {backend.alignment!r}")
     taken = {number for other in known.values() for number in _claims(other)}
     for number in _claims(backend):
         if not isinstance(number, int):
