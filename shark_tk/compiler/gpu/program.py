@@ -6,11 +6,14 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from iree.compiler import ir
+
 from shark_tk.compiler.emit import control, mlir, spirv
 from shark_tk.compiler.emit.blocks import BlockEmitter
 from shark_tk.compiler.emit.numbers import Num, constant, from_index
 from shark_tk.compiler.gpu import dot
 from shark_tk.compiler.gpu.barriers import Fence, place_barriers
+from shark_tk.compiler.gpu.fitting import has_product
 from shark_tk.compiler.gpu.layout import Layout
 from shark_tk.compiler.gpu.loops import LoopEmitter
 from shark_tk.compiler.plan import indices
@@ -49,6 +52,7 @@ class GpuBackend:
         return indices.ceil_divide(count, indices.mul(y, z)), y, z
 
     def emit(self, variables: dict[Node, Num], memrefs: Mapping[Array, Any]) -> None:
+        self._allow_registers()
         emitter = LoopEmitter(self._layout, memrefs)
         emitter.variables.update(variables)
         spirv.pin_version(emitter.workgroup.thread)
@@ -78,6 +82,12 @@ class GpuBackend:
             BlockEmitter(emitter, step).block(self._plan.body)
 
         control.when(number < programs, program)
+
+    def _allow_registers(self) -> None:
+        """Left alone, ptxas spills a product's registers to fit one more workgroup."""
+        if self.target.kind == "cuda" and has_product(self._plan.program):
+            function = ir.InsertionPoint.current.block.owner
+            function.attributes["nvvm.minctasm"] = mlir.integer(1, mlir.register_type(dtypes.i32))
 
 
 def _workgroup(fact: str, axis: int) -> Num:
