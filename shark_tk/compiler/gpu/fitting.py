@@ -45,17 +45,14 @@ def fit(program: Program, target: GpuTarget) -> tuple[Plan, Layout]:
     raise _too_large(program, layout)
 
 
-def has_product(program: Program) -> bool:
-    return any(isinstance(op.kind, reducing_ops.Dot) for op in program.body.walk())
-
-
 def _fits(layout: Layout) -> bool:
     is_shared_enough = layout.shared_bytes <= layout.target.shared_bytes
     return is_shared_enough and layout.private_bytes <= limits.GPU_PRIVATE_BYTES
 
 
 def _policies(program: Program, target: GpuTarget) -> Iterator[Policy]:
-    shares = (1, 2, 4, 16) if has_product(program) else ()
+    has_product = any(isinstance(op.kind, reducing_ops.Dot) for op in program.body.walk())
+    shares = (1, 2, 4, 16) if has_product else ()
     for optional_bytes in (_OPTIONAL_BYTES, 0):
         for operand_bytes in (math.inf, *(target.shared_bytes / n for n in shares)):
             yield Policy(

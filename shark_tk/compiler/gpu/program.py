@@ -13,7 +13,6 @@ from shark_tk.compiler.emit.blocks import BlockEmitter
 from shark_tk.compiler.emit.numbers import Num, constant, from_index
 from shark_tk.compiler.gpu import dot
 from shark_tk.compiler.gpu.barriers import Fence, place_barriers
-from shark_tk.compiler.gpu.fitting import has_product
 from shark_tk.compiler.gpu.layout import Layout
 from shark_tk.compiler.gpu.loops import LoopEmitter
 from shark_tk.compiler.plan import indices
@@ -84,8 +83,8 @@ class GpuBackend:
         control.when(number < programs, program)
 
     def _allow_registers(self) -> None:
-        """Left alone, ptxas spills a product's registers to fit one more workgroup."""
-        if self.target.kind == "cuda" and has_product(self._plan.program):
+        """Left alone, ptxas spills a few registers to fit one more workgroup."""
+        if self.target.kind == "cuda":
             function = ir.InsertionPoint.current.block.owner
             function.attributes["nvvm.minctasm"] = mlir.integer(1, mlir.register_type(dtypes.i32))
 
