@@ -34,6 +34,14 @@ def test_f64(target):
     assert accepts("cuda:sm_80", precise, np.ones(3, np.float32))
 
 
+def test_an_f64_scalar_is_refused_where_it_is_used():
+    @tk.gen.kernel(1)
+    def fill(value: tkl.f64, y: OutputBuffer[3, tkl.f32]):
+        y[:] = value
+
+    assert "y[:] = value" in refusal("metal", fill, 1.0)
+
+
 @tk.gen.thread(1)
 def total(x: KernelBuffer[N, T]):
     tkl.atomic_add(x, 0, 1)

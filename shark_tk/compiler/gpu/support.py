@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shark_tk.errors import BadTypeError, Location
-from shark_tk.ir import dtypes
+from shark_tk.ir import dtypes, ops
 from shark_tk.ir.core import Buffer, Program, Scalar
 from shark_tk.ir.dtypes import DType
 from shark_tk.ir.memory_ops import Atomic
@@ -16,6 +16,8 @@ def check_support(program: Program, target: GpuTarget) -> None:
     if "i64" not in target.features:
         raise BadTypeError(f"this {target.name} device has no 64-bit integers, which indices need")
     for op in program.body.walk():
+        if isinstance(op.kind, ops.Argument):  # it has no line in the kernel, but its users do
+            continue
         for value in (*op.results, *op.operands):
             _check_dtype(value.dtype, target, "", op.location)
         if isinstance(op.kind, Atomic):
