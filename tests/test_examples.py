@@ -13,7 +13,7 @@ import torch
 
 import shark_tk as tk
 from examples import attention, layernorm, matmul, softmax
-from tests.devices import device_of_kind, vulkan_device
+from tests.devices import vulkan_device
 
 FOLDER = Path(__file__).parents[1] / "examples"
 OPERATORS = {path.stem for path in FOLDER.glob("custom_op_*.py")}
@@ -37,7 +37,7 @@ def assert_close(actual, expected, **tolerances):
 @pytest.mark.parametrize("device", ["cpu", "vulkan"])
 @pytest.mark.parametrize("name", STANDALONE)
 def test_example_checks_itself(name, device, capsys):
-    with tk.gen.LaunchContext(device=device_of_kind(device)):
+    with tk.gen.LaunchContext(device=vulkan_device() if device == "vulkan" else device):
         runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
     assert capsys.readouterr().out.endswith(f"{name} matches NumPy\n")
 

@@ -32,7 +32,7 @@ def copied(value):
         (2 * (N % 3)) % 5,
         tkl.sym,
     ],
-    ids=str,
+    ids=lambda value: type(value).__name__,
 )
 def test_the_parts_of_a_signature(value):
     assert bool(copied(value) == value)
