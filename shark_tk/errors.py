@@ -73,6 +73,9 @@ def is_users(frame: FrameType) -> bool:
     if is_internal(frame.f_code.co_filename):
         return False
     library = str(frame.f_globals.get("__name__")).partition(".")[0]
+    is_generated = frame.f_code.co_filename == "<string>"  # as for a dataclass or a named tuple
+    if is_generated and (library == "shark_tk" or library.startswith("namedtuple_")):
+        return False
     return library not in ("contextlib", "functools", "numpy", "torch")
 
 

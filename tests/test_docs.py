@@ -107,12 +107,12 @@ def test_every_public_name_is_documented(package):
 
 def test_the_limits_page_gives_every_limit():
     rows = re.findall(
-        r"^\| `([A-Z_]+)` \| ([\d,]+|2\^\d+)( MiB)? \|",
+        r"^\| `([A-Z_]+)` \| ([\d,]+|2\^\d+)( [KM]iB)? \|",
         (ROOT / "docs/limits.md").read_text("utf-8"),
         re.MULTILINE,
     )
     stated = {}
     for name, number, unit in rows:
         value = 2 ** int(number[2:]) if "^" in number else int(number.replace(",", ""))
-        stated[name] = value << 20 if unit else value
+        stated[name] = value << {"": 0, " KiB": 10, " MiB": 20}[unit]
     assert stated == {name: value for name, value in vars(limits).items() if name.isupper()}

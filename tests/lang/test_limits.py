@@ -156,3 +156,19 @@ def test_long_expressions_and_chains_of_branches(tmp_path):
     lines += [f"if i == {n}: return row * 0" for n in range(1, 40)]
     with tk.gen.DebugLaunchContext():
         assert launch(load_function(tmp_path / "long.py", lines)).tolist() == [302, 302]
+
+
+def test_runaway_recursion_is_on_the_users_line_wherever_the_stack_runs_out():
+    def descend(x):
+        return descend(x + 1)
+
+    @tk.gen.kernel(1)
+    def endless(y: tkl.OutputBuffer[1, tkl.index]):
+        y[0] = descend(tkl.program_id(0))
+
+    def launch_below(frames):
+        return launch_below(frames - 1) if frames else endless()
+
+    for frames in range(6):
+        with pytest.raises(tk.LimitError, match=r"return descend\(x \+ 1\)"):
+            launch_below(frames)
