@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shark_tk.compiler.emit.nests import NestEvaluator
-from shark_tk.compiler.emit.numbers import Num, iota, lesser, select
+from shark_tk.compiler.emit.numbers import Num, iota, lesser
 from shark_tk.compiler.plan import nodes
 from shark_tk.compiler.plan.nodes import Axis, Monoid, Node
 from shark_tk.ir import dtypes
@@ -64,8 +64,7 @@ class LaneEvaluator(NestEvaluator):
         mask, width = self.lanes.mask, self.lanes.width
         if mask is None:
             return [value.broadcast(width) for value in values]
-        pairs = zip(values, self.values(monoid.identity), strict=True)
-        return [select(mask, value, neutral) for value, neutral in pairs]
+        return self.neutral_unless(mask, values, monoid)
 
     def _within(self, axis: Axis, start: Num, width: int) -> Num | None:
         known = nodes.static_value(axis.extent)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from shark_tk import limits
 from shark_tk.compiler.cpu.vectorize import Vectorizer
 from shark_tk.compiler.plan import indices, nodes
-from shark_tk.compiler.plan.lifetimes import lifetimes
+from shark_tk.compiler.plan.lifetimes import first_fit, lifetimes
 from shark_tk.compiler.plan.nodes import Array, Element, Node, Read, Slot
 from shark_tk.compiler.plan.statements import Contraction, Loop, Nest, Plan, Statement, effects_of
 from shark_tk.errors import LimitError
@@ -105,10 +105,7 @@ class Layout:
                 extent = panels.size * math.ceil(slot.capacity[panels.axis] / panels.width)
             size = _round_up(max(extent, 1), line)
             live = [entry for entry in live if entry[2] > span.start]
-            offset = 0
-            for taken in sorted((x for s, x, _ in live if s.dtype is slot.dtype), key=min):
-                if offset + size > taken.start:
-                    offset = max(offset, taken.stop)
+            offset = first_fit(size, (x for s, x, _ in live if s.dtype is slot.dtype)).start
             self._offsets[slot] = offset
             live.append((slot, range(offset, offset + size), span.stop))
             # Two more lines: to align the start, and for a whole vector in the last row.

@@ -13,11 +13,12 @@ from shark_tk.compiler.cpu.layout import Layout
 from shark_tk.compiler.cpu.memory import Memories
 from shark_tk.compiler.cpu.prefetch import Prefetcher
 from shark_tk.compiler.emit import control
+from shark_tk.compiler.emit.nests import loop_order
 from shark_tk.compiler.emit.numbers import Num, select
 from shark_tk.compiler.plan import indices, monoids, nodes
 from shark_tk.compiler.plan.indices import ZERO
 from shark_tk.compiler.plan.nodes import Axis, Element, Fold, Monoid, Node, Pick, Read, Running
-from shark_tk.compiler.plan.statements import Nest, Reduction, Write
+from shark_tk.compiler.plan.statements import Nest, Reduction
 from shark_tk.ir import dtypes
 
 _Body = Callable[[], list[Num]]
@@ -47,19 +48,11 @@ class LoopEmitter(ElementEmitter):
         monoid = monoids.product([step.monoid for step in reductions])
 
         def element() -> list[Num]:
-            terms = []
             self.prefetch(streams)
-            for step in nest.steps:
-                if isinstance(step, Write):
-                    self.write(step)
-                else:
-                    terms += self.values(step.values)
-            return terms
+            return self.run_steps(nest)
 
         def line() -> list[Num]:
-            results = iter(self._reduce(nest.reduced, work, monoid, element))
-            for step in reductions:
-                self.assign(step.target, [next(results) for _ in step.values][-1])
+            self.assign_totals(reductions, self._reduce(nest.reduced, work, monoid, element))
             return []
 
         kept = _ordered([axis for axis in nest.axes if axis not in nest.reduced], work)
@@ -193,12 +186,4 @@ def _round_down(value: Node, multiple: int) -> Node:
 
 
 def _ordered(axes: Sequence[Axis], work: _Work) -> list[Axis]:
-    """Outermost the axes that inner folds depend on, so that those hoist. Innermost a scan's."""
-    parts = list(nodes.walk(work.roots))
-    folds = [node for node in parts if isinstance(node, Fold)]
-    streamed = {node.axis for node in parts if isinstance(node, Running)}
-
-    def depth(axis: Axis) -> tuple[bool, int, bool]:
-        return axis in streamed, -sum(axis in fold.axes for fold in folds), axis is work.vector
-
-    return sorted(axes, key=depth)
+    return loop_order(axes, work.roots, lambda axis: axis is work.vector)

@@ -31,14 +31,16 @@ class Pointer(NamedTuple):
         return Pointer(_offset(self.value, self.dtype, elements), self.dtype)
 
     def load(self, lanes: int = 0) -> Num:
-        type, alignment = _stored_type(self.dtype, lanes), mlir.integer(self.dtype.itemsize)
+        type, alignment = mlir.storage_type(self.dtype, lanes), mlir.integer(self.dtype.itemsize)
         return _loaded(
             mlir.value("llvm.load", [self.value], type, alignment=alignment), self.dtype, lanes
         )
 
     def store(self, value: Num) -> None:
         alignment = mlir.integer(self.dtype.itemsize)
-        mlir.create("llvm.store", [_stored(value).value, self.value], alignment=alignment)
+        mlir.create(
+            "llvm.store", [conversions.to_storage(value).value, self.value], alignment=alignment
+        )
 
     def prefetch(self, *, is_imminent: bool) -> None:
         """Into the first-level cache if it is imminent, else the second. Any address is safe."""
@@ -58,7 +60,7 @@ class Memories:
             dtype: mlir.value(
                 "memref.alloc",
                 [],
-                ir.MemRefType.get([count], _stored_type(dtype), memory_space=space),
+                ir.MemRefType.get([count], mlir.storage_type(dtype), memory_space=space),
                 alignment=mlir.integer(16),
                 operandSegmentSizes=mlir.segments(0, 0),
             )
@@ -79,13 +81,20 @@ class Memories:
         pad: Num | None = None,
     ) -> Num:
         """Contiguous from a scalar address, or gathered from a vector of them."""
-        type, (memref, address) = _stored_type(memory.dtype, lanes), self._locate(memory, address)
+        type, (memref, address) = (
+            mlir.storage_type(memory.dtype, lanes),
+            self._locate(memory, address),
+        )
         if mask is None and not address.lanes:
             name = "vector.load" if lanes else "memref.load"
             return _loaded(
                 mlir.value(name, [memref, address.as_index()], type), memory.dtype, lanes
             )
-        fill = _stored(constant(0, memory.dtype) if pad is None else pad).broadcast(lanes).value
+        fill = (
+            conversions.to_storage(constant(0, memory.dtype) if pad is None else pad)
+            .broadcast(lanes)
+            .value
+        )
         if address.lanes:
             # Not vector.gather, which IREE turns into a branch for each lane.
             operands = [
@@ -100,7 +109,10 @@ class Memories:
         return _loaded(value, memory.dtype, lanes)
 
     def store(self, memory: Memory, address: Num, value: Num, mask: Num | None = None) -> None:
-        (memref, address), stored = self._locate(memory, address), _stored(value).value
+        (memref, address), stored = (
+            self._locate(memory, address),
+            conversions.to_storage(value).value,
+        )
         if address.lanes:
             operands = [memref, constant(0).as_index(), address.value, _mask(mask, value.lanes)]
             mlir.create("vector.scatter", [*operands, stored])
@@ -142,21 +154,13 @@ def _offset(pointer: Any, dtype: DType, elements: Num) -> Any:
         "llvm.getelementptr",
         [pointer, elements.value],
         ir.VectorType.get([elements.lanes], pointer.type) if elements.lanes else pointer.type,
-        elem_type=ir.TypeAttr.get(_stored_type(dtype)),
+        elem_type=ir.TypeAttr.get(mlir.storage_type(dtype)),
         rawConstantIndices=ir.DenseI32ArrayAttr.get([-(1 << 31)]),  # "the index is an operand"
     )
 
 
 def _mask(mask: Num | None, lanes: int) -> Any:
     return (constant(True, dtypes.bool) if mask is None else mask).broadcast(lanes).value
-
-
-def _stored_type(dtype: DType, lanes: int = 0) -> Any:
-    return mlir.register_type(mlir.storage_dtype(dtype), lanes)
-
-
-def _stored(value: Num) -> Num:
-    return conversions.cast(value, mlir.storage_dtype(value.dtype))
 
 
 def _loaded(value: Any, dtype: DType, lanes: int) -> Num:

@@ -35,6 +35,10 @@ def cast(x: Num, dtype: DType) -> Num:
     return _wrap_nibble(x.to(dtypes.i8)) if dtype is dtypes.i4 else x.to(dtype)
 
 
+def to_storage(x: Num) -> Num:
+    return cast(x, mlir.storage_dtype(x.dtype))
+
+
 def _wrap_nibble(x: Num) -> Num:
     shifted: Num = x << 4 >> 4
     return shifted.bitcast(dtypes.i4)

@@ -78,6 +78,10 @@ def storage_dtype(dtype: DType) -> DType:
     return dtypes.u8 if dtype is dtypes.bool else dtype
 
 
+def storage_type(dtype: DType, lanes: int = 0) -> Any:
+    return register_type(storage_dtype(dtype), lanes)
+
+
 def index_type() -> Any:
     return ir.IndexType.get()
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from shark_tk.compiler.emit import control
 from shark_tk.compiler.emit.evaluator import Evaluator
-from shark_tk.compiler.emit.numbers import Num, lesser
+from shark_tk.compiler.emit.numbers import Num, lesser, select
 from shark_tk.compiler.plan import indices, nodes
-from shark_tk.compiler.plan.nodes import Axis, Cached, Monoid, Node
+from shark_tk.compiler.plan.nodes import Axis, Cached, Fold, Monoid, Node, Running
+from shark_tk.compiler.plan.statements import Nest, Place, Reduction, Write
 
 _SUM_BLOCK = 128  # terms that one accumulator takes, so that long float sums stay accurate
 
@@ -44,6 +45,32 @@ class NestEvaluator(Evaluator):
     def identity(self, monoid: Monoid, width: int) -> list[Num]:
         return [value.broadcast(width) for value in self.values(monoid.identity)]
 
+    def neutral_unless(self, mask: Num, values: Sequence[Num], monoid: Monoid) -> list[Num]:
+        pairs = zip(values, self.values(monoid.identity), strict=True)
+        return [select(mask, value, neutral) for value, neutral in pairs]
+
+    def write(self, step: Write) -> None:
+        raise NotImplementedError
+
+    def assign(self, place: Place, value: Num) -> None:
+        raise NotImplementedError
+
+    def run_steps(self, nest: Nest) -> list[Num]:
+        """Does the writes of the element in hand, and gives its terms for the reductions."""
+        terms = []
+        for step in nest.steps:
+            if isinstance(step, Write):
+                self.write(step)
+            else:
+                terms += self.values(step.values)
+        return terms
+
+    def assign_totals(self, reductions: Sequence[Reduction], totals: Sequence[Num]) -> None:
+        """`totals` has every component of each reduction, of which the last is its result."""
+        rest = iter(totals)
+        for step in reductions:
+            self.assign(step.target, [next(rest) for _ in step.values][-1])
+
     def accumulate(
         self,
         bounds: tuple[Node, Node, int],
@@ -72,3 +99,18 @@ class NestEvaluator(Evaluator):
         if is_short or not monoid.rounds or (length is not None and length <= 2 * block):
             return control.loop(first, last, step, total, add)
         return control.loop(first, last, block, total, add_block)
+
+
+def loop_order(
+    axes: Sequence[Axis], roots: Sequence[Node], depth: Callable[[Axis], int]
+) -> list[Axis]:
+    """Outermost the axes that inner folds depend on, so that those hoist. Innermost a scan's.
+
+    Among the rest, an axis of greater `depth` goes further in.
+    """
+    parts = list(nodes.walk(roots))
+    folds = [node for node in parts if isinstance(node, Fold)]
+    streamed = {node.axis for node in parts if isinstance(node, Running)}
+    return sorted(
+        axes, key=lambda x: (x in streamed, -sum(x in fold.axes for fold in folds), depth(x))
+    )

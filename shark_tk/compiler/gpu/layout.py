@@ -8,7 +8,7 @@ from shark_tk.compiler.gpu import spreading, tiling
 from shark_tk.compiler.gpu.placement import Placement, Step
 from shark_tk.compiler.gpu.spreading import ACCESS_BYTES
 from shark_tk.compiler.plan import indices, nodes
-from shark_tk.compiler.plan.lifetimes import lifetimes
+from shark_tk.compiler.plan.lifetimes import first_fit, lifetimes
 from shark_tk.compiler.plan.nodes import Array, Element, Fold, Node, Read, Running, Slot, Var
 from shark_tk.compiler.plan.statements import Contraction, Nest, Plan
 from shark_tk.ir import dtypes
@@ -76,12 +76,8 @@ class Layout:
             size = -(-max(1, *map(math.prod, pairs)) // unit) * unit
             live = [other for other in live if self._spans[other].stop > span.start]
             taken = [self.places[other] for other in live if arena_dtype(other.dtype) is arena]
-            start = 0
-            for place in sorted(taken, key=lambda place: place.start):
-                if start + size > place.start:
-                    start = max(start, place.stop)
-            self.places[slot] = range(start, start + size)
-            self.arenas[arena] = max(self.arenas.get(arena, 0), start + size)
+            self.places[slot] = first_fit(size, taken)
+            self.arenas[arena] = max(self.arenas.get(arena, 0), self.places[slot].stop)
             live.append(slot)
 
     def _strides(self, slot: Slot, is_padded: bool) -> list[int]:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shark_tk.compiler.emit import control
-from shark_tk.compiler.emit.numbers import Num, constant, select
+from shark_tk.compiler.emit.nests import loop_order
+from shark_tk.compiler.emit.numbers import Num, constant
 from shark_tk.compiler.gpu import alignment, spreading
 from shark_tk.compiler.gpu.elements import ElementEmitter, lanes
 from shark_tk.compiler.gpu.layout import Layout
@@ -26,7 +27,7 @@ from shark_tk.compiler.plan.nodes import (
     Running,
     Var,
 )
-from shark_tk.compiler.plan.statements import Nest, Reduction, Write
+from shark_tk.compiler.plan.statements import Nest, Reduction
 
 # A tile stays in real registers only if its loops are unrolled. Others are left to the driver.
 _MOST_STEPS, _MOST_NODES = 64, 2500
@@ -56,19 +57,9 @@ class LoopEmitter(ElementEmitter):
         reductions = [step for step in nest.steps if isinstance(step, Reduction)]
         monoid = monoids.product([step.monoid for step in reductions])
 
-        def element() -> list[Num]:
-            terms = []
-            for step in nest.steps:
-                if isinstance(step, Write):
-                    self.write(step)
-                else:
-                    terms += self.values(step.values)
-            return terms
-
         def line(work: _Work) -> list[Num]:
-            results = iter(self._reduce(nest.reduced, work, monoid, element))
-            for step in reductions:
-                self.assign(step.target, [next(results) for _ in step.values][-1])
+            totals = self._reduce(nest.reduced, work, monoid, lambda: self.run_steps(nest))
+            self.assign_totals(reductions, totals)
             return []
 
         def emit(work: _Work) -> list[Num]:
@@ -154,8 +145,7 @@ class LoopEmitter(ElementEmitter):
         def term() -> list[Num]:
             terms = body()
             for inside in self.inside(axes):
-                pairs = zip(terms, self.values(monoid.identity), strict=True)
-                terms = [select(inside, value, neutral) for value, neutral in pairs]
+                terms = self.neutral_unless(inside, terms, monoid)
             return terms
 
         run = math.prod(work.distribution[axis].run for axis in axes)
@@ -224,8 +214,7 @@ class LoopEmitter(ElementEmitter):
         """Give the scan its value at this step, and return the state for the next."""
         values, combine = self.values(scan.values), functools.partial(self.combine, scan.monoid)
         for inside in self.inside([scan.axis]):
-            pairs = zip(values, self.values(scan.monoid.identity), strict=True)
-            values = [select(inside, value, neutral) for value, neutral in pairs]
+            values = self.neutral_unless(inside, values, scan.monoid)
         prefix, whole = self.workgroup.scan(values, bits, combine, reverse=scan.reverse)
         self.components[scan] = combine(state, prefix)
         self.bind(scan, self.components[scan][0])
@@ -252,13 +241,4 @@ def _step_count(axis: Axis, spread: spreading.Spread) -> Node:
 
 
 def _ordered(axes: Sequence[Axis], work: _Work) -> list[Axis]:
-    """Outermost the axes that inner folds depend on, so that those hoist. Innermost a scan's."""
-    parts = list(nodes.walk(work.roots))
-    folds = [node for node in parts if isinstance(node, Fold)]
-    streamed = {node.axis for node in parts if isinstance(node, Running)}
-
-    def depth(axis: Axis) -> tuple[bool, int, int]:
-        lowest_bit = min(work.distribution[axis].bits, default=0)
-        return axis in streamed, -sum(axis in fold.axes for fold in folds), -lowest_bit
-
-    return sorted(axes, key=depth)
+    return loop_order(axes, work.roots, lambda axis: -min(work.distribution[axis].bits, default=0))

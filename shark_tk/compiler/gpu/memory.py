@@ -26,12 +26,14 @@ class GlobalArray:
         def piece(at: Num, width: int) -> Num:
             stored = mlir.storage_dtype(dtype)
             place = [self.view(stored, width), _in_vectors(at, width)]
-            return Num(mlir.value("memref.load", place, _type(dtype, width)), stored, width)
+            return Num(
+                mlir.value("memref.load", place, mlir.storage_type(dtype, width)), stored, width
+            )
 
         return conversions.cast(_load_in_pieces(address, lanes, _widest(dtype), piece), dtype)
 
     def store(self, address: Num, value: Num) -> None:
-        for at, piece in _pieces(address, _stored(value), _widest(value.dtype)):
+        for at, piece in _pieces(address, conversions.to_storage(value), _widest(value.dtype)):
             place = [self.view(piece.dtype, piece.lanes), _in_vectors(at, piece.lanes)]
             mlir.create("memref.store", [piece.value, *place])
 
@@ -73,7 +75,10 @@ class SharedArray:
 
     def load(self, address: Num, dtype: DType, lanes: int = 0) -> Num:
         def piece(at: Num, width: int) -> Num:
-            name, type = "vector.load" if width else "memref.load", _type(self._dtype, width)
+            name, type = (
+                "vector.load" if width else "memref.load",
+                mlir.storage_type(self._dtype, width),
+            )
             value = mlir.value(name, [self.memref, at.as_index()], type, **self._alignment(width))
             return Num(value, self._dtype, width)
 
@@ -81,7 +86,9 @@ class SharedArray:
         return conversions.cast(bits.bitcast(mlir.storage_dtype(dtype)), dtype)
 
     def store(self, address: Num, value: Num) -> None:
-        for at, piece in _pieces(address, _stored(value).bitcast(self._dtype), self._widest):
+        for at, piece in _pieces(
+            address, conversions.to_storage(value).bitcast(self._dtype), self._widest
+        ):
             name = "vector.store" if piece.lanes else "memref.store"
             operands = [piece.value, self.memref, at.as_index()]
             mlir.create(name, operands, **self._alignment(piece.lanes))
@@ -99,34 +106,26 @@ class Registers:
             "#spirv.storage_class<Function>" if target.is_spirv else "#gpu.address_space<private>"
         )
         type = ir.MemRefType.get(
-            [max(count, 1)], _type(dtype, lanes), memory_space=ir.Attribute.parse(space)
+            [max(count, 1)], mlir.storage_type(dtype, lanes), memory_space=ir.Attribute.parse(space)
         )
         self._memref = mlir.value(
             "memref.alloca", [], type, operandSegmentSizes=mlir.segments(0, 0)
         )
 
     def load(self, index: Num) -> Num:
-        type = _type(self._dtype, self._lanes)
+        type = mlir.storage_type(self._dtype, self._lanes)
         value = mlir.value("memref.load", [self._memref, index.as_index()], type)
         return conversions.cast(
             Num(value, mlir.storage_dtype(self._dtype), self._lanes), self._dtype
         )
 
     def store(self, index: Num, value: Num) -> None:
-        stored = _stored(value).broadcast(self._lanes)
+        stored = conversions.to_storage(value).broadcast(self._lanes)
         mlir.create("memref.store", [stored.value, self._memref, index.as_index()])
 
 
 def _widest(dtype: DType) -> int:
     return ACCESS_BYTES // dtype.itemsize
-
-
-def _type(dtype: DType, lanes: int) -> Any:
-    return mlir.register_type(mlir.storage_dtype(dtype), lanes)
-
-
-def _stored(value: Num) -> Num:
-    return conversions.cast(value, mlir.storage_dtype(value.dtype))
 
 
 def _in_vectors(address: Num, lanes: int) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from shark_tk.compiler.plan.nodes import Slot
 from shark_tk.compiler.plan.statements import Loop, Plan, Statement, effects_of
@@ -34,3 +34,12 @@ def lifetimes(plan: Plan) -> dict[Slot, range]:
 
     visit(plan.body)
     return spans
+
+
+def first_fit(size: int, taken: Iterable[range]) -> range:
+    """The lowest place of this size that is clear of those taken."""
+    start = 0
+    for place in sorted(taken, key=lambda place: place.start):
+        if start + size > place.start:
+            start = max(start, place.stop)
+    return range(start, start + size)
