@@ -32,6 +32,7 @@ class Kernel(Launcher):
         functools.update_wrapper(self, definition.function, updated=())
         self.__signature__ = definition.signature
         self._backward = Backward()
+        self._operator_name: str | None = None
         _ALIVE[self] = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -126,13 +127,18 @@ class Kernel(Launcher):
         return _NO_CONFIGS
 
 
+def name_operator(kernel: Kernel, name: str) -> None:
+    """Gives the kernel's operator a fixed name, in place of a digest of its code."""
+    kernel._operator_name = name
+
+
 def register_operators() -> None:
     """Define the PyTorch operator of every kernel that exists, as `torch.export.load` needs."""
-    from shark_tk.gen.operators.registry import operator_of
+    from shark_tk.gen.operators.registry import define_aliases, operator_of
 
     for reference in _ALIVE.keyrefs():
         if (kernel := reference()) is not None:
-            operator_of(kernel)
+            define_aliases(operator_of(kernel))
 
 
 def _is_traced() -> bool:

@@ -1,4 +1,4 @@
-"""A library of kernels, written in the language with its public API only.
+"""A library of kernels, written in the public language.
 
 Each takes NumPy arrays or PyTorch tensors of f32, f16 or bf16, computes in f32, and returns an
 array of the first argument's library. With `out=` it writes there instead of allocating. On

@@ -9,6 +9,7 @@ from shark_tk.kernels.operation import (
     ShapeError,
     T,
     merged,
+    named,
     needs_gradient,
     operation,
     reshaped,
@@ -78,7 +79,7 @@ def _softmax_step(scores: Any, top: Any, total: Any) -> tuple[Any, ...]:
     return weights, decay, new_top, total * decay + tkl.sum(weights, axis=1, keepdims=True)
 
 
-@operation(tkl.cdiv(L, BM), H)
+@operation(None, tkl.cdiv(L, BM), H)
 def _attention(
     q: tkl.InputBuffer[H, L, D, T],
     k: tkl.InputBuffer[H, S, D, T],
@@ -175,13 +176,13 @@ def _attention_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
     return dq, *for_keys(*inputs, dout, statistics)
 
 
-def _kernels(forward: tuple[int, int], backward: tuple[int, int]) -> tuple[Any, Any, Any]:
+def _kernels(size: int, forward: tuple[int, int], backward: tuple[int, int]) -> tuple[Any, ...]:
     cpu, gpu = {BM: 64, BN: 64}, {BM: backward[0], BN: backward[1]}
     return (
-        _attention.sized(cpu, {BM: forward[0], BN: forward[1]}),
-        sized(_attention_backward_queries, cpu, gpu),
-        sized(_attention_backward_keys, cpu, gpu),
+        _attention.sized(cpu, {BM: forward[0], BN: forward[1]}).named(f"attention_{size}"),
+        named(sized(_attention_backward_queries, cpu, gpu), f"attention_backward_queries_{size}"),
+        named(sized(_attention_backward_keys, cpu, gpu), f"attention_backward_keys_{size}"),
     )
 
 
-_KERNELS = {size: _kernels(*blocks) for size, blocks in _GPU_BLOCKS.items()}
+_KERNELS = {size: _kernels(size, *blocks) for size, blocks in _GPU_BLOCKS.items()}

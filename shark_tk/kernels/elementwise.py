@@ -45,7 +45,7 @@ def _block() -> Any:
     return tkl.s_[tkl.program_id(1), n : n + B]
 
 
-@operation(tkl.cdiv(N, B), M, **_BLOCKS)
+@operation("add", tkl.cdiv(N, B), M, **_BLOCKS)
 def _add(
     a: tkl.InputBuffer[M, N, T], b: tkl.InputBuffer[M, N, T], out: tkl.OutputBuffer[M, N, T]
 ) -> None:
@@ -58,7 +58,7 @@ def _add_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
     return grads[0], grads[0]
 
 
-@operation(tkl.cdiv(N, B), M, **_BLOCKS)
+@operation("swiglu", tkl.cdiv(N, B), M, **_BLOCKS)
 def _swiglu(
     gate: tkl.InputBuffer[M, N, T], up: tkl.InputBuffer[M, N, T], out: tkl.OutputBuffer[M, N, T]
 ) -> None:
@@ -67,7 +67,7 @@ def _swiglu(
     out[here] = x * up[here] / (1 + tkl.exp(-x))
 
 
-@helper(tkl.cdiv(N, B), M, **_BLOCKS)
+@helper("swiglu_backward", tkl.cdiv(N, B), M, **_BLOCKS)
 def _swiglu_backward(
     gate: tkl.InputBuffer[M, N, T],
     up: tkl.InputBuffer[M, N, T],
@@ -87,7 +87,7 @@ def _swiglu_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
     return _swiglu_backward(*inputs, *grads)
 
 
-@helper(tkl.cdiv(N, B), M, **_BLOCKS)
+@helper("gelu_backward", tkl.cdiv(N, B), M, **_BLOCKS)
 def gelu_backward(
     x: tkl.InputBuffer[M, N, T], dy: tkl.InputBuffer[M, N, T], dx: tkl.OutputBuffer[M, N, T]
 ) -> None:

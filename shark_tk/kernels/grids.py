@@ -20,7 +20,7 @@ def transpose(x: Any, *, out: Any = None) -> Any:
     return _transpose(x, out=out, shape=shape, flat=shape)
 
 
-@operation(M)
+@operation("stencil", M)
 def _stencil(
     x: tkl.InputBuffer[M, N, T], centre: tkl.f32, neighbour: tkl.f32, out: tkl.OutputBuffer[M, N, T]
 ) -> None:
@@ -38,7 +38,7 @@ def _stencil_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
     return stencil(*grads, *inputs[1:])  # it is symmetric
 
 
-@operation(tkl.cdiv(M, B), tkl.cdiv(N, B), cpu={B: 64}, gpu={B: 32})
+@operation("transpose", tkl.cdiv(M, B), tkl.cdiv(N, B), cpu={B: 64}, gpu={B: 32})
 def _transpose(x: tkl.InputBuffer[M, N, T], out: tkl.OutputBuffer[N, M, T]) -> None:
     m, n = tkl.program_id(0) * B, tkl.program_id(1) * B
     tkl.store(out, (n, m), tkl.load(x, (m, n), (B, B)).T)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.kernels.operation import (
     T,
@@ -44,7 +43,7 @@ def _inverse_rms(row: Any, eps: Any) -> Any:
     return tkl.rsqrt(tkl.mean(row * row) + eps)
 
 
-@operation(M)
+@operation("layernorm", M)
 def _layernorm(
     x: tkl.InputBuffer[M, K, T],
     weight: tkl.InputBuffer[K, T] | None,
@@ -61,7 +60,7 @@ def _layernorm(
     out[i, :] = y if bias is None else y + bias[:]
 
 
-@operation(M)
+@operation("add_rmsnorm", M)
 def _add_rmsnorm(
     x: tkl.InputBuffer[M, K, T],
     residual: tkl.InputBuffer[M, K, T],
@@ -76,7 +75,7 @@ def _add_rmsnorm(
     out[i, :] = row * _inverse_rms(row, eps) * weight[:]
 
 
-@tk.gen.kernel(M)
+@helper("norm_backward", M)
 def _norm_backward(
     x: tkl.InputBuffer[M, K, T],
     weight: tkl.InputBuffer[K, T] | None,
@@ -101,7 +100,7 @@ def _norm_backward(
     means[i], scales[i] = mean, scale
 
 
-@helper(tkl.cdiv(K, BK), tkl.cdiv(M, ROWS), cpu={BK: 128}, gpu={BK: 256})
+@helper("weight_parts", tkl.cdiv(K, BK), tkl.cdiv(M, ROWS), cpu={BK: 128}, gpu={BK: 256})
 def _weight_parts(
     x: tkl.InputBuffer[M, K, T],
     dy: tkl.InputBuffer[M, K, T],

@@ -16,6 +16,7 @@ from typing import Any
 
 import shark_tk as tk
 import shark_tk.lang as tkl
+from shark_tk.gen.kernels import name_operator
 
 T = tkl.DTypeVar("T")
 Shape = tuple[int, ...]
@@ -45,6 +46,11 @@ class Operation:
         result.allocating = sized(self.allocating, cpu, gpu)
         result._in_place = sized(self._in_place, cpu, gpu)
         return result
+
+    def named(self, name: str) -> Operation:
+        named(self.allocating, name)
+        named(self._in_place, f"{name}_out")
+        return self
 
     def backward(self, *, keep_outputs: bool = False) -> Callable[[Formula], Formula]:
         return lambda formula: self.allocating.register_backward(formula, keep_outputs=keep_outputs)
@@ -78,17 +84,40 @@ class Operation:
 
 
 def operation(
-    *grid: Any, cpu: Constants | None = None, gpu: Constants | None = None
+    name: str | None, *grid: Any, cpu: Constants | None = None, gpu: Constants | None = None
 ) -> Callable[[Callable[..., None]], Operation]:
+    """`name` is as for `named`. It is None if only the kernel's `sized` forms are launched."""
+
     def decorate(body: Callable[..., None]) -> Operation:
-        return Operation(body, grid).sized(cpu, gpu or {}) if cpu else Operation(body, grid)
+        result = Operation(body, grid).sized(cpu, gpu or {}) if cpu else Operation(body, grid)
+        return result.named(name) if name else result
 
     return decorate
 
 
-def helper(*grid: Any, cpu: Constants, gpu: Constants) -> Callable[[Callable[..., None]], Any]:
-    """A kernel whose outputs only the library sees."""
-    return lambda body: sized(tk.gen.kernel(*grid)(body), cpu, gpu)
+def helper(
+    name: str, *grid: Any, cpu: Constants | None = None, gpu: Constants | None = None
+) -> Callable[[Callable[..., None]], Any]:
+    """A kernel whose outputs only the library sees. `name` is as for `named`."""
+
+    def decorate(body: Callable[..., None]) -> Any:
+        kernel = tk.gen.kernel(*grid)(body)
+        return named(sized(kernel, cpu, gpu or {}) if cpu else kernel, name)
+
+    return decorate
+
+
+def named(kernel: Any, name: str) -> Any:
+    """Makes the kernel `torch.ops.shark_tk.<name>`. Every kernel that is launched needs a name.
+
+    Users' `.pt2` files hold these names, and those of backward kernels too. So a name keeps its
+    parameters, the meaning of its outputs, and their shapes and dtypes on the inputs that it has
+    ever taken. Its body and block sizes may change, and it may come to take more dtypes. For any
+    other change, add a kernel under a new name and keep the old one. Name a kernel last, since
+    `bind` gives a new one. tests/gen/stored/operators.txt lists every name with its signature.
+    """
+    name_operator(kernel, name)
+    return kernel
 
 
 def sized(kernel: Any, cpu: Constants, gpu: Constants) -> Any:

@@ -104,10 +104,12 @@ def _kernels(transposed: str | None, *sizes: str) -> dict[str, Operation]:
 
     kernel = Operation(matmul, (tkl.cdiv(M, BM), tkl.cdiv(N, BN), G))
     kernel.backward()(lambda inputs, outputs, grads: _gradients(transposed, *inputs, *grads))
-    return {
-        size: kernel.sized(*(dict(zip((BM, BN, BK), x, strict=True)) for x in _BLOCKS[size]))
-        for size in ("small", "large", *sizes)
-    }
+    stem = "matmul" if transposed is None else f"matmul_transposed_{transposed}"
+    kernels = {}
+    for size in ("small", "large", *sizes):
+        blocks = (dict(zip((BM, BN, BK), x, strict=True)) for x in _BLOCKS[size])
+        kernels[size] = kernel.sized(*blocks).named(f"{stem}_{size.replace(' ', '_')}")
+    return kernels
 
 
 def _product(transposed: str | None, a: Any, b: Any, bias: Any = None, scales: Any = None) -> Any:

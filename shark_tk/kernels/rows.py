@@ -2,9 +2,17 @@
 
 from typing import Any
 
-import shark_tk as tk
 import shark_tk.lang as tkl
-from shark_tk.kernels.operation import T, merged, operation, require_shape, reshaped, shape_of, wide
+from shark_tk.kernels.operation import (
+    T,
+    helper,
+    merged,
+    operation,
+    require_shape,
+    reshaped,
+    shape_of,
+    wide,
+)
 
 M, K = tkl.sym.M, tkl.sym.K
 Label = tkl.DTypeVar("Label")
@@ -31,13 +39,13 @@ def _probabilities(row: Any) -> Any:
     return e * (1 / tkl.sum(e))
 
 
-@operation(M)
+@operation("softmax", M)
 def _softmax(x: tkl.InputBuffer[M, K, T], out: tkl.OutputBuffer[M, K, T]) -> None:
     i = tkl.program_id(0)
     out[i, :] = _probabilities(wide(x[i, :]))
 
 
-@tk.gen.kernel(M)
+@helper("softmax_backward", M)
 def _softmax_backward(
     y: tkl.InputBuffer[M, K, T], dy: tkl.InputBuffer[M, K, T], dx: tkl.OutputBuffer[M, K, T]
 ) -> None:
@@ -51,7 +59,7 @@ def _softmax_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
     return _softmax_backward(*outputs, *grads)
 
 
-@operation(M)
+@operation("cross_entropy", M)
 def _cross_entropy(
     logits: tkl.InputBuffer[M, K, T],
     labels: tkl.InputBuffer[M, Label],
@@ -64,7 +72,7 @@ def _cross_entropy(
     out[i] = tkl.where((label >= 0) & (label < K), loss, 0)
 
 
-@tk.gen.kernel(M)
+@helper("cross_entropy_backward", M)
 def _cross_entropy_backward(
     logits: tkl.InputBuffer[M, K, T],
     labels: tkl.InputBuffer[M, Label],

@@ -7,7 +7,7 @@ from typing import Any
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from shark_tk.kernels.operation import T, helper, merged, operation, reshaped, shape_of, wide
+from shark_tk.kernels.operation import T, helper, merged, named, operation, reshaped, shape_of, wide
 
 M, N, BN = tkl.sym.M, tkl.sym.N, tkl.sym.BN
 # These size the outputs, so they are the same on every target.
@@ -21,7 +21,7 @@ def sum(x: Any, *, out: Any = None) -> Any:
     return _sum_parts(parts, out=out, shape=(), flat=())
 
 
-def _parts_kernel(dtype: Any) -> Any:
+def _parts_kernel(name: str, dtype: Any) -> Any:
     @tk.gen.kernel(tkl.cdiv(N, _ELEMENTS))
     def partial_sums(
         x: tkl.InputBuffer[N, T], out: tkl.OutputBuffer[tkl.cdiv(N, _ELEMENTS), dtype]
@@ -30,7 +30,7 @@ def _parts_kernel(dtype: Any) -> Any:
         out[i] = tkl.sum(wide(tkl.load(x, (i * _ELEMENTS,), (_ELEMENTS,))))
 
     partial_sums.register_backward(_spread_parts, keep_outputs=False)
-    return partial_sums
+    return named(partial_sums, name)
 
 
 def _spread_parts(inputs: Any, outputs: Any, grads: Any) -> Any:
@@ -38,10 +38,11 @@ def _spread_parts(inputs: Any, outputs: Any, grads: Any) -> Any:
     return grads[0][:1].sum().to(inputs[0].dtype).expand_as(inputs[0])
 
 
-_f32_parts, _f64_parts = _parts_kernel(tkl.f32), _parts_kernel(tkl.f64)
+_f32_parts = _parts_kernel("partial_sums_f32", tkl.f32)
+_f64_parts = _parts_kernel("partial_sums_f64", tkl.f64)
 
 
-@operation(1)
+@operation("sum_parts", 1)
 def _sum_parts(parts: tkl.InputBuffer[N, T], out: tkl.OutputBuffer[tkl.f32]) -> None:
     out[...] = tkl.sum(parts[:])
 
@@ -56,7 +57,7 @@ def column_sums(x: Any, factors: Any = None) -> Any:
     return sum_column_parts(_column_parts(x, factors))
 
 
-@helper(tkl.cdiv(N, BN), tkl.cdiv(M, ROWS), cpu={BN: 128}, gpu={BN: 256})
+@helper("column_parts", tkl.cdiv(N, BN), tkl.cdiv(M, ROWS), cpu={BN: 128}, gpu={BN: 256})
 def _column_parts(
     x: tkl.InputBuffer[M, N, T],
     factors: tkl.InputBuffer[M, N, T] | None,
@@ -69,7 +70,7 @@ def _column_parts(
     parts[part, n : n + BN] = tkl.sum(terms, axis=0)
 
 
-@helper(tkl.cdiv(N, BN), cpu={BN: 128}, gpu={BN: 64})
+@helper("sum_column_parts", tkl.cdiv(N, BN), cpu={BN: 128}, gpu={BN: 64})
 def sum_column_parts(
     parts: tkl.InputBuffer[M, N, tkl.f32], out: tkl.OutputBuffer[N, tkl.f32]
 ) -> None:

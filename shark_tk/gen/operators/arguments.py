@@ -18,7 +18,7 @@ import torch
 from shark_tk.errors import BadTypeError, BadValueError
 from shark_tk.gen.definition import Definition
 from shark_tk.gen.operators import context
-from shark_tk.gen.operators.naming import Names, fingerprint
+from shark_tk.gen.operators.naming import Names, digest_name
 from shark_tk.gen.resolving import ConstKey
 from shark_tk.ir.core import Role
 from shark_tk.lang.signature import Parameter
@@ -115,7 +115,7 @@ def spell_const(name: str, value: Any) -> str:
         return json.dumps(value)
     key = ConstKey.of(name, value)
     label = getattr(value, "__name__", type(value).__name__)
-    return json.dumps({"object": _OBJECTS.name(key, lambda: (str(label), fingerprint(value)))})
+    return json.dumps({"object": _OBJECTS.name(key, lambda: digest_name(str(label), value))})
 
 
 def spell_tuple(items: list[str]) -> str:

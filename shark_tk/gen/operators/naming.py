@@ -28,11 +28,10 @@ class Names(Generic[Key]):
         self._names: dict[Key, str] = {}
         self._lock = threading.Lock()
 
-    def name(self, key: Key, describe: Callable[[], tuple[str, str]]) -> str:
-        """`describe` gives a label and a fingerprint. Keys that share both are numbered."""
+    def name(self, key: Key, describe: Callable[[], str]) -> str:
+        """`describe` gives the name that the key asks for. Keys that share one are numbered."""
         if key not in self._names:
-            label, digest = describe()
-            stem = f"{re.sub('[^A-Za-z0-9_]', '', label).strip('_0123456789') or 'kernel'}_{digest}"
+            stem = describe()
             with self._lock:
                 choices = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
                 name = next(x for x in choices if self.named.setdefault(x, key) == key)
@@ -40,7 +39,12 @@ class Names(Generic[Key]):
         return self._names[key]
 
 
-def fingerprint(*values: Any) -> str:
+def digest_name(label: str, *values: Any) -> str:
+    stem = re.sub("[^A-Za-z0-9_]", "", label).strip("_0123456789") or "kernel"
+    return f"{stem}_{_fingerprint(*values)}"
+
+
+def _fingerprint(*values: Any) -> str:
     """A digest of what can be read from values, with no address, file name or line number."""
     text = "\0".join(_parts(values, _MAX_DEPTH))
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import json
 import sys
 import threading
 import weakref
 from collections.abc import Hashable
+from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +18,7 @@ from shark_tk.gen.backward import Formula
 from shark_tk.gen.launching import Launcher
 from shark_tk.gen.operators import arguments, context, transforms
 from shark_tk.gen.operators.gradients import Gradient, refuse_gradients, refuse_tangents
-from shark_tk.gen.operators.naming import Names, fingerprint
+from shark_tk.gen.operators.naming import Names, digest_name
 from shark_tk.gen.operators.shapes import fake_outputs
 from shark_tk.ir.core import Role
 
@@ -28,6 +30,9 @@ _TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
 _LIBRARY = torch.library.Library("shark_tk", "FRAGMENT")
 _NAMES: Names[Hashable] = Names()
 _LOCK = threading.Lock()
+_ALIASES = json.loads(
+    resources.files(__package__).joinpath("aliases.json").read_text()
+)  # to define
 # An operator lasts as long as the process, since any graph may still name it.
 OPERATORS: dict[str, Operator] = {}
 _LATEST: weakref.WeakKeyDictionary[Kernel, Operator] = weakref.WeakKeyDictionary()
@@ -38,8 +43,8 @@ def operator_of(kernel: Kernel) -> Operator:
     formula, operator = kernel._backward.formula(), _LATEST.get(kernel)
     if operator is None or operator.formula is not formula:
         layers = tuple((on, _spelled(values)) for on, values in kernel._bound.layers)
-        key = kernel._definition, layers, id(kernel._configs()), formula
-        name = _NAMES.name(key, lambda: (kernel.__name__, _fingerprint(kernel, layers, formula)))
+        key = kernel._definition, layers, id(kernel._configs()), formula, kernel._operator_name
+        name = _NAMES.name(key, lambda: kernel._operator_name or _name(kernel, layers, formula))
         with _LOCK:
             if name not in OPERATORS:
                 OPERATORS[name] = Operator(name, kernel, formula)
@@ -47,29 +52,42 @@ def operator_of(kernel: Kernel) -> Operator:
     return operator
 
 
+def define_aliases(operator: Operator) -> None:
+    """Release 0.1 named the library's operators by digests, which its users' files hold.
+
+    The digests cover bytecode, so the table has those of Python 3.11, 3.12, 3.13.0, later 3.13,
+    3.14 and 3.15, each with and without `-OO`.
+    """
+    with _LOCK:
+        for alias in _ALIASES.pop(operator.name, []):
+            _LIBRARY.define(alias + operator.schema, tags=_TAGS)
+            _LIBRARY.impl(alias, operator, "CompositeImplicitAutograd")
+
+
 def _spelled(values: dict[Any, int]) -> str:
     return repr(sorted((sym.name, value) for sym, value in values.items()))
 
 
-def _fingerprint(kernel: Kernel, layers: Any, formula: Formula | None) -> str:
+def _name(kernel: Kernel, layers: Any, formula: Formula | None) -> str:
     """It covers all that decides the outputs' shapes, which cached graphs have built in."""
     definition = kernel._definition
     types = [(x.name, x.buffer, x.scalar, x.symbol) for x in definition.parameters]
     declared = repr([arguments.schema(definition), types, definition.grid, layers])
     defaults = " ".join(map(_spelled, [definition.constants, *kernel._configs()]))
-    return fingerprint(declared, defaults, definition.function, formula and formula.function)
+    functions = definition.function, formula and formula.function
+    return digest_name(kernel.__name__, declared, defaults, *functions)
 
 
 class Operator:
     def __init__(self, name: str, kernel: Kernel, formula: Formula | None) -> None:
         definition, qualified = kernel._definition, f"shark_tk::{name}"
-        self.name, self.formula = name, formula
+        self.name, self.formula, self.schema = name, formula, arguments.schema(definition)
         self._kernel, self._decoder = kernel, arguments.Decoder(definition)
         passed = [x.declaration for x in definition.passed]
         self._keywords = [x.name for x in passed if x.kind is x.KEYWORD_ONLY]
         mutates = any(x.role not in (None, Role.INPUT) for x in definition.passed)
         self._is_pure = not mutates and any(x.role is Role.OUTPUT for x in definition.provided)
-        _LIBRARY.define(name + arguments.schema(definition), tags=_TAGS)
+        _LIBRARY.define(name + self.schema, tags=_TAGS)
         _LIBRARY.impl(name, self._launch, "CompositeExplicitAutograd")
         torch.library.register_fake(qualified, self._fake, lib=_LIBRARY)
         self.overload = getattr(torch.ops.shark_tk, name).default

@@ -1,0 +1,59 @@
+"""Users' `.pt2` files know an operator by its name alone, so no name may change or go."""
+
+import hashlib
+import json
+import re
+from importlib import resources
+from pathlib import Path
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import shark_tk as tk
+from shark_tk import kernels
+from shark_tk.gen.operators.registry import OPERATORS
+from tests.gen.stored import release_0_1 as made
+
+LISTED = Path(__file__).with_name("stored") / "operators.txt"
+ALIASES = resources.files("shark_tk.gen.operators").joinpath("aliases.json").read_text()
+
+
+def signature(operator):
+    """Its schema and its buffers' dims, with the symbols numbered in order of appearance."""
+    buffers = [x.buffer for x in operator._kernel._definition.parameters if x.buffer]
+    dims, symbols = " ".join(str(list(x.symbolic_shape)) for x in buffers), {}
+    dims = re.sub(r"\b[A-Z]\w*", lambda x: symbols.setdefault(x[0], f"d{len(symbols)}"), dims)
+    return f"{operator.overload._schema} {dims}".removeprefix("shark_tk::")
+
+
+def library_operators():
+    tk.gen.register_operators()
+    return {name: x for name, x in OPERATORS.items() if x._kernel._operator_name}
+
+
+def test_each_name_keeps_its_signature():
+    """A new kernel gets a new line in operators.txt. A line that is there is never edited."""
+    found = set(map(signature, library_operators().values()))
+    listed = set(LISTED.read_text().splitlines())
+    assert not listed - found, "saved programs call these"
+    assert not found - listed, "add to operators.txt:\n" + "\n".join(sorted(found - listed))
+
+
+def test_the_library_launches_only_kernels_that_have_names():
+    def everything(x, v):
+        written = made.library_calls(kernels, x, v, made.into_out)
+        return written, made.library_gradients(kernels, x, v)
+
+    graph = make_fx(everything, tracing_mode="fake")(*made.inputs()).graph
+    called = {str(x.target).split(".")[1] for x in graph.nodes if "shark_tk" in str(x.target)}
+    assert "softmax_backward" in called
+    assert not called - library_operators().keys()
+
+
+def test_the_names_of_release_0_1_on_every_python_are_defined():
+    assert hashlib.sha256(ALIASES.encode()).hexdigest()[:16] == "e831b8ac97cde714"
+    operators = library_operators()
+    for name, aliases in json.loads(ALIASES).items():
+        for alias in aliases:
+            schema = str(getattr(torch.ops.shark_tk, alias).default._schema)
+            assert schema.replace(alias, name) == str(operators[name].overload._schema)
