@@ -2,16 +2,21 @@
 
 import hashlib
 import json
+import platform
 import re
 from importlib import resources
 from pathlib import Path
 
+import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import shark_tk as tk
 from shark_tk import kernels
-from shark_tk.gen.operators.registry import OPERATORS
+from shark_tk.gen.operators.arguments import spell_const
+from shark_tk.gen.operators.naming import object_name
+from shark_tk.gen.operators.registry import OPERATORS, operator_of
+from tests.gen.stored import named
 from tests.gen.stored import release_0_1 as made
 
 LISTED = Path(__file__).with_name("stored") / "operators.txt"
@@ -57,3 +62,27 @@ def test_the_names_of_release_0_1_on_every_python_are_defined():
         for alias in aliases:
             schema = str(getattr(torch.ops.shark_tk, alias).default._schema)
             assert schema.replace(alias, name) == str(operators[name].overload._schema)
+
+
+def test_users_kernels_and_objects_have_the_names_that_release_0_1_gave():
+    released = json.loads(LISTED.with_name("named.json").read_text("utf-8"))
+    version = platform.python_version()
+    expected = released.get(version) or released.get(version.rpartition(".")[0])
+    if expected is None:
+        pytest.skip("release 0.1 never ran on this Python")
+    found = {label: operator_of(kernel).name for label, kernel in named.KERNELS.items()}
+    for label, objects in named.OBJECTS.items():
+        found[label] = hashlib.sha256(spell_const("x", tuple(objects)).encode()).hexdigest()[:12]
+    assert found == expected
+
+
+def test_an_edit_of_our_own_function_changes_no_name(monkeypatch):
+    def holder(tile, functions=(tk.lang.sigmoid, kernels.matmul)):
+        pass
+
+    before = object_name(holder)
+    for function in holder.__defaults__[0]:
+        monkeypatch.setattr(function, "__code__", (lambda: "edited").__code__)
+    assert object_name(holder) == before
+    holder.__defaults__ = ((tk.lang.tanh, kernels.matmul),)
+    assert object_name(holder) != before

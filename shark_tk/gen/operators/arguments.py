@@ -18,7 +18,7 @@ import torch
 from shark_tk.errors import BadTypeError, BadValueError
 from shark_tk.gen.definition import Definition
 from shark_tk.gen.operators import context
-from shark_tk.gen.operators.naming import Names, digest_name
+from shark_tk.gen.operators.naming import Names, object_name
 from shark_tk.gen.resolving import ConstKey
 from shark_tk.ir.core import Role
 from shark_tk.lang.signature import Parameter
@@ -29,6 +29,7 @@ _OBJECTS: Names[ConstKey] = Names()  # the Const arguments that JSON cannot spel
 
 
 def schema(definition: Definition) -> str:
+    """Saved programs depend on this text, and operators' names digest it. It must not change."""
     declared, stand_ins = [], []
     for position, parameter in enumerate(definition.passed):
         name = parameter.name if _PLAIN_NAME.fullmatch(parameter.name) else f"_{position}"
@@ -114,8 +115,7 @@ def spell_const(name: str, value: Any) -> str:
     if value is None or type(value) in (bool, int, float, str):
         return json.dumps(value)
     key = ConstKey.of(name, value)
-    label = getattr(value, "__name__", type(value).__name__)
-    return json.dumps({"object": _OBJECTS.name(key, lambda: digest_name(str(label), value))})
+    return json.dumps({"object": _OBJECTS.name(key, lambda: object_name(value))})
 
 
 def spell_tuple(items: list[str]) -> str:

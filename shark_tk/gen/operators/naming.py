@@ -1,25 +1,55 @@
 """Names that never collide, and that another process running the same source arrives at too.
 
-PyTorch's caches and exported programs know an operator by its name alone.
+PyTorch's caches and exported programs know an operator by its name alone. So every release must
+give a user's kernel the name that release 0.1 gave it, and each word that goes into a digest is
+spelled out here, where no edit or renaming elsewhere reaches it.
 """
 
 from __future__ import annotations
 
 import enum
+import functools
 import hashlib
 import itertools
 import re
+import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from importlib import resources
 from types import CodeType, FunctionType
 from typing import Any, Generic, TypeVar
 
-from shark_tk.ir.dtypes import DType
-from shark_tk.lang.symbols import Expr
+from shark_tk import lang
+from shark_tk.gen.export.loading import LoadedKernel
+from shark_tk.gen.kernels import Kernel
+from shark_tk.gen.tuning import TunedKernel
+from shark_tk.ir import symbolic
+from shark_tk.ir.core import Role
+from shark_tk.lang.debugger.mode import DEBUG
+from shark_tk.lang.signature import Parameter
+from shark_tk.lang.symbols import Relation, as_dim
 
 Key = TypeVar("Key", bound=Hashable)
 _MAX_DEPTH = 6
-_LITERALS = type(None), bool, int, float, complex, str, bytes, enum.Enum, DType, Expr
+_LITERALS = type(None), bool, int, float, complex, str, bytes, enum.Enum
+_BUFFERS = {
+    Role.INPUT: "InputBuffer",
+    Role.OUTPUT: "OutputBuffer",
+    Role.IN_PLACE: "KernelBuffer",
+    Role.TEMPORARY: "TemporaryBuffer",
+}
+# The internal classes of objects that users hold.
+_TYPE_NAMES: dict[type, str] = {
+    Kernel: "Kernel",
+    TunedKernel: "TunedKernel",
+    LoadedKernel: "LoadedKernel",
+    Relation: "Relation",
+    type(lang.InputBuffer): "BufferType",
+    type(lang.Grid): "GridType",
+    type(lang.sym): "_Symbols",
+    type(lang.s_): "_Subscripts",
+    type(DEBUG): "_Debug",
+}
 
 
 class Names(Generic[Key]):
@@ -39,26 +69,65 @@ class Names(Generic[Key]):
         return self._names[key]
 
 
-def digest_name(label: str, *values: Any) -> str:
+def operator_name(kernel: Kernel, schema: str) -> str:
+    """A digest covers all that decides the outputs' shapes, which cached graphs have built in."""
+    if kernel._operator_name:
+        return kernel._operator_name
+    definition, formula = kernel._definition, kernel._backward.formula()
+    types = ", ".join(map(_spell_parameter, definition.parameters))
+    layers = tuple((on, spell_constants(values)) for on, values in kernel._bound.layers)
+    declared = f"[{schema!r}, [{types}], Grid[{_spell_dims(definition.grid)}], {layers!r}]"
+    defaults = " ".join(map(spell_constants, [definition.constants, *kernel._configs()]))
+    functions = definition.function, formula and formula.function
+    return _digest_name(kernel.__name__, declared, defaults, *functions)
+
+
+def object_name(value: Any) -> str:
+    """The name of a Const argument."""
+    return _digest_name(str(getattr(value, "__name__", _type_name(value))), value)
+
+
+def spell_constants(values: Mapping[symbolic.Symbol, int]) -> str:
+    return repr(sorted((sym.name, value) for sym, value in values.items()))
+
+
+def _spell_parameter(parameter: Parameter) -> str:
+    buffer, spelled = parameter.buffer, None
+    if buffer is not None:
+        spelled = f"{_BUFFERS[buffer.role]}[{_spell_dims(buffer)}].of({buffer.dtype.name})"
+    scalar, symbol = (getattr(x, "name", None) for x in (parameter.scalar, parameter.symbol))
+    return f"({parameter.name!r}, {spelled}, {scalar}, {symbol})"
+
+
+def _spell_dims(shaped: Any) -> str:
+    return ", ".join(map(symbolic.show, shaped.declared))
+
+
+def _digest_name(label: str, *values: Any) -> str:
+    """It digests what can be read from the values, with no address, file name or line number."""
+    text = "\0".join(_parts(values, _MAX_DEPTH, _stand_ins()))
     stem = re.sub("[^A-Za-z0-9_]", "", label).strip("_0123456789") or "kernel"
-    return f"{stem}_{_fingerprint(*values)}"
+    return f"{stem}_{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:12]}"
 
 
-def _fingerprint(*values: Any) -> str:
-    """A digest of what can be read from values, with no address, file name or line number."""
-    text = "\0".join(_parts(values, _MAX_DEPTH))
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+def _type_name(value: Any) -> str:
+    return _TYPE_NAMES.get(type(value), type(value).__name__)
 
 
-def _parts(value: Any, depth: int) -> Iterator[str]:
-    yield type(value).__name__
+def _parts(value: Any, depth: int, stand_ins: Mapping[int, FunctionType]) -> Iterator[str]:
+    value = stand_ins.get(id(value), value)
+    yield _type_name(value)
     if isinstance(value, _LITERALS):
         yield repr(value)
+    elif isinstance(value, lang.DType):
+        yield value.name
+    elif isinstance(value, lang.Expr):
+        yield symbolic.show(as_dim(value))
     elif isinstance(value, CodeType):
         yield from (value.co_code.hex(), *value.co_names)
     if depth:
         for item in _contents(value):
-            yield from _parts(item, depth - 1)
+            yield from _parts(item, depth - 1, stand_ins)
 
 
 def _contents(value: Any) -> Iterator[Any]:
@@ -73,3 +142,24 @@ def _contents(value: Any) -> Iterator[Any]:
                 yield cell.cell_contents
             except ValueError:  # not assigned yet
                 yield None
+
+
+def _stand_ins() -> dict[int, FunctionType]:
+    """For the id of each of our public functions, the function as release 0.1 had it."""
+    return {
+        id(getattr(sys.modules[package], name)): function
+        for (package, name), function in _released_functions().items()
+        if hasattr(sys.modules.get(package), name)
+    }
+
+
+@functools.cache
+def _released_functions() -> dict[tuple[str, str], FunctionType]:
+    text = resources.files(__package__).joinpath("released_functions.txt").read_text("utf-8")
+    functions = {}
+    for part in text.split("\n## ")[1:]:
+        package, _, source = part.partition("\n")
+        names: dict[str, Any] = {}
+        exec(source, names)
+        functions |= {(package, n): x for n, x in names.items() if isinstance(x, FunctionType)}
+    return functions

@@ -18,7 +18,7 @@ from shark_tk.gen.backward import Formula
 from shark_tk.gen.launching import Launcher
 from shark_tk.gen.operators import arguments, context, transforms
 from shark_tk.gen.operators.gradients import Gradient, refuse_gradients, refuse_tangents
-from shark_tk.gen.operators.naming import Names, digest_name
+from shark_tk.gen.operators.naming import Names, operator_name, spell_constants
 from shark_tk.gen.operators.shapes import fake_outputs
 from shark_tk.ir.core import Role
 
@@ -42,9 +42,9 @@ def operator_of(kernel: Kernel) -> Operator:
     """Kernels that `bind` made with equal constants share one. A new backward gets a new one."""
     formula, operator = kernel._backward.formula(), _LATEST.get(kernel)
     if operator is None or operator.formula is not formula:
-        layers = tuple((on, _spelled(values)) for on, values in kernel._bound.layers)
+        layers = tuple((on, spell_constants(values)) for on, values in kernel._bound.layers)
         key = kernel._definition, layers, id(kernel._configs()), formula, kernel._operator_name
-        name = _NAMES.name(key, lambda: kernel._operator_name or _name(kernel, layers, formula))
+        name = _NAMES.name(key, lambda: operator_name(kernel, arguments.schema(kernel._definition)))
         with _LOCK:
             if name not in OPERATORS:
                 OPERATORS[name] = Operator(name, kernel, formula)
@@ -62,20 +62,6 @@ def define_aliases(operator: Operator) -> None:
         for alias in _ALIASES.pop(operator.name, []):
             _LIBRARY.define(alias + operator.schema, tags=_TAGS)
             _LIBRARY.impl(alias, operator, "CompositeImplicitAutograd")
-
-
-def _spelled(values: dict[Any, int]) -> str:
-    return repr(sorted((sym.name, value) for sym, value in values.items()))
-
-
-def _name(kernel: Kernel, layers: Any, formula: Formula | None) -> str:
-    """It covers all that decides the outputs' shapes, which cached graphs have built in."""
-    definition = kernel._definition
-    types = [(x.name, x.buffer, x.scalar, x.symbol) for x in definition.parameters]
-    declared = repr([arguments.schema(definition), types, definition.grid, layers])
-    defaults = " ".join(map(_spelled, [definition.constants, *kernel._configs()]))
-    functions = definition.function, formula and formula.function
-    return digest_name(kernel.__name__, declared, defaults, *functions)
 
 
 class Operator:
