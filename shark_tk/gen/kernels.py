@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar, cast
 
 from shark_tk.errors import BadTypeError, Error
+from shark_tk.gen import pickling
 from shark_tk.gen.backward import Backward, Formula
 from shark_tk.gen.binding import Bindings
 from shark_tk.gen.definition import Definition
@@ -63,9 +64,7 @@ class Kernel(Launcher):
         return self
 
     def __reduce__(self) -> Any:
-        from shark_tk.gen.pickling import reduce_kernel
-
-        return reduce_kernel(self)
+        return pickling.reduce(self)
 
     def bind(self, constants: Mapping[Expr, int], *, on: str | None = None) -> Kernel:
         """A new kernel with these constants, which override the context's and the decorator's.

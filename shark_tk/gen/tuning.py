@@ -117,10 +117,6 @@ class _Tuning:
     rankings: dict[str, list[int]] = field(default_factory=dict)
     winners: dict[str, Config] = field(default_factory=dict)  # the latest, by kind of target
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another process has its own machine to tune for, and cannot use our executor."""
-        return _Tuning, (self.configs, self.key, self.budget)
-
 
 class TunedKernel(Kernel):
     """`best_config` holds the candidate chosen for the latest new shape, or None before that."""

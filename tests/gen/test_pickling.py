@@ -1,6 +1,8 @@
 """Kernels cross to other processes, whichever way they were defined."""
 
+import importlib
 import pickle
+import re
 import sys
 import types
 
@@ -12,7 +14,9 @@ from numpy.testing import assert_array_equal
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from shark_tk.gen import compiling
+from shark_tk import kernels
+from shark_tk.gen import compiling, pickling
+from shark_tk.gen.pickling import old_names
 from tests import launching
 from tests.launching import B, M, N, T, ramp, run_python, scaled
 
@@ -161,9 +165,77 @@ def test_a_module_that_no_other_process_can_import(monkeypatch):
     assert pickle.loads(payload)() == 7
 
 
-def test_bytecode_of_another_python_is_refused(monkeypatch):
+def from_another_python(kernel, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "version_info", (3, 99, 0))
-        payload = pickle.dumps(make_shift(1))
-    with pytest.raises(tk.Error, match=r"pickled by value in Python 3\.99"):
+        return pickle.dumps(kernel)
+
+
+def test_another_python_compiles_the_source_again(monkeypatch):
+    class Base:
+        def step(self, n):
+            return n // 2
+
+    class Rule(Base):
+        __limit = 1
+
+        def steps(self, n):
+            count = 0
+            while n > self.__limit:
+                n, count = super().step(n), count + 1
+            return count
+
+    rule, offsets = Rule(), (1, 2)
+
+    @tk.gen.kernel(N)
+    def halvings(x: tkl.InputBuffer[N, tkl.i64], y: tkl.OutputBuffer[N, tkl.i64]):
+        i = tkl.program_id(0)
+        y[i] = rule.steps(x[i]) + sum(n for n in offsets)
+
+    arrived = pickle.loads(from_another_python(halvings, monkeypatch))
+    with tk.gen.DebugLaunchContext():
+        for kernel in arrived, copied(arrived):
+            assert kernel(np.array([1, 9])).tolist() == [3, 6]
+
+
+def test_bytecode_of_another_python_with_no_source_is_refused(monkeypatch):
+    payload = from_another_python(make_shift(eval("lambda: 1")), monkeypatch)
+    with pytest.raises(tk.Error, match=r"pickled by value in Python 3\.99.*`<lambda>`"):
         pickle.loads(payload)
+
+
+def test_a_pickle_names_no_internal_module_but_the_entry_point():
+    closure = make_shift((tkl.sigmoid, kernels.matmul, tkl.Tile, tk.DEBUG, tkl.s_, N // 2, T))
+    closure.register_backward(lambda inputs, outputs, grads: closure(*grads))
+    held = [
+        *(scaled, scaled.bind({N: 3}), tk.autotune({B: [2]}, key=[N % 3])(closure)),
+        *(tkl.f32, tkl.cdiv(N, B), N > 2, tkl.InputBuffer[N, T] | None, tkl.Grid[N], tkl.sym),
+        *(tk.Device("cpu"), tk.asarray([1.0])),
+    ]
+    payload = pickle.dumps(held)
+    named = set(re.findall(rb"(?:shark_tk|sympy)[a-z_.]*", payload))
+    assert named == {b"shark_tk" + x for x in (b"", b".lang", b".kernels", b".gen.pickling")}
+    assert pickle.loads(payload)[3:5] == held[3:5]
+
+
+def test_a_later_format_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(pickling, "FORMAT_VERSION", 2)
+        payload = pickle.dumps(scaled)
+    with pytest.raises(tk.Error, match="format 2, which a later release"):
+        pickle.loads(payload)
+
+
+def test_every_old_name_is_found_as_any_unpickler_looks_for_it():
+    for module, name in old_names.OLD_NAMES:
+        assert getattr(importlib.import_module(module), name) is old_names.find(module, name)
+
+
+def test_an_old_name_outlives_its_module(monkeypatch):
+    names = {("shark_tk.gone.sums", "total"): ("shark_tk.kernels", "sum")}
+    monkeypatch.setattr(old_names, "OLD_NAMES", names)
+    assert pickle.loads(b"cshark_tk.gone.sums\ntotal\n.") is kernels.sum
+    del tk.gone, sys.modules["shark_tk.gone"], sys.modules["shark_tk.gone.sums"]
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("shark_tk.gone.products")
+    del tk.gone, sys.modules["shark_tk.gone"]

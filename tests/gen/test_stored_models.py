@@ -2,8 +2,10 @@
 
 import contextlib
 import hashlib
+import io
 import sys
 import types
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch.testing import assert_close
 import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk import kernels
+from shark_tk.gen.pickling import old_names
 from shark_tk.targets import find_target
 from tests.gen.stored import release_0_1 as made
 from tests.gen.stored import user_kernels as user
@@ -25,13 +28,14 @@ STORED = Path(__file__).with_name("stored")
 DIGESTS = {
     "by_name.pt": "5b34ab9e3efe2385",
     "by_value.pt": "ee0590e677f85dc0",
+    "by_value_python_3_13.pt": "d53b76f44516c952",
     "library.pt2": "274227d6926a9675",
     "library_gradients.pt2": "198abb64c90f845f",
     "library_out.pt2": "33be7da1a85d97e6",
     "loaded.pt": "c0c7360cf18a1558",
     "user.pt2": "04ea2e97187367ca",
 }
-on_their_python = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="holds bytecode")
+on_their_python = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="digests bytecode")
 # The library's functions in PyTorch, which take `out` and ignore it.
 PLAIN = types.SimpleNamespace(
     **{
@@ -139,9 +143,9 @@ def test_a_model_that_holds_an_export():
     assert_array_equal(model("loaded").loaded(a, b, 9)[0], abs(3 * a @ b))
 
 
-@on_their_python
-def test_a_model_that_holds_kernels_by_value(anywhere):
-    held, x = model("by_value"), -ramp(6)
+@pytest.mark.parametrize("name", ["by_value", "by_value_python_3_13"])
+def test_a_model_that_holds_kernels_by_value(name, anywhere):
+    held, x = model(name), -ramp(6)
     assert held.hail(np.array([4, 6, 27])).tolist() == [2, 8, 111]
     assert_array_equal(held.shift(x, x, k=2), ramp(6) + 14)
     assert_array_equal(held.bound(x), ramp(6) + 12)
@@ -150,3 +154,26 @@ def test_a_model_that_holds_kernels_by_value(anywhere):
         held.bound(ramp(3))
     held.bound(tensor := torch.ones(2, requires_grad=True)).sum().backward()
     assert tensor.grad.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("name", [x.stem for x in sorted(STORED.glob("*.pt"))])
+def test_the_table_of_old_names_has_all_that_a_file_uses(name):
+    with zipfile.ZipFile(STORED / f"{name}.pt") as archive:
+        (member,) = (x for x in archive.namelist() if x.endswith("data.pkl"))
+        payloads, used = [archive.read(member)], set()
+
+    class Recording(old_names.Unpickler):
+        def find_class(self, module, name):
+            used.add((module, name))
+            if name == "_unpickled":
+                return payloads.append
+            return (lambda *_: None) if "_rebuild" in name else super().find_class(module, name)
+
+        def persistent_load(self, storage):
+            return None
+
+    for payload in payloads:
+        Recording(io.BytesIO(payload)).load()
+    ours = {x for x in used if x[0].startswith("shark_tk")}
+    assert len(payloads) > 1
+    assert not ours - old_names.OLD_NAMES.keys()

@@ -156,7 +156,7 @@ def _stand_ins() -> dict[int, FunctionType]:
 @functools.cache
 def _released_functions() -> dict[tuple[str, str], FunctionType]:
     text = resources.files(__package__).joinpath("released_functions.txt").read_text("utf-8")
-    functions = {}
+    functions: dict[tuple[str, str], FunctionType] = {}
     for part in text.split("\n## ")[1:]:
         package, _, source = part.partition("\n")
         names: dict[str, Any] = {}

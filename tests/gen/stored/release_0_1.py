@@ -1,6 +1,7 @@
 """The source of the PyTorch files beside it, which release 0.1 wrote on Python 3.11.
 
 They stand for those that users hold. Never write them again: add others beside them.
+by_value_python_3_13.pt is its by_value.pt from Python 3.13.
 It ran at the top of the repository, through `runpy.run_path`, which keeps file names relative.
 """
 

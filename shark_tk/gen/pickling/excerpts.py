@@ -34,9 +34,9 @@ def excerpt_of(code: CodeType) -> str | None:
     return ("if True:" if node.col_offset else "") + above + "".join(lines)
 
 
-def with_excerpt(code: CodeType, excerpt: str) -> CodeType:
+def with_excerpt(code: CodeType, excerpt: str | None) -> CodeType:
     """The same code, in a file that this process can read."""
-    if excerpt_of(code) == excerpt:
+    if excerpt is None or excerpt_of(code) == excerpt:
         return code
     # Under a name of its own, since this machine may have another file at that path.
     digest = hashlib.sha256(excerpt.encode()).hexdigest()[:8]

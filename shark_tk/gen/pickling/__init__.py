@@ -1,0 +1,49 @@
+"""Pickles of kernels and of the language's objects. Users store them, so every release loads them.
+
+A pickle names `restore` and nothing else that is internal. That name must never change.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import sys
+from typing import Any
+
+from shark_tk import lang
+from shark_tk.errors import BadValueError
+from shark_tk.gen.pickling import old_names
+from shark_tk.lang.debugger.mode import DEBUG
+from shark_tk.lang.symbols import Relation
+from shark_tk.runtime.device_arrays import Array
+from shark_tk.runtime.devices import Device
+
+FORMAT_VERSION = 1  # a change in the meaning of a form needs a new one
+
+
+def restore(version: int, form: str, *parts: Any) -> Any:
+    from shark_tk.gen.pickling.forms import RESTORERS
+
+    if version > FORMAT_VERSION or form not in RESTORERS:
+        raise BadValueError(
+            f"this pickle holds a `{form}` in format {version}, which a later release of shark_tk "
+            "wrote. Upgrade shark_tk to load it."
+        )
+    return RESTORERS[form](*parts)
+
+
+def reduce(value: Any) -> tuple[Any, ...]:
+    from shark_tk.gen.pickling.forms import form_of
+
+    return restore, (FORMAT_VERSION, *form_of(value))
+
+
+def __getattr__(name: str) -> Any:
+    return old_names.find(__name__, name)
+
+
+for _type in (
+    *(lang.DType, lang.DTypeVar, lang.Expr, Relation, Array, Device),
+    *map(type, (lang.InputBuffer, lang.Grid, lang.sym, lang.s_, DEBUG)),
+):
+    copyreg.pickle(_type, reduce)
+sys.meta_path.append(old_names.Importer())
