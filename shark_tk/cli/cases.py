@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import io
 import shlex
 from pathlib import Path
@@ -12,11 +13,12 @@ import numpy as np
 
 from shark_tk.cli.sampling import launcher, sample_arguments
 from shark_tk.cli.subject import Subject
+from shark_tk.compiler import commands
+from shark_tk.compiler.arguments import element_type, inputs, open_symbols
 from shark_tk.compiler.dump import identifier
 from shark_tk.gen import DebugLaunchContext
 from shark_tk.gen.binding import Bindings
 from shark_tk.gen.definition import Definition
-from shark_tk.gen.export.variants import solvable
 from shark_tk.gen.kernels import Kernel
 from shark_tk.ir import dtypes
 from shark_tk.ir.core import Program, Role
@@ -29,38 +31,30 @@ from shark_tk.runtime.scalars import check_scalar, encode_scalar
 # Compiled sums are reordered, and a last bit can tip the rounding to a narrower float. So the
 # coarsest dtype in the kernel sets the tolerance, as a share of the largest expected value.
 _TOLERANCES = {dtypes.f16: 2e-3, dtypes.bf16: 1.6e-2, dtypes.f32: 1e-4, dtypes.f64: 1e-12}
-# These go as raw bytes, under IREE's names.
-_NOT_IN_NPY = {dtypes.bf16: "bf16", dtypes.f8e4m3fn: "f8E4M3FN", dtypes.f8e5m2: "f8E5M2"}
-_SCRATCH_SLACK = 4096
+_NOT_IN_NPY = dtypes.bf16, dtypes.f8e4m3fn, dtypes.f8e5m2  # these go as raw bytes
 
 
 class TestCase:
     """`files` has the contents of its folder, by name."""
 
     def __init__(self, subject: Subject) -> None:
-        constants, (compilation,) = subject.planned()
+        constants, (compilation,), (text,) = subject.planned()
         program, target = compilation.program, subject.target
         arguments = sample_arguments(subject, constants)
-        self.files = {"kernel.mlir": compilation.test_dispatch_ir().encode()}
+        self.files = {commands.SOURCE: text.encode()}
+        self._run = functools.partial(commands.run_command, target, compilation.scratch_bytes)
         self._flags: list[tuple[str, str]] = []  # each with the name of the file that ends it
-        if target.kind == "cpu":
-            self._add("--device=local-task")
-            self._add(f"--task_worker_local_memory={compilation.scratch_bytes + _SCRATCH_SLACK}")
-        else:
-            self._add(f"--device={target.kind}")
         self._add_inputs(program, arguments, subject.sizes)
         _run_in_debugger(subject.definition, constants, arguments)
         self._add_outputs(program, arguments)
-        rebuild = ["iree-compile", "kernel.mlir", *target.flags, "-o", "rebuilt.vmfb"]
+        rebuild = commands.compile_command(target, "rebuilt.vmfb")
         script = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', shlex.join(rebuild)]
         script.append(self.command(Path("rebuilt.vmfb"), Path()))
         self.files["run.sh"] = "".join(f"{line}\n" for line in script).encode()
 
     def command(self, module: Path, folder: Path) -> str:
         flags = (flag + (str(folder / file) if file else "") for flag, file in self._flags)
-        return shlex.join(
-            ["iree-run-module", f"--module={module}", "--function=isolated_benchmark", *flags]
-        )
+        return shlex.join([*self._run(str(module)), *flags])
 
     def _add(self, flag: str, file: str = "") -> None:
         self._flags.append((flag, file))
@@ -68,18 +62,14 @@ class TestCase:
     def _add_inputs(
         self, program: Program, arguments: dict[str, Any], sizes: dict[Symbol, int]
     ) -> None:
-        given = [x for x in program.buffers if x.role in (Role.INPUT, Role.IN_PLACE)]
-        for buffer in given:
+        for buffer in inputs(program):
             self._add_array("input", buffer.name, arguments[buffer.name], buffer.dtype)
         for scalar in program.scalars:
             number = check_scalar(scalar.name, arguments[scalar.name], scalar.dtype)
             is_f64 = scalar.dtype is dtypes.f64  # which only our own launch passes as bits
             self._add(f"--input={number if is_f64 else encode_scalar(number, scalar.dtype)!r}")
-        dims = [dim for buffer in given for dim in buffer.shape]
-        known = solvable(dims, {scalar.binds for scalar in program.scalars})
-        for sym in program.workload:
-            if sym not in known:
-                self._add(f"--input={sizes[sym]}")
+        for sym in open_symbols(program):
+            self._add(f"--input={sizes[sym]}")
 
     def _add_outputs(self, program: Program, arguments: dict[str, Any]) -> None:
         largest: dict[DType, float] = {}
@@ -100,7 +90,7 @@ class TestCase:
         # Numbered, since two names may differ only in what a file's name cannot hold.
         number = sum(text.startswith(f"--{flag}=") for text, _ in self._flags)
         stem = f"{flag.partition('_')[0]}{number}_{identifier(name)}"
-        raw_type = _NOT_IN_NPY.get(dtype)
+        raw_type = element_type(dtype) if dtype in _NOT_IN_NPY else None
         if raw_type is None:
             stream = io.BytesIO()
             np.save(stream, array)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import os
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
+import fnmatch
 
 from shark_tk.cli.subject import Subject
+from shark_tk.compiler import dump
 from shark_tk.errors import BadValueError
+from shark_tk.gen.compiling import with_compiler
 from shark_tk.targets import find_target
 
 # Each stage's file in a dump, in order. Those from "launch" on need IREE's compiler to run.
@@ -31,27 +29,15 @@ STAGES = tuple(_FILES)
 
 def show_stage(options: argparse.Namespace) -> str:
     subject = Subject(options, find_target(options.target))
-    with _dumping() as folder:
+    with dump.capturing() as captured:
         (compilation,) = subject.planned().compilations
         if STAGES.index(options.stage) >= STAGES.index("launch"):
-            compilation.compile()
-        (dump,) = folder.glob(f"*-{compilation.key[:8]}")
-        found = {stage: sorted(dump.glob(f"*-{file}")) for stage, file in _FILES.items()}
-        if not found[options.stage]:
-            raise BadValueError(
-                f"the target {subject.target.name} has no stage `{options.stage}`. It has "
-                f"{', '.join(stage for stage, paths in found.items() if paths)}."
-            )
-        return found[options.stage][0].read_text("utf-8")
-
-
-@contextlib.contextmanager
-def _dumping() -> Iterator[Path]:
-    before = os.environ.get("SHARK_TK_DUMP_DIR")
-    with tempfile.TemporaryDirectory(prefix="shark_tk-") as folder:
-        os.environ["SHARK_TK_DUMP_DIR"] = folder
-        try:
-            yield Path(folder)
-        finally:
-            del os.environ["SHARK_TK_DUMP_DIR"]
-            os.environ.update({"SHARK_TK_DUMP_DIR": before} if before else {})
+            with_compiler(compilation.compile)
+    texts = captured[compilation.key]
+    found = {stage: fnmatch.filter(texts, file) for stage, file in _FILES.items()}
+    if not found[options.stage]:
+        raise BadValueError(
+            f"the target {subject.target.name} has no stage `{options.stage}`. It has "
+            f"{', '.join(stage for stage, files in found.items() if files)}."
+        )
+    return texts[found[options.stage][0]].encode(errors="replace").decode()

@@ -175,5 +175,6 @@ def _load_array(path: str) -> Array:
     except ValueError as error:
         raise BadValueError(f"{path} is not a .npy file of numbers: {error}") from None
     if (native := array.dtype.newbyteorder("=")) not in dtypes.OF_NUMPY:
-        raise BadValueError(f"{path} has dtype {array.dtype}, which kernels do not support")
+        advice = ". Save its real and imaginary parts as two arrays." * (native.kind == "c")
+        raise BadValueError(f"{path} has dtype {array.dtype}, which kernels do not support{advice}")
     return np.asarray(array, native, order="C")

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from shark_tk.errors import KernelWarning
+
+# The text of each stage, for each compilation by its key.
+Captured = dict[str, dict[str, str]]
+_captured: ContextVar[Captured | None] = ContextVar("shark_tk captured dumps", default=None)
 
 
 def identifier(name: str) -> str:
@@ -18,7 +24,17 @@ def identifier(name: str) -> str:
 
 
 def is_dumping() -> bool:
-    return bool(os.environ.get("SHARK_TK_DUMP_DIR"))
+    return _captured.get() is not None or bool(os.environ.get("SHARK_TK_DUMP_DIR"))
+
+
+@contextlib.contextmanager
+def capturing() -> Iterator[Captured]:
+    """The compilations that are made inside keep their stages in memory, and write no file."""
+    token = _captured.set(captured := Captured())
+    try:
+        yield captured
+    finally:
+        _captured.reset(token)
 
 
 class Dump:
@@ -30,9 +46,14 @@ class Dump:
             os.environ.get("SHARK_TK_DUMP_DIR", ""), f"{identifier(name)}-{key[:8]}"
         )
         self._count = 0
+        captured = _captured.get()
+        self._texts = None if captured is None else captured.setdefault(key, {})
 
     def write(self, stage: str, text: Callable[[], str]) -> None:
         if not self.is_on:
+            return
+        if self._texts is not None:
+            self._texts[stage] = text()
             return
         self._count += 1
         try:

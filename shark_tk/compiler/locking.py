@@ -1,9 +1,10 @@
-"""Locks that survive a fork."""
+"""Locks that survive a fork and Ctrl-C."""
 
 from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 
 
 class ProcessLock:
@@ -12,9 +13,14 @@ class ProcessLock:
     def __init__(self) -> None:
         self._locks: dict[int, threading.RLock] = {}
 
-    def __enter__(self) -> None:
-        self._locks.setdefault(os.getpid(), threading.RLock()).acquire()
+    # These give `with` the lock's own methods. Ctrl-C could strike in ours while the lock is held.
+    @property
+    def __enter__(self) -> Callable[[], object]:
+        return self._current().__enter__
 
-    def __exit__(self, *exception: object) -> None:
-        if lock := self._locks.get(os.getpid()):
-            lock.release()
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        return self._current().__exit__
+
+    def _current(self) -> threading.RLock:
+        return self._locks.setdefault(os.getpid(), threading.RLock())

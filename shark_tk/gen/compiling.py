@@ -5,24 +5,64 @@ from __future__ import annotations
 import functools
 import struct
 import warnings
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from shark_tk.compiler import cancelling, iree_compiler
 from shark_tk.compiler.dump import is_dumping
 from shark_tk.compiler.locking import ProcessLock
 from shark_tk.compiler.passes.coverage import wholly_written
 from shark_tk.compiler.pipeline import Compilation, Compiled, Simplified
-from shark_tk.errors import KernelWarning
+from shark_tk.errors import CompileError, Error, KernelWarning
 from shark_tk.ir.symbolic import Symbol
+from shark_tk.lang.symbols import Relation
 from shark_tk.lang.tracing import Invocation, trace
-from shark_tk.runtime import cache
+from shark_tk.runtime import cache, exiting, interrupts, loading
 from shark_tk.targets import Target
 
 if TYPE_CHECKING:
+    from shark_tk.compiler.plan.statements import Plan
     from shark_tk.runtime.executable import Executable
 
 _COMPILES_BEFORE_WARNING = 8
 _HEADER = struct.Struct("<Q")  # the scratch bytes, ahead of the module
+_Result = TypeVar("_Result")
+
+
+def with_compiler(work: Callable[[], _Result]) -> _Result:
+    """Every use of MLIR or IREE's compiler goes through here. Ctrl-C and exit cancel it cleanly."""
+    cancellation = cancelling.current()
+
+    def run() -> _Result:
+        with exiting.Awaited(cancellation.cancel):
+            iree_compiler.load_bindings()
+            try:
+                return cancellation.run(work)
+            except MemoryError as error:
+                if isinstance(error, Error):
+                    raise
+                raise CompileError("there is too little memory to compile the kernel") from error
+
+    return interrupts.shielded(run, cancellation.cancel)
+
+
+def dispatch_ir(compilation: Compilation, requires: Sequence[Relation]) -> str:
+    """Test dispatch IR, which starts with the commands that compile and run it."""
+
+    def generate() -> str:
+        from shark_tk.compiler import commands
+        from shark_tk.compiler.emit.host import emit_benchmark
+
+        program, target = compilation.program, compilation.target
+        header = commands.header(program, requires, target, compilation.scratch_bytes)
+
+        def emit_host(plan: Plan, callee: Any) -> str:
+            emit_benchmark(plan, callee, program)
+            return header
+
+        return compilation.emit(emit_host, "isolated_benchmark")
+
+    return with_compiler(generate)
 
 
 class Build:
@@ -32,30 +72,50 @@ class Build:
         self.compilation = compilation
         self.workload = compilation.program.workload  # in the order of the dispatch's operands
         self._executable: Executable | None = None
+        self._dispatch_ir = ""
         self._lock = ProcessLock()
 
     @functools.cached_property
     def wholly_written(self) -> frozenset[str]:
         return wholly_written(self.compilation.program)
 
+    def dispatch_ir(self, requires: Sequence[Relation]) -> str:
+        self._dispatch_ir = self._dispatch_ir or dispatch_ir(self.compilation, requires)
+        return self._dispatch_ir
+
     def executable(self, compile: Callable[[Compilation], Compiled] | None = None) -> Executable:
         """It opens no device. Different builds can compile at once, on different threads."""
-        from shark_tk.runtime.executable import Executable
-
+        loading.load_runtime()
         with self._lock:
-            if self._executable is None:
-                entry = self._cached_or(compile or Compilation.compile)
-                self._executable = Executable(entry[_HEADER.size :], *_HEADER.unpack_from(entry))
+            self._executable = self._executable or self._cached() or self._compiled(compile)
             return self._executable
 
-    def _cached_or(self, compile: Callable[[Compilation], Compiled]) -> bytes:
-        key = self.compilation.key
-        entry = None if is_dumping() else cache.read(key)
+    def _cached(self) -> Executable | None:
+        from shark_tk.runtime.executable import Executable, is_loadable
+
+        entry = None if is_dumping() else cache.read(self.compilation.key)
         if entry is None:
-            compiled = compile(self.compilation)
-            entry = _HEADER.pack(compiled.scratch_bytes) + compiled.vmfb
-            cache.write(key, entry)
-        return entry
+            return None
+        vmfb = entry[_HEADER.size :]
+        if not is_loadable(vmfb):
+            cache.drop(self.compilation.key)
+            return None
+        return Executable(vmfb, *_HEADER.unpack_from(entry), rebuild=self._rebuilt)
+
+    def _rebuilt(self) -> Executable:
+        """For an entry whose machine code turns out not to load."""
+        cache.drop(self.compilation.key)
+        return self._compiled(None)
+
+    def _compiled(self, compile: Callable[[Compilation], Compiled] | None) -> Executable:
+        from shark_tk.runtime.executable import Executable, is_loadable
+
+        compiled = with_compiler(lambda: (compile or Compilation.compile)(self.compilation))
+        if not is_loadable(compiled.vmfb):
+            name = self.compilation.program.name
+            raise CompileError(f"IREE's compiler gave a damaged module for `{name}`")
+        cache.write(self.compilation.key, _HEADER.pack(compiled.scratch_bytes) + compiled.vmfb)
+        return Executable(compiled.vmfb, compiled.scratch_bytes)
 
 
 class Trace:
@@ -75,7 +135,11 @@ class Trace:
         key = target, tuple(constants.values())
         if key not in self._builds:
             compilation = Compilation(self._source, constants, target)
-            self._builds[key] = self._shared.setdefault(compilation.key, Build(compilation))
+            # Test dispatch IR checks a parameter's constant, even one that the code does not use.
+            program = compilation.program
+            checked = [program.constants.get(scalar.binds) for scalar in program.scalars]
+            identity = f"{compilation.key} {checked}"
+            self._builds[key] = self._shared.setdefault(identity, Build(compilation))
             self._warn_of_recompiles(target)
         return self._builds[key]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from shark_tk import targets
 from shark_tk.gen import sites
@@ -18,10 +18,11 @@ from shark_tk.lang.symbols import Expr, as_constants
 from shark_tk.runtime import streams
 from shark_tk.runtime.arrays import Facts
 from shark_tk.runtime.devices import CPU, Device
+from shark_tk.runtime.scopes import Scope, Settings
 from shark_tk.runtime.streams import Stream
 
 
-class LaunchContext:
+class LaunchContext(Scope):
     """Compiles and runs, with constants that override the decorator's, on a device or a stream.
 
     Contexts nest: the innermost decides how a launch runs, and sees the constants of all. One that
@@ -43,18 +44,16 @@ class LaunchContext:
         self._stream = None if stream is None else streams.checked(stream, self._device)
         self._tensor_cores = bool(tensor_cores)
 
-    def __enter__(self) -> Self:
+    def _settings(self) -> Settings:
         outer = entered.get()
         constants = outer.constants | self._constants
         tensor_cores = outer.tensor_cores or self._tensor_cores
         key = self._mode(), frozenset(constants.items()), tensor_cores
-        entered.set(Entered(self, constants, tensor_cores, key, outer))
-        streams.enter(self._stream.device if self._stream else self._chosen(), self._stream)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        streams.leave()
-        entered.set(entered.get().outer or _OUTERMOST)
+        device = self._stream.device if self._stream else self._chosen()
+        return {
+            entered: Entered(self, constants, tensor_cores, key, outer),
+            streams.placement: streams.placed(device, self._stream),
+        }
 
     def _chosen(self) -> Device | None:
         return self._device
@@ -142,7 +141,7 @@ class TestLaunchContext(LaunchContext):
         compilation, values = runner.build.compilation, runner.resolved.values
         workload = compilation.program.workload
         record = LaunchRecord(
-            mlir=compilation.test_dispatch_ir(),
+            mlir=runner.dispatch_ir(),
             flags=list(runner.resolved.site.target.flags),
             grid=runner.resolved.grid,
             constants={Expr(sym): value for sym, value in values.items() if sym not in workload},

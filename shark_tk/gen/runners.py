@@ -71,6 +71,9 @@ class CompiledRunner(Runner):
     def load(self) -> None:
         self.build.executable()
 
+    def dispatch_ir(self) -> str:
+        return self.build.dispatch_ir(self.resolved.definition.requires)
+
     def encoded(self, scalars: Sequence[Number]) -> list[Number]:
         return list(map(encode_scalar, scalars, self._dtypes))
 
@@ -132,10 +135,10 @@ class CpuRunner(CompiledRunner):
         return timed
 
     def _loaded(self) -> Dispatch:
-        from shark_tk.runtime.executable import Dispatch
-
         if self._dispatch is None:
             resolved, executable = self.resolved, self.build.executable()
+            from shark_tk.runtime.executable import Dispatch  # once IREE's runtime is loaded
+
             self._dispatch = Dispatch(executable, resolved.sizes, self._workload, resolved.programs)
         return self._dispatch
 
@@ -216,7 +219,7 @@ class DryRunner(CompiledRunner):
         return True
 
     def load(self) -> None:
-        self.build.compilation.test_dispatch_ir()
+        self.dispatch_ir()
 
     def run(
         self,

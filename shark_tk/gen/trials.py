@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from shark_tk.compiler.cancelling import Cancellation
 from shark_tk.compiler.remote import RemoteCompiler
 from shark_tk.errors import KernelWarning, LimitError, OutOfMemoryError
 from shark_tk.gen.runners import CompiledRunner, Runner
@@ -93,8 +94,10 @@ class Search:
         running: dict[futures.Future[None], tuple[int, CompiledRunner]] = {}
         loaded: dict[int, CompiledRunner] = {}
         # Threads are enough, because IREE compiles in a child process.
+        cancellation = Cancellation()
         with futures.ThreadPoolExecutor(workers) as pool, contextlib.ExitStack() as stack:
             stack.callback(finish)  # before the pool waits for its threads
+            stack.callback(cancellation.cancel)
             while True:
                 is_in_time = perf_counter() < self._compiling_ends
                 if is_in_time or not (loaded or running):
@@ -102,7 +105,8 @@ class Search:
                     for number, runner in itertools.islice(candidates, room):
                         assert isinstance(runner, CompiledRunner)
                         runner.resolved.checked(self._scalars)
-                        running[pool.submit(load, runner)] = number, runner
+                        work = functools.partial(load, runner)
+                        running[pool.submit(cancellation.run, work)] = number, runner
                 if not running:
                     return dict(sorted(loaded.items()))
                 for future in futures.wait(running, return_when=futures.FIRST_COMPLETED).done:

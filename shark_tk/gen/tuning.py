@@ -172,8 +172,8 @@ class TunedKernel(Kernel):
             return []
         key, rankings = self._storage_key(first, candidates), self._tuning.rankings
         with self._definition.lock:
-            if key not in rankings and (stored := cache.read(key)) is not None:
-                rankings[key] = json.loads(stored)
+            if key not in rankings and (stored := _stored_ranking(key, order)):
+                rankings[key] = stored
             if key not in rankings:
                 from shark_tk.gen.trials import Search
 
@@ -199,6 +199,17 @@ class TunedKernel(Kernel):
             float(tuning.budget),
         )
         return f"ranking-{hashlib.sha256(repr(facts).encode()).hexdigest()}"
+
+
+def _stored_ranking(key: str, candidates: Sequence[int]) -> list[int] | None:
+    """An entry that is not a ranking of these candidates is dropped."""
+    if (stored := cache.read(key)) is None:
+        return None
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        if ranking := [candidates[candidates.index(x)] for x in json.loads(stored)]:
+            return ranking
+    cache.drop(key)
+    return None
 
 
 def _bucket(size: int) -> int:

@@ -53,6 +53,12 @@ def write(key: str, payload: bytes) -> None:
         _evict(limit)
 
 
+def drop(key: str) -> None:
+    """For an entry that is whole, and yet of no use."""
+    with contextlib.suppress(OSError):
+        (folder() / f"{key}{_SUFFIX}").unlink()
+
+
 def entry_sizes() -> list[int]:
     """In bytes. Unlike a launch, this and `clear` raise OSError if the folder cannot be used."""
     sizes = []

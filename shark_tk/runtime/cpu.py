@@ -9,7 +9,7 @@ import iree.runtime as rt
 
 from shark_tk.runtime.backends.host import Host
 from shark_tk.runtime.hal import Connection, Connections
-from shark_tk.runtime.threads import available_cpus
+from shark_tk.runtime.threads import allowed_cpus, available_cpus
 
 # Each worker's scratch is allocated and zeroed when its pool starts, so most kernels share one
 # small pool, and one that needs more gets a larger.
@@ -20,8 +20,9 @@ _HOST = Host()
 
 class CpuConnection(Connection):
     def __init__(self, flags: tuple[str, ...], instance: Any) -> None:
-        rt.flags.parse_flags(*flags)
-        super().__init__(instance, "local-task" if flags else _HOST.driver)
+        with self.calling("start"):
+            rt.flags.parse_flags(*flags)
+            super().__init__(instance, "local-task" if flags else _HOST.driver)
         # A buffer is only an address and a size, so it is good again whenever those come back.
         self.buffer = functools.lru_cache(_REMEMBERED_BUFFERS)(self._import)
 
@@ -29,7 +30,7 @@ class CpuConnection(Connection):
         return _HOST.import_memory(self.hal, address, size).ref
 
 
-_connections: Connections[CpuConnection] = Connections()  # by their flags
+_connections: Connections[CpuConnection] = Connections()  # by their flags and their CPUs
 
 
 def calling_thread() -> CpuConnection:
@@ -43,6 +44,7 @@ def pool(scratch_bytes: int, threads: int) -> CpuConnection:
         scratch *= 2
     # 0 pins a worker to each physical core. A share of the machine is left unpinned, so that
     # processes that each take one do not crowd onto the same cores.
-    workers = 0 if 1 < threads >= available_cpus() else threads
+    cpus = available_cpus()
+    workers = 0 if 1 < cpus <= threads else min(threads, cpus)
     flags = f"--task_worker_local_memory={scratch}", f"--task_topology_group_count={workers}"
-    return _connections.open(flags, functools.partial(CpuConnection, flags))
+    return _connections.open((*flags, allowed_cpus()), functools.partial(CpuConnection, flags))

@@ -15,6 +15,7 @@ from shark_tk.runtime import dlpack, streams, timelines
 from shark_tk.runtime.backends import answers
 from shark_tk.runtime.backends.protocol import Backend, DriverDevice
 from shark_tk.runtime.backends.registry import REGISTRY
+from shark_tk.runtime.loading import load_runtime
 from shark_tk.targets.cpu import CpuTarget
 
 if TYPE_CHECKING:
@@ -163,6 +164,7 @@ class Device:
 
     def _connect(self) -> DeviceConnection:
         """Whatever keeps one of IREE's objects must keep this too, or it may be closed."""
+        load_runtime()
         from shark_tk.runtime.hal import DEVICES, DeviceConnection
 
         return DEVICES.open(
@@ -199,6 +201,7 @@ class _Listing(NamedTuple):
 
 @functools.cache
 def _listing(backend: Backend) -> _Listing:
+    load_runtime()
     from shark_tk.runtime import hal
 
     try:

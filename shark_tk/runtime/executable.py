@@ -7,27 +7,29 @@ done. `enqueue` takes two fences more, one to wait for and one to signal, and re
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from threading import get_ident
 from time import perf_counter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import iree.runtime as rt
 
-from shark_tk.errors import DeviceError
-from shark_tk.runtime import cpu, forking
+from shark_tk.errors import DeviceError, OutOfMemoryError
+from shark_tk.runtime import cpu, exiting, forking
 from shark_tk.runtime.device_arrays import Array
 from shark_tk.runtime.devices import Device
 from shark_tk.runtime.failures import IREE_ERRORS, reason
 from shark_tk.runtime.hal import Connection
 from shark_tk.runtime.memory import DeviceMemory
-from shark_tk.runtime.threads import num_threads, without_preempting
+from shark_tk.runtime.threads import allowed_cpus, num_threads, without_preempting
 from shark_tk.runtime.timelines import Point, Timeline
 
 # Waking the workers takes up to 100 microseconds, so a short launch is better off alone.
 _SHORT_SECONDS, _LONG_SECONDS = 200e-6, 10e-3
 _SMALL_BYTES = 4 << 20
 _TRIES = 3
+_FUNCTIONS = "launch", "enqueue"
 
 Numbers = Sequence[int | float]
 
@@ -48,13 +50,24 @@ class _Callers(NamedTuple):
 
 
 class Executable:
-    """Plain data until it is run. `suffix` follows the name of each of the module's functions."""
+    """Plain data until it is run. `suffix` follows the name of each of the module's functions.
 
-    def __init__(self, vmfb: bytes, scratch_bytes: int, suffix: str = "") -> None:
+    `rebuild` is called once if the module fails to load, and gives the one to use instead.
+    """
+
+    def __init__(
+        self,
+        vmfb: bytes,
+        scratch_bytes: int,
+        suffix: str = "",
+        *,
+        rebuild: Callable[[], Executable] | None = None,
+    ) -> None:
         self._vmfb, self.scratch_bytes, self._suffix = vmfb, scratch_bytes, suffix
+        self._rebuild = rebuild
         self._callers: WeakKeyDictionary[Connection, _Callers] = WeakKeyDictionary()
-        # For a plain launch on the CPU, by thread count, which is quicker to find.
-        self.idle: dict[int, list[_Caller]] = collections.defaultdict(list)
+        # For a plain launch on the CPU, by thread count and affinity, which is quicker to find.
+        self.idle: dict[Hashable, list[_Caller]] = collections.defaultdict(list)
         forking.register(self)
 
     def abandon(self) -> object:
@@ -64,10 +77,17 @@ class Executable:
         return held
 
     def new_caller(self, connection: Connection) -> _Caller:
-        with connection.calling("load the kernel"):
-            module = rt.VmModule.copy_buffer(connection.instance, self._vmfb)
-            context = rt.VmContext(connection.instance, [connection.module, module])
-        launch, enqueue = (module.lookup_function(x + self._suffix) for x in ("launch", "enqueue"))
+        rebuild = self._rebuild
+        try:
+            with connection.calling("load the kernel"):
+                module = rt.VmModule.copy_buffer(connection.instance, self._vmfb)
+                context = rt.VmContext(connection.instance, [connection.module, module])
+        except (DeviceError, OutOfMemoryError):
+            if rebuild is None:
+                raise
+            self._vmfb, self._rebuild = rebuild()._vmfb, None
+            return self.new_caller(connection)
+        launch, enqueue = (module.lookup_function(x + self._suffix) for x in _FUNCTIONS)
         import_buffer = connection.buffer if isinstance(connection, cpu.CpuConnection) else None
         caller = _Caller(import_buffer, context, launch, enqueue, rt.VmVariantList(0))
         self._callers.setdefault(connection, _Callers([], [])).made.append(caller)
@@ -98,6 +118,15 @@ class Executable:
             return self._callers[connection].idle.pop()
         except LookupError:
             return self.new_caller(connection)
+
+
+def is_loadable(vmfb: bytes) -> bool:
+    """Whether it is a whole module with our functions. Its machine code is not looked at."""
+    try:
+        module = rt.VmModule.copy_buffer(rt.VmInstance(), vmfb)
+    except IREE_ERRORS:
+        return False
+    return set(_FUNCTIONS) <= set(module.function_names)
 
 
 def _pack(buffers: Iterable[Any], workload: Sequence[int], scalars: Numbers) -> Any:
@@ -131,14 +160,18 @@ class Dispatch:
         if not self._programs:
             return
         threads = num_threads() if self.is_threaded else 1
-        idle = self._executable.idle[threads]
+        idle = self._executable.idle[1 if threads == 1 else (threads, allowed_cpus())]
         try:
             caller = idle.pop()
         except IndexError:
             caller = self._executable.new_caller(self._connect(threads if threads > 1 else None))
         import_buffer, context, function, _, no_results = caller
         launch, (previous, arguments) = (import_buffer, addresses, scalars), self._packed
+        busy, thread = exiting.busy, get_ident()  # `exiting.Awaited` is too slow for a small launch
+        busy.append(thread)
         try:
+            if exiting.has_begun:
+                exiting.halt()
             if launch != previous or 0 in scalars:  # 0.0 equals -0.0
                 buffers = map(import_buffer, addresses, self._sizes)
                 arguments = _pack(buffers, self._workload, scalars)
@@ -150,6 +183,8 @@ class Dispatch:
                 without_preempting(context.invoke, function, arguments, no_results)
         except IREE_ERRORS as error:
             raise DeviceError(f"the CPU could not run the kernel: {reason(error)}") from error
+        finally:
+            busy.remove(thread)
         idle.append(caller)
         if self._programs > 1 and not self.is_threaded:
             # One slow run may be noise, such as a page fault.

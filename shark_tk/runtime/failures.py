@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from shark_tk.errors import DeviceError, Error, OutOfMemoryError
+from shark_tk.runtime import exiting
 
 IREE_ERRORS = RuntimeError, ValueError, IndexError
 
@@ -18,8 +19,10 @@ def reason(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def translating(failure: str) -> Iterator[None]:
+    """Surrounds calls into IREE."""
     try:
-        yield
+        with exiting.Awaited():
+            yield
     except Error:
         raise
     except Exception as error:  # a plug-in can raise anything

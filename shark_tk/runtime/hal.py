@@ -19,7 +19,7 @@ from shark_tk.runtime import forking
 from shark_tk.runtime.backends import answers
 from shark_tk.runtime.backends.protocol import Backend, DriverDevice
 from shark_tk.runtime.failures import IREE_ERRORS, reason, translating
-from shark_tk.runtime.spinning import demoting_spinners
+from shark_tk.runtime.native_threads import confining_workers, demoting_spinners
 
 # Whatever outlives the interpreter, such as PyTorch's dispatcher, can still hold a kernel.
 _binding.disable_leak_checker()
@@ -64,8 +64,9 @@ class Connection:
     def __init__(self, instance: Any, driver: str, id: int | None = None) -> None:
         self.instance = instance
         # Not get_driver, whose cache would hand a forked child its parent's dead workers.
-        self._driver = made = _binding.create_hal_driver(driver)
-        self.hal = made.create_default_device() if id is None else made.create_device(id)
+        with confining_workers() if driver == "local-task" else contextlib.nullcontext():
+            self._driver = made = _binding.create_hal_driver(driver)
+            self.hal = made.create_default_device() if id is None else made.create_device(id)
         self.module = rt.create_hal_module(instance, self.hal)
 
     def calling(self, action: str) -> contextlib.AbstractContextManager[None]:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from shark_tk.errors import BadTypeError, DeviceError
 from shark_tk.runtime import timelines
+from shark_tk.runtime.scopes import Scope, Settings
 
 if TYPE_CHECKING:
     from shark_tk.runtime.devices import Device
 
 
-class Stream:
+class Stream(Scope):
     """A queue of launches, from `Device.create_stream`. They return at once, and run in order.
 
     `with stream:` makes it current in this thread. Leaving the block neither waits nor closes it.
@@ -47,12 +48,8 @@ class Stream:
         self._is_closed = True
         self.sync()
 
-    def __enter__(self) -> Self:
-        enter(self._device, self)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        leave()
+    def _settings(self) -> Settings:
+        return {placement: placed(self._device, self)}
 
     def __repr__(self) -> str:
         return f"<{'closed ' * self._is_closed}stream on {self._device}>"
@@ -87,13 +84,9 @@ _NOWHERE = Placement(None, None, None)
 placement: ContextVar[Placement] = ContextVar("shark_tk device and stream", default=_NOWHERE)
 
 
-def enter(device: Device | None, stream: Stream | None) -> None:
-    """What is None is inherited, but a stream never is by another device."""
+def placed(device: Device | None, stream: Stream | None) -> Placement:
+    """A missing device or stream is the current one. A new device does not keep the stream."""
     outer = placement.get()
     if stream is None and device in (None, outer.device):
         device, stream = outer.device, outer.stream
-    placement.set(Placement(device, stream, outer))
-
-
-def leave() -> None:
-    placement.set(placement.get().outer or _NOWHERE)
+    return Placement(device, stream, outer)

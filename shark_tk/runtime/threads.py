@@ -33,7 +33,13 @@ def num_threads() -> int:
 
 
 def available_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(allowed_cpus())
+
+
+def allowed_cpus() -> frozenset[int]:
+    """The calling thread's affinity mask, where the system has one."""
+    has_mask = hasattr(os, "sched_getaffinity")
+    return frozenset(os.sched_getaffinity(0) if has_mask else range(os.cpu_count() or 1))
 
 
 def without_preempting(wait: Callable[..., object], *args: Any) -> None:
@@ -42,14 +48,16 @@ def without_preempting(wait: Callable[..., object], *args: Any) -> None:
     Linux would let the caller preempt that worker. IREE then spins until the worker has finished
     signalling, which takes until the scheduler's next tick. A batch thread does not preempt.
     """
-    is_switched = False
+    priority = None
     try:
         with contextlib.suppress(OSError):
             if hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
-                is_switched = True
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                priority = os.sched_param(0)
+                os.sched_setscheduler(0, os.SCHED_BATCH, priority)
         wait(*args)
     finally:
-        if is_switched:
-            with contextlib.suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        if priority is not None:
+            try:  # noqa: SIM105 (Ctrl-C could strike in any call before this one)
+                os.sched_setscheduler(0, os.SCHED_OTHER, priority)
+            except OSError:
+                pass

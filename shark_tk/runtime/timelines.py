@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from shark_tk.errors import DeviceError, Error
-from shark_tk.runtime import forking
+from shark_tk.runtime import exiting, forking
 from shark_tk.runtime.failures import IREE_ERRORS, reason
 
 if TYPE_CHECKING:
@@ -136,7 +136,8 @@ class Timeline:
                 if self._done >= min(value, self._submitted):
                     break
                 # Part of the way, so that a long queue's memory is freed as it goes.
-                self._semaphore.wait(min(value, self._done + 16), timeout=_WAIT_NANOSECONDS)
+                with exiting.Awaited():
+                    self._semaphore.wait(min(value, self._done + 16), timeout=_WAIT_NANOSECONDS)
         except IREE_ERRORS as error:
             self._fail(error)
 
@@ -183,6 +184,15 @@ def release_finished() -> None:
         timeline._advance(0)
 
 
+def _wait_at_exit() -> None:
+    """For what daemon threads queued meanwhile. It takes no lock, since they may hold one."""
+    for timeline in list(_busy):
+        with contextlib.suppress(*IREE_ERRORS):
+            if timeline._held:
+                timeline._semaphore.wait(timeline._submitted)
+
+
 atexit.register(release_all)  # the interpreter is about to free memory that the work uses
+exiting.at_last(_wait_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=release_all)  # a child would see arrays half written, for ever

@@ -22,7 +22,7 @@ HUGE = 1 << 25  # a tile that exceeds the limit on scratch
 @pytest.fixture(autouse=True)
 def no_stored_rankings(monkeypatch, tmp_path):
     """Each test has a folder for its rankings, and all share the compiled kernels."""
-    for name in "read", "write":
+    for name in "read", "write", "drop":
 
         def routed(key, *args, real=getattr(cache, name)):  # noqa: B008
             with monkeypatch.context() as patch:
@@ -119,6 +119,16 @@ def test_the_winner_is_stored_by_bucket_dtype_threads_and_configs(timed, monkeyp
     monkeypatch.setattr(threads, "_count", 2)
     assert is_tuned(kernel, 13)
     assert [is_tuned(tuned_sum(key=[]), size) for size in (1, 100)] == [1, 0]
+
+
+@pytest.mark.parametrize("stored", [b"", b"[1, ", b"\xff", b"7", b"[]", b"[3]", b"[-1]", b'["a"]'])
+def test_a_stored_ranking_that_makes_no_sense_is_replaced(timed, tmp_path, stored):
+    block_used(tuned_sum())
+    (entry,) = tmp_path.glob("ranking*")
+    cache.write(entry.stem, stored)
+    for is_timed in True, False:
+        timed.clear()
+        assert (block_used(tuned_sum()), bool(timed)) == (4, is_timed)
 
 
 def test_with_no_disk_cache_it_still_tunes_once(timed, monkeypatch):

@@ -14,6 +14,8 @@ def scale(x: tkl.InputBuffer[M, N, tkl.f32], y: tkl.OutputBuffer[M, N, tkl.f32],
 
 show_dispatch(scale, zeros(3, 64), zeros(3, 64), 2)
 # M and N are workload: the workgroup count comes from them, and they come from the input.
+# CHECK: // iree-compile kernel.mlir {{.*}} --iree-input-demote-f64-to-f32=false {{.*}} -o kernel.vmfb
+# CHECK-NEXT: // iree-run-module --module=kernel.vmfb {{.*}} --input=8x8xf32=1 --input=1
 # CHECK-LABEL: module attributes
 # CHECK: min_buffer_offset_alignment = 1,
 # CHECK: stream.executable private @scale {
@@ -25,10 +27,10 @@ show_dispatch(scale, zeros(3, 64), zeros(3, 64), 2)
 # CHECK: stream.dispatch.workgroup.id[0]
 # CHECK: arith.mulf {{.*}} : vector<{{[0-9]+}}xf32>
 # CHECK: util.func public @isolated_benchmark(%arg0: tensor<?x?xf32>{{.*}}, %arg1: f32{{.*}}) -> tensor<?x?xf32>
-# CHECK: tensor.dim %arg0
-# CHECK: tensor.dim %arg0
+# CHECK: [[ROWS:%\w+]] = tensor.dim %arg0
+# CHECK: [[COLUMNS:%\w+]] = tensor.dim %arg0
 # CHECK: [[ZEROS:%\w+]] = flow.tensor.splat
-# CHECK: [[Y:%\w+]] = flow.dispatch @scale::@scale_dispatch[%{{[0-9]+}}, %{{[0-9]+}}](%arg0, [[ZEROS]], {{.*}} -> [[ZEROS]]
+# CHECK: [[Y:%\w+]] = flow.dispatch @scale::@scale_dispatch{{.}}[[ROWS]], [[COLUMNS]]{{.}}(%arg0, [[ZEROS]], {{.*}} -> [[ZEROS]]
 # CHECK: util.return [[Y]]
 
 show_dispatch(scale.bind({M: 3, N: 64}), zeros(3, 64), zeros(3, 64), 2)
@@ -53,4 +55,5 @@ show_dispatch(count, zeros(3, dtype="i4"), zeros(1, dtype="i4"))
 # CHECK-LABEL: module attributes
 # CHECK: stream.executable private @count {
 # CHECK: util.func public @isolated_benchmark(%arg0: tensor<1xi32>{{.*}}, %arg1: index{{.*}}) -> (tensor<?xi32>, tensor<1xi32>)
-# CHECK: flow.dispatch @count::@count_dispatch[%{{[0-9]+}}]({{.*}}, %arg0, {{.*}}) : {{.*}} -> ({{.*}}, %arg0)
+# CHECK: cf.assert {{.*}} "the argument `K` must not be negative"
+# CHECK: flow.dispatch @count::@count_dispatch[%arg1]({{.*}}, %arg0, {{.*}}) : {{.*}} -> ({{.*}}, %arg0)

@@ -83,6 +83,25 @@ def test_a_truncated_entry_is_compiled_again(folder, monkeypatch):
     assert (launch_a_new_kernel(), launch_a_new_kernel(), len(compiles)) == (7, 7, 2)
 
 
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        pytest.param(lambda entry: entry[:8], id="an empty module"),
+        pytest.param(lambda entry: b"", id="nothing"),
+        pytest.param(lambda entry: entry[: len(entry) // 2], id="half"),
+        pytest.param(lambda entry: entry[::-1], id="nonsense"),
+        pytest.param(lambda entry: entry.replace(b"\x7fELF", b"????"), id="bad machine code"),
+    ],
+)
+def test_an_entry_that_fails_to_load_is_built_again(folder, monkeypatch, spoil):
+    """Its checksum is right, as when a faulty module was stored whole."""
+    launch_a_new_kernel()
+    (path,) = folder.iterdir()
+    cache.write(path.stem, spoil(cache.read(path.stem)))
+    compiles = count_compiles(monkeypatch)
+    assert (launch_a_new_kernel(), launch_a_new_kernel(), len(compiles)) == (7, 7, 1)
+
+
 def test_a_folder_that_cannot_be_made(folder):
     folder.write_text("a file is in the way")
     assert launch_a_new_kernel() == 7

@@ -12,6 +12,7 @@ import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.runtime import cpu, threads
 from tests.launching import M, copy, count_compiles, ramp, run_python
+from tests.runtime.processes import linux_only, script
 
 LARGE = 1024, 1024  # enough for a launch to start on the workers
 
@@ -150,3 +151,30 @@ def test_scratch_larger_than_a_worker_starts_with(unset):
         tk.set_num_threads(count)
         assert_array_equal(doubled(ramp(2, size), 3), 8 * ramp(2, size))
     assert any(f"--task_worker_local_memory={4 << 20}" in flags for flags in cpu._connections)
+
+
+@linux_only
+@pytest.mark.skipif(threads.available_cpus() < 2, reason="needs a CPU to leave out")
+def test_workers_stay_within_the_affinity_mask(tmp_path):
+    source = script("""
+        def masks():
+            return {x: os.sched_getaffinity(int(x)) for x in os.listdir("/proc/self/task")}
+
+        def launch_with(mask):
+            os.sched_setaffinity(0, mask)
+            before = masks()
+            with (stream := tk.Device("cpu").create_stream()):
+                y = add(large, 1)
+            stream.sync()
+            assert y.all() and add(large, 1).all()
+            time.sleep(0.1)
+            new = [used for thread, used in masks().items() if thread not in before]
+            assert new and all(used <= mask for used in new), new
+
+        large, (first, second, *_) = np.ones(1 << 21, np.int32), os.sched_getaffinity(0)
+        launch_with({first, second})
+        launch_with({second})
+        tk.set_num_threads(1)
+        launch_with({first})
+    """)
+    run_python(tmp_path, source)

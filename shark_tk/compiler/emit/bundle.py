@@ -9,14 +9,15 @@ from iree.compiler import ir
 
 from shark_tk.compiler.emit import host, mlir
 from shark_tk.compiler.plan.statements import Plan
+from shark_tk.ir.core import Program
 
 _FOR_TOOLS = "isolated_benchmark"
 _SYMBOLS = "stream.executable", "stream.executable.export", "func.func", "util.func"
 
 
-def emit_entry_points(plan: Plan, callee: Any) -> None:
+def emit_entry_points(source: Program, plan: Plan, callee: Any) -> None:
     host.emit_launch(plan, callee)
-    host.emit_benchmark(plan, callee)
+    host.emit_benchmark(plan, callee, source)
 
 
 def bundle(modules: Sequence[str], suffixes: Sequence[str], reflection: dict[str, str]) -> str:

@@ -9,20 +9,21 @@ from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
+from shark_tk.compiler import arguments
 from shark_tk.compiler.emit import mlir
 from shark_tk.compiler.emit.allocations import zeros_apart
 from shark_tk.compiler.emit.evaluator import Evaluator
 from shark_tk.compiler.emit.numbers import constant, from_index
+from shark_tk.compiler.emit.shape_checks import checked_workload, tensor_dim
+from shark_tk.compiler.emit.sizes import SizeEvaluator
 from shark_tk.compiler.plan import indices, nodes
-from shark_tk.compiler.plan.nodes import Array, Node, Var
+from shark_tk.compiler.plan.nodes import Array, Node
 from shark_tk.compiler.plan.statements import Plan
-from shark_tk.ir import dtypes, symbolic
-from shark_tk.ir.core import Role
+from shark_tk.ir import dtypes
+from shark_tk.ir.core import Program
 from shark_tk.ir.dtypes import DType
-from shark_tk.ir.symbolic import Symbol
 
 FUNCTIONS = "launch", "enqueue", "isolated_benchmark"
-_NARROW_FLOAT_TYPES = {"f16": "f16", "bf16": "bf16", "f8e4m3fn": "f8E4M3FN", "f8e5m2": "f8E5M2"}
 
 
 class _Tensor(NamedTuple):
@@ -39,7 +40,7 @@ def element_count(array: Array) -> Node:
 
 
 def with_workload(plan: Plan, workload: Sequence[Any]) -> Evaluator:
-    evaluator = Evaluator()
+    evaluator = SizeEvaluator()
     evaluator.variables.update(zip(plan.symbols.values(), map(from_index, workload), strict=True))
     return evaluator
 
@@ -65,22 +66,22 @@ def _emit_in_place(name: str, plan: Plan, callee: Any, fences: int) -> None:
     # The runtime's Python bindings can pass no f64, so one arrives as its bits.
     passed = [dtypes.i64 if var.dtype is dtypes.f64 else var.dtype for var in plan.scalars.values()]
     types += [*map(scalar_type, passed), *[ir.Type.parse("!hal.fence")] * fences]
-    with _function(name, types, []) as (function, arguments):
+    with _function(name, types, []) as (function, values):
         function.attributes["iree.abi.stub"] = ir.UnitAttr.get()
         workload, fence_values = (
-            arguments[arrays : arrays + symbols],
-            arguments[len(types) - fences :],
+            values[arrays : arrays + symbols],
+            values[len(types) - fences :],
         )
         evaluator = with_workload(plan, workload)
         tensors = [
             _import(evaluator, array, buffer, fence_values[:1])
-            for array, buffer in zip(plan.arrays.values(), arguments, strict=False)
+            for array, buffer in zip(plan.arrays.values(), values, strict=False)
         ]
         scalars = [
             mlir.value("arith.bitcast", [x], scalar_type(var.dtype))
             if var.dtype is dtypes.f64
             else x
-            for var, x in zip(plan.scalars.values(), arguments[arrays + symbols :], strict=False)
+            for var, x in zip(plan.scalars.values(), values[arrays + symbols :], strict=False)
         ]
         results = list(_dispatch(plan, callee, tensors, workload, scalars).values())
         if not fences:
@@ -116,67 +117,46 @@ def _whole_words(size: Any, per_word: int) -> Any:
     return size
 
 
-def emit_benchmark(plan: Plan, callee: Any) -> None:
-    """`isolated_benchmark(inputs..., scalars..., open symbols...)` returns the written buffers."""
-    given = [x for x in plan.arrays.values() if x.buffer.role in (Role.INPUT, Role.IN_PLACE)]
+def emit_benchmark(plan: Plan, callee: Any, source: Program | None = None) -> None:
+    """`isolated_benchmark(inputs..., scalars..., open symbols...)` returns the written buffers.
+
+    `source` is the program before planning, which changes its grid and drops some constants.
+    """
+    program = source or plan.program
+    given = [plan.arrays[buffer.name] for buffer in arguments.inputs(program)]
     returned = [x for x in plan.arrays.values() if x.buffer.is_written]
-    declared = plan.program.scalars
-    solutions, still_open = _solve(plan, given)
-    types = list(map(_tensor_type, given))
-    types += [scalar_type(x.dtype) if x.binds is None else mlir.index_type() for x in declared]
-    types += [mlir.index_type()] * len(still_open)
-    with _function("isolated_benchmark", types, list(map(_tensor_type, returned))) as (
-        _,
-        arguments,
-    ):
-        inputs = dict(zip(given, arguments, strict=False))
-        passed = list(zip(declared, arguments[len(given) :], strict=False))
-        known = {x.binds: value for x, value in passed if x.binds in plan.symbols}
-        known.update(zip(still_open, arguments[len(given) + len(declared) :], strict=True))
-        evaluator = Evaluator()
-        evaluator.variables.update((plan.symbols[sym], from_index(x)) for sym, x in known.items())
-        for sym, array, position, dim, solution in solutions:
-            operands = [inputs[array], constant(position).as_index()]
-            evaluator.variables[dim] = from_index(
-                mlir.value("tensor.dim", operands, mlir.index_type())
-            )
-            evaluator.variables[plan.symbols[sym]] = evaluator.value(solution)
-        tensors = []
+    parameters = [(x.buffer.name, _tensor_type(x)) for x in given]
+    for scalar in program.scalars:
+        is_symbol = scalar.binds is not None
+        parameters += [(scalar.name, mlir.index_type() if is_symbol else scalar_type(scalar.dtype))]
+    parameters += [(sym.name, mlir.index_type()) for sym in arguments.open_symbols(program)]
+    names, types = [name for name, _ in parameters], [type for _, type in parameters]
+    result_types = list(map(_tensor_type, returned))
+    with _function("isolated_benchmark", types, result_types) as (function, values):
+        # IREE checks each tensor's dtype, rank and static dims, and reports them by this name.
+        named = [ir.DictAttr.get({"iree.abi.name": mlir.text(name)}) for name in names]
+        if named:
+            function.attributes["arg_attrs"] = ir.ArrayAttr.get(named)
+        evaluator = checked_workload(program, plan.symbols, values)
+        inputs, tensors = dict(zip(given, values, strict=False)), []
         for array in plan.arrays.values():
-            _, dims = split_shape(evaluator, array.extents)
-            tensor = inputs.get(array) or zeros_apart(
-                plan, array, _tensor_type(array), dims, _zeros
-            )
-            tensors.append(_Tensor(tensor, dims))
+            if array in inputs:
+                tensors.append(_with_own_dims(inputs[array]))
+            else:
+                _, dims = split_shape(evaluator, array.extents)
+                zeros = zeros_apart(plan, array, _tensor_type(array), dims, _zeros)
+                tensors.append(_Tensor(zeros, dims))
         workload = [evaluator.value(var).as_index() for var in plan.symbols.values()]
+        passed = zip(program.scalars, values[len(given) :], strict=False)
         scalars = [value for x, value in passed if x.binds is None]
         results = _dispatch(plan, callee, tensors, workload, scalars)
         mlir.create("util.return", [results[array] for array in returned])
 
 
-class _Solution(NamedTuple):
-    symbol: Symbol
-    array: Array
-    position: int
-    dim: Var
-    value: Node
-
-
-def _solve(plan: Plan, given: Sequence[Array]) -> tuple[list[_Solution], list[Symbol]]:
-    """How the inputs' dims give the workload, and the symbols that they leave open."""
-    unknown = set(plan.symbols) - {scalar.binds for scalar in plan.program.scalars}
-    dims = [(x, position, dim) for x in given for position, dim in enumerate(x.buffer.shape)]
-    dims.sort(key=lambda item: not symbolic.is_symbol(item[2]))
-    solutions = []
-    for array, position, dim in dims * len(unknown):
-        missing = symbolic.symbols_in([dim]) & unknown
-        if len(missing) == 1 and (parts := symbolic.linear_parts(dim, *missing)):
-            size = symbolic.symbol("?")
-            var = Var(dtypes.index, (), "dim")
-            value = indices.from_dim((size - parts[1]) / parts[0], {**plan.symbols, size: var})
-            solutions.append(_Solution(missing.pop(), array, position, var, value))
-            unknown.remove(solutions[-1].symbol)
-    return solutions, list(symbolic.by_name(unknown))
+def _with_own_dims(tensor: Any) -> _Tensor:
+    """IREE believes the dims that a dispatch is given, and would fold away the checks of them."""
+    dynamic = filter(tensor.type.is_dynamic_dim, range(tensor.type.rank))
+    return _Tensor(tensor, [tensor_dim(tensor, position) for position in dynamic])
 
 
 @contextlib.contextmanager
@@ -188,8 +168,8 @@ def _function(name: str, types: list[Any], results: list[Any]) -> Iterator[tuple
         function_type=ir.TypeAttr.get(ir.FunctionType.get(types, results)),
         regions=1,
     )
-    with mlir.block(function.regions[0], types) as arguments:
-        yield function, arguments
+    with mlir.block(function.regions[0], types) as values:
+        yield function, values
 
 
 def _dispatch(
@@ -198,10 +178,10 @@ def _dispatch(
     """Each written buffer's result is tied to its operand, so nothing is allocated or copied."""
     arrays = list(plan.arrays.values())
     tied = [position for position, array in enumerate(arrays) if array.buffer.is_written]
-    arguments = [tensor.value for tensor in tensors] + workload + scalars
+    values = [tensor.value for tensor in tensors] + workload + scalars
     argument_dims = [dim for tensor in tensors for dim in tensor.dynamic_dims]
     result_dims = [dim for position in tied for dim in tensors[position].dynamic_dims]
-    groups = workload, arguments, argument_dims, result_dims
+    groups = workload, values, argument_dims, result_dims
     op = mlir.create(
         "flow.dispatch",
         [operand for group in groups for operand in group],
@@ -219,8 +199,7 @@ def _shape(extents: Sequence[Node]) -> list[int]:
 
 
 def _element_type(dtype: DType) -> Any:
-    name = _NARROW_FLOAT_TYPES.get(dtype.name)
-    return ir.Type.parse(name) if name else mlir.register_type(dtype)
+    return ir.Type.parse(arguments.element_type(dtype))
 
 
 def _tensor_type(array: Array) -> Any:

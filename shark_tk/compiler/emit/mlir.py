@@ -9,6 +9,7 @@ from typing import Any
 
 from iree.compiler import ir
 
+from shark_tk.compiler import cancelling
 from shark_tk.errors import Location
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType, Number
@@ -52,6 +53,7 @@ def value(name: str, operands: Sequence[Any], type: Any, /, **attributes: Any) -
 @contextlib.contextmanager
 def block(region: Any, types: Sequence[Any] = ()) -> Iterator[list[Any]]:
     """Fill a new block, given its arguments."""
+    cancelling.check()
     new = region.blocks.append(*types)
     with ir.InsertionPoint(new):
         yield list(new.arguments)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from iree.compiler import ir
+from iree.compiler import ir, passmanager
 from iree.compiler._mlir_libs import _mlir
 
 from shark_tk.compiler.dump import identifier
@@ -19,8 +20,15 @@ from shark_tk.compiler.plan.statements import Plan
 from shark_tk.ir import dtypes
 from shark_tk.targets import Target
 
-# Adds the host functions to the module, given the symbol of the dispatch function.
-Host: TypeAlias = Callable[[Plan, Any], None]
+# Adds the host functions to the module, given the symbol of the dispatch function. It may return
+# comments to go above the module.
+Host: TypeAlias = Callable[[Plan, Any], str | None]
+
+# A colon follows the executable's name, which would make one of these a directive in a lit test.
+_LIT_DIRECTIVES = "ALLOW_RETRIES", "CHECK", "DEFINE", "REQUIRES", "RUN", "UNSUPPORTED", "XFAIL"
+
+# IREE starts with the same passes, so they change no value, and leave it less to read.
+_FOLDING = "builtin.module(cse, canonicalize{cse-between-iterations=true}, cse)"
 
 # IREE otherwise assumes that bindings are 64-byte aligned, and segfaults on ordinary arrays.
 _RESOURCES = """#stream.resource_config<{
@@ -51,7 +59,8 @@ class InvalidModuleError(Exception):
 
 def emit_module(plan: Plan, backend: Backend, emit_host: Host) -> str:
     name = identifier(plan.program.name)
-    executable = f"{name}_kernel" if name in host.FUNCTIONS else name
+    is_taken = name in host.FUNCTIONS or name.endswith(_LIT_DIRECTIVES)
+    executable = f"{name}_kernel" if is_taken else name
     # The function's name reaches the linker, where it must not be that of `exp` or `memset`.
     function = f"{name}_dispatch"
     with _generic_context(), ir.Location.unknown(), mlir.targeting(backend.target):
@@ -59,12 +68,21 @@ def emit_module(plan: Plan, backend: Backend, emit_host: Host) -> str:
         module.operation.attributes["stream.resources"] = ir.Attribute.parse(_RESOURCES)
         with ir.InsertionPoint(module.body):
             _executable(plan, backend, executable, function)
-            emit_host(plan, ir.SymbolRefAttr.get([executable, function]))
+            comments = emit_host(plan, ir.SymbolRefAttr.get([executable, function]))
         try:
             module.operation.verify()
+            passmanager.PassManager.parse(_FOLDING).run(module.operation)
         except ir.MLIRError as error:
             raise InvalidModuleError(str(error)) from None
-        return str(module.operation.get_asm(enable_debug_info=True, assume_verified=True))
+        text = module.operation.get_asm(enable_debug_info=True, assume_verified=True)
+    return (comments or "") + _without_unknown_locations(text)
+
+
+def _without_unknown_locations(text: str) -> str:
+    """MLIR prints every location or none. Only those that name a line of the kernel are of use."""
+    if alias := re.search(r"^(#loc\d*) = loc\(unknown\)\n", text, re.MULTILINE):
+        text = text.replace(alias[0], "").replace(f" loc({alias[1]})\n", "\n")
+    return re.sub(r'("(?:\\.|[^"\\\n])*")| loc\(unknown\)', r"\1", text)  # strings stay whole
 
 
 @contextlib.contextmanager

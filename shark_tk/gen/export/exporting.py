@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from shark_tk.compiler.passes.coverage import wholly_written
 from shark_tk.compiler.pipeline import Compilation
 from shark_tk.errors import BadValueError, Error, LimitError
 from shark_tk.gen import contexts
+from shark_tk.gen.compiling import dispatch_ir, with_compiler
 from shark_tk.gen.definition import Definition
 from shark_tk.gen.export import manifest, portability, sealing, variants
 from shark_tk.gen.export.files import write_file
@@ -38,6 +40,7 @@ def export_kernel(
 class Planned(NamedTuple):
     constants: dict[Symbol, int]
     compilations: list[Compilation]  # one for each choice
+    texts: list[str]  # the test dispatch IR of each
 
 
 def planned(
@@ -46,14 +49,15 @@ def planned(
     """With the first of the kernel's configs that fits. Only an autotuned kernel has several."""
     errors = []
     for constants in candidate_constants(kernel, target):
-        plan = Planned(dict(constants), [])
+        plan = Planned(dict(constants), [], [])
         try:
             for choice in choices:
                 with _naming_absent(choice.fixed.keys() - choices[0].fixed.keys()):
                     compilation, folded = variants.compilation_of(
                         kernel._definition, choice, constants, sizes, target
                     )
-                compilation.test_dispatch_ir()  # which finds whether its tiles fit the target
+                # Generating it finds whether its tiles fit the target.
+                plan.texts.append(dispatch_ir(compilation, kernel._definition.requires))
                 plan.constants.update(folded)
                 plan.compilations.append(compilation)
         except (LimitError, variants.RequirementError) as error:
@@ -88,10 +92,8 @@ def exported(
     kernel: Kernel, target: Target, choices: list[Choice], sizes: Mapping[Symbol, int]
 ) -> bytes:
     iree_compiler.version()  # a clear error if the compiler is missing
-    from shark_tk.compiler.emit.bundle import bundle, emit_entry_points
-
     definition, target = kernel._definition, portability.portable(target)
-    constants, compilations = planned(kernel, target, choices, sizes)
+    constants, compilations, _ = planned(kernel, target, choices, sizes)
     stored = [
         _variant(definition, choice, compilation, f"${number}")
         for number, (choice, compilation) in enumerate(zip(choices, compilations, strict=True))
@@ -104,12 +106,21 @@ def exported(
             "variants": stored,
         }
     )
-    modules = [x.emit(emit_entry_points, "exported") for x in compilations]
-    module = bundle(modules, [x["suffix"] for x in stored], {sealing.REFLECTION_KEY: text})
-    name = definition.function.__name__
-    dump = Dump(f"{name}-exported", compilations[0].key)
-    flags = *target.flags, _NO_ZIP
-    return sealing.sealed(iree_compiler.compile_module(name, module.encode(), flags, dump))
+    suffixes = [variant["suffix"] for variant in stored]
+    return sealing.sealed(with_compiler(lambda: _compiled(compilations, suffixes, text)))
+
+
+def _compiled(compilations: list[Compilation], suffixes: list[str], manifest_text: str) -> bytes:
+    from shark_tk.compiler.emit.bundle import bundle, emit_entry_points
+
+    modules = [
+        x.emit(functools.partial(emit_entry_points, x.program), "exported") for x in compilations
+    ]
+    module = bundle(modules, suffixes, {sealing.REFLECTION_KEY: manifest_text})
+    first = compilations[0]
+    name, flags = first.program.name, (*first.target.flags, _NO_ZIP)
+    dump = Dump(f"{name}-exported", first.key)
+    return iree_compiler.compile_module(name, module.encode(), flags, dump)
 
 
 def _variant(

@@ -21,6 +21,7 @@ from shark_tk.lang.tracing import Invocation
 from shark_tk.lang.watching import Watch
 from shark_tk.runtime.arrays import Argument
 from shark_tk.runtime.devices import Device
+from shark_tk.runtime.loading import load_runtime
 from shark_tk.targets import Target
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ class _StoredVariant:
         return self
 
     def executable(self) -> Executable:
+        load_runtime()
         from shark_tk.runtime.executable import Executable
 
         self._executable = self._executable or Executable(*self._parts)

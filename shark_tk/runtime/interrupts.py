@@ -1,0 +1,60 @@
+"""Keeps Ctrl-C out of work that it would leave broken, such as MLIR's stacks of open blocks."""
+
+from __future__ import annotations
+
+import _thread
+import contextvars
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from shark_tk.runtime import exiting
+
+_Result = TypeVar("_Result")
+_WAIT_SECONDS = 0.1  # on Windows, Ctrl-C does not end a wait for a lock
+
+
+def shielded(work: Callable[[], _Result], cancel: Callable[[], object] = lambda: None) -> _Result:
+    """Signal handlers raise only on the main thread, so there `work` gets a thread of its own.
+
+    When one raises, `cancel` is called, and the exception goes on once the work has ended.
+    """
+    if exiting.has_begun or threading.get_ident() != threading.main_thread().ident:
+        return work()
+    results: list[_Result] = []
+    errors: list[BaseException] = []
+    # Plain locks, because an interrupted `Thread.join` takes a running thread for finished.
+    running, finished, is_abandoned = threading.Lock(), threading.Lock(), False
+
+    def run() -> None:
+        with running:
+            try:
+                if not is_abandoned:
+                    results.append(work())
+            except BaseException as error:
+                errors.append(error)
+        finished.release()
+
+    finished.acquire()
+    try:
+        if not _start(run):
+            return work()
+        while not finished.acquire(timeout=_WAIT_SECONDS):
+            pass
+    except BaseException:
+        is_abandoned = True
+        cancel()
+        with running:
+            raise
+    if errors:
+        raise errors.pop()
+    return results[0]
+
+
+def _start(function: Callable[[], None]) -> bool:
+    """False if the process can have no more threads, as in an exit handler on Python 3.12."""
+    try:
+        _thread.start_new_thread(contextvars.copy_context().run, (function,))
+    except RuntimeError:
+        return False
+    return True
