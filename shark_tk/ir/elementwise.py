@@ -106,6 +106,8 @@ FUNCTIONS: dict[str, Function] = {
     "minimum": Function("tkl.minimum", 2, Domain.ANY, np.minimum),
     "maximum": Function("tkl.maximum", 2, Domain.ANY, np.maximum),
     "fma": Function("tkl.fma", 3, Domain.FLOAT, _fma),
+    # Only the compiler makes this one, for a running sum. A target may round it once or twice.
+    "multiply_add": Function("+", 3, Domain.FLOAT, lambda a, b, c: a * b + c),
     "floor": Function("tkl.floor", 1, Domain.FLOAT, np.floor),
     "ceil": Function("tkl.ceil", 1, Domain.FLOAT, np.ceil),
     "sqrt": _math("sqrt", np.sqrt, 10),

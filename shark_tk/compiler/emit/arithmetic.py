@@ -7,7 +7,18 @@ import operator
 from collections.abc import Callable, Sequence
 
 from shark_tk.compiler.emit import control, conversions, math
-from shark_tk.compiler.emit.numbers import Num, call, constant, greater, lesser, select, unify
+from shark_tk.compiler.emit.numbers import (
+    Num,
+    Term,
+    call,
+    constant,
+    fma,
+    greater,
+    lesser,
+    select,
+    term,
+    unify,
+)
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType
 
@@ -23,6 +34,8 @@ def lower(name: str, dtype: DType, args: Sequence[Num]) -> Num:
 
 
 def _add(a: Num, b: Num) -> Num:
+    if isinstance(b, Term):
+        return fma(*b.factors, a)
     result: Num = a | b if a.dtype is dtypes.bool else a + b
     return result
 
@@ -80,6 +93,7 @@ _LOWERINGS: dict[str, Callable[..., Num]] = {
     "add": _add,
     "sub": operator.sub,
     "mul": operator.mul,
+    "term": term,
     "div": operator.truediv,
     "floordiv": lambda a, b: _integer_divmod(a, b)[0],
     "mod": lambda a, b: _integer_divmod(a, b)[1],
@@ -102,8 +116,6 @@ _LOWERINGS: dict[str, Callable[..., Num]] = {
     "maximum": functools.partial(_extreme, greater),
     "floor": functools.partial(call, "math.floor"),
     "ceil": functools.partial(call, "math.ceil"),
-    "sqrt": functools.partial(call, "math.sqrt"),
-    "rsqrt": lambda x: 1.0 / call("math.sqrt", x),
     "where": select,
     "in_range": lambda index, size: index.bitcast(dtypes.u64) < size.bitcast(dtypes.u64),
 }

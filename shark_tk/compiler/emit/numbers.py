@@ -1,7 +1,8 @@
 """Scalars and vectors in MLIR, with Python's operators for the machine's own arithmetic.
 
 Nothing here guards against undefined cases, such as a shift beyond the width or a division by
-zero: arithmetic.py adds the language's rules on top.
+zero: arithmetic.py adds the language's rules on top. Each float operator rounds by itself, so a
+multiply is fused with an add only where `fma` is written.
 """
 
 from __future__ import annotations
@@ -26,13 +27,15 @@ _PREDICATES = {
     "gt": (2, 4, 8),
     "ge": (3, 5, 9),
 }
-# Unless it is told not to, a Vulkan driver takes `x * 0` for 0 and `x + c - c` for x.
+# Unless it is told not to, a Vulkan or Metal driver fuses, and takes `x + c - c` for x.
 _UNRELAXED = {
     "arith.addf": "spirv.FAdd",
     "arith.subf": "spirv.FSub",
     "arith.mulf": "spirv.FMul",
     "math.fma": "spirv.GL.Fma",
 }
+# IREE lets LLVM fuse any multiply into an add, and LLVM makes a multiply of `x / 2`.
+_FENCED = "arith.mulf", "arith.divf"
 
 
 def _operator(*names: str, is_reflected: bool = False) -> Any:
@@ -144,6 +147,13 @@ class Num:
         return [self.lane(position) for position in range(self.lanes)] or [self]
 
 
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Term(Num):
+    """A product that only a sum reads. The sum takes its factors, for one fused instruction."""
+
+    factors: tuple[Num, Num]
+
+
 Operand: TypeAlias = Num | Number
 
 
@@ -190,11 +200,39 @@ def unify(*operands: Operand, lanes: int = 0) -> list[Num]:
 
 def call(name: str, *operands: Operand) -> Num:
     """An MLIR operation whose operands and result have one type."""
+    result = _unfenced(name, *operands)
+    return fence(result) if name in _FENCED else result
+
+
+def _unfenced(name: str, *operands: Operand) -> Num:
     unified = unify(*operands)
     dtype, lanes = unified[0].dtype, unified[0].lanes
-    if name in _UNRELAXED and mlir.current_target().kind == "vulkan":
+    if name in _UNRELAXED and mlir.is_spirv():
         return make(_UNRELAXED[name], unified, dtype, lanes, no_contraction=ir.UnitAttr.get())
     return make(name, unified, dtype, lanes)
+
+
+def intrinsic(name: str, *operands: Num) -> Num:
+    """A call of an LLVM intrinsic whose result has the type of its first operand."""
+    return make(
+        "llvm.call_intrinsic",
+        operands,
+        operands[0].dtype,
+        operands[0].lanes,
+        intrin=mlir.text(name),
+        operandSegmentSizes=mlir.segments(len(operands), 0),
+        op_bundle_sizes=mlir.segments(),
+    )
+
+
+def fence(x: Num) -> Num:
+    """The same float, which LLVM cannot fuse into its readers. It costs no instruction."""
+    return x if mlir.is_spirv() else make("llvm.intr.arithmetic.fence", [x], x.dtype, x.lanes)
+
+
+def term(a: Num, b: Num) -> Term:
+    product = _unfenced("arith.mulf", a, b)
+    return Term(product.value, product.dtype, product.lanes, factors=(a, b))
 
 
 def select(condition: Num, chosen: Operand, other: Operand) -> Num:

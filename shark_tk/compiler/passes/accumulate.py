@@ -1,33 +1,106 @@
-"""Turns `acc + dot(a, b)` into `dot(a, b, acc)`, which needs no tile for the product."""
+"""Fuses each product into the running sum that it is added to.
+
+`acc + dot(a, b)` becomes `dot(a, b, acc)`, which needs no tile for the product. A loop's
+`acc += a * b` becomes one `multiply_add`. Every other `+` rounds by itself.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
 
-from shark_tk.ir import ops, reducing_ops
-from shark_tk.ir.core import Program, Value
+from shark_tk.ir import control_ops, ops, reducing_ops
+from shark_tk.ir.core import Op, Program, Region, Value
+
+_ADD, _SUB, _MUL = map(ops.Elementwise, ("add", "sub", "mul"))
 
 
 def fuse_accumulators(program: Program) -> None:
-    regions = [program.body, *(nested for op in program.body.walk() for nested in op.regions)]
-    uses = Counter(value for op in program.body.walk() for value in op.operands)
+    every = list(program.body.walk())
+    regions = [program.body, *(nested for op in every for nested in op.regions)]
+    uses = Counter(value for op in every for value in op.operands)
     uses.update(value for region in regions for value in region.yields)
-    for region in regions:
-        local = set(region.ops)
-        for op in region.ops:
-            if op.kind != ops.Elementwise("add"):
+    homes = {op: region for region in regions for op in region.ops}
+
+    def is_only_read_by(op: Op, product: Value) -> bool:
+        is_local = product.op is not None and homes.get(product.op) is homes[op]
+        return is_local and uses[product] == 1 and product.type == op.result.type
+
+    totals = _matrix_totals(every)
+    for op in (op for op in every if op.kind == _ADD):
+        for product, addend in itertools.permutations(op.operands):
+            if not (isinstance(product.kind, reducing_ops.Dot) and is_only_read_by(op, product)):
                 continue
-            for product, addend in itertools.permutations(op.operands):
-                dot = product.op
-                is_dot = dot in local and dot is not None and isinstance(dot.kind, reducing_ops.Dot)
-                if not is_dot or uses[product] > 1 or product.type != op.result.type:
-                    continue
-                assert dot is not None
-                if _is_zero(dot.operands[2]):
-                    op.kind, op.operands = dot.kind, [*dot.operands[:2], addend]
-                    break
+            assert product.op is not None
+            *factors, start = product.op.operands
+            # Integers do not round, so they fuse with any addend.
+            is_total = addend in totals or _is_zero(addend) or not addend.dtype.is_float
+            if is_total and _is_zero(start):
+                op.kind, op.operands = product.kind, [*factors, addend]
+                break
+    steps = {op: term for loop in every for op, term in _running_sum_steps(loop).items()}
+    for op, term in steps.items():
+        if term.kind == _MUL and term.dtype.is_float and is_only_read_by(op, term):
+            _fuse_product(op, term, homes[op])
 
 
 def _is_zero(value: Value) -> bool:
+    while value.op and isinstance(value.kind, ops.Rearrange):
+        value = value.op.operands[0]
     return ops.constant_of(value.kind) == 0
+
+
+def _matrix_totals(every: list[Op]) -> set[Value]:
+    """The tiles that a loop carries, and the sums of earlier products, as an unrolled loop has.
+
+    Arithmetic on one gives another, as when attention rescales its accumulator.
+    """
+    totals: set[Value] = set()
+    for op in every:
+        is_derived = isinstance(op.kind, ops.Pointwise) and not totals.isdisjoint(op.operands)
+        if is_derived or isinstance(op.kind, reducing_ops.Dot | control_ops.Control):
+            totals.update(x for x in op.results if x.shape)
+        totals.update(x for region in op.regions for x in region.arguments if x.shape)
+    return totals
+
+
+def _running_sum_steps(loop: Op) -> dict[Op, Value]:
+    """The additions by which a trip changes each carried sum, with the term of each."""
+    steps: dict[Op, Value] = {}
+    if not isinstance(loop.kind, control_ops.Loop):
+        return steps
+    for _, argument, following, _ in loop.kind.carried(loop):
+        # Each partial sum, and the ones that it continues.
+        partial: dict[Value, list[Value]] = {argument: []}
+        _find_partial_sums(loop.regions[0], partial)
+        pending = [following]
+        while pending:
+            earlier = partial.pop(value := pending.pop(), [])
+            pending += earlier
+            if earlier and value.op and value.kind in (_ADD, _SUB):
+                steps[value.op] = next(x for x in value.op.operands if x is not earlier[0])
+    return steps
+
+
+def _find_partial_sums(region: Region, partial: dict[Value, list[Value]]) -> None:
+    for op in region.ops:
+        found = [x for x in op.operands if x in partial]
+        if len(found) == 1 and (op.kind == _ADD or (op.kind == _SUB and found == op.operands[:1])):
+            partial[op.result] = found
+        elif isinstance(op.kind, control_ops.If):
+            for arm in op.regions:
+                _find_partial_sums(arm, partial)
+            for result, *sides in zip(op.results, *(x.yields for x in op.regions), strict=True):
+                if all(side in partial for side in sides):
+                    partial[result] = sides
+
+
+def _fuse_product(step: Op, product: Value, region: Region) -> None:
+    assert product.op is not None
+    left, right = product.op.operands
+    total = next(x for x in step.operands if x is not product)
+    if step.kind == _SUB:
+        negation = Op(ops.Elementwise("neg"), [left], step.location)
+        region.ops.insert(region.ops.index(step), negation)
+        left = negation.result
+    step.kind, step.operands = ops.Elementwise("multiply_add"), [left, right, total]

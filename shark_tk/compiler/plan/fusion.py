@@ -251,6 +251,8 @@ class Fuser:
         source = op.operands[0]
         term = self.element(source, point)
         if isinstance(kind, reducing_ops.Reduce):
+            if kind.reduction == "sum" and axes_of([point[axis] for axis in kind.axes]):
+                term = nodes.as_term(term)
             return monoids.simple(kind.reduction, source.dtype), (term,)
         monoid = monoids.extreme_position(kind.reduction, source.dtype)
         sizes = self._known.sizes(tuple(source.shape[axis] for axis in kind.axes))
@@ -322,6 +324,9 @@ def _masked(condition: Node, values: Sequence[Node], monoid: Monoid) -> Point:
 def _pointwise(kind: ops.Pointwise, dtype: dtypes.DType, args: Sequence[Node]) -> Node:
     if not isinstance(kind, ops.Elementwise):
         return nodes.apply(kind.mnemonic, dtype, *args)
+    if kind.name == "multiply_add":
+        product = nodes.apply("mul", dtype, *args[:2])
+        return nodes.apply("add", dtype, args[2], nodes.as_term(product))
     is_short = (
         sum(len(arg.args) for arg in args if isinstance(arg, nodes.Linear)) < _MAX_LINEAR_TERMS
     )

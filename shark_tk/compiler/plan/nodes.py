@@ -71,7 +71,7 @@ class Linear(Node):
 
 @dataclass(eq=False, repr=False)
 class Apply(Node):
-    """An elementwise function, or `where`, `cast`, `bitcast` or `in_range`."""
+    """An elementwise function, or `where`, `cast`, `bitcast`, `in_range` or `term`."""
 
     name: str
 
@@ -209,6 +209,15 @@ def apply(name: str, dtype: DType, *args: Node) -> Node:
 
 def where(condition: Node, chosen: Node, other: Node) -> Node:
     return apply("where", chosen.dtype, condition, chosen, other)
+
+
+def as_term(node: Node) -> Node:
+    """A float product, marked so that the sum that reads it may fuse it. Other nodes stay."""
+    is_product = isinstance(node, Apply) and node.name == "mul" and node.dtype.is_float
+    # Vulkan needs a product with a literal zero to stay one: see gpu/zeros.py.
+    if not is_product or any(isinstance(x, Const) and x.value == 0 for x in node.args):
+        return node
+    return apply("term", node.dtype, *node.args)
 
 
 def read(element: Element, pad: Node | None = None) -> Node:

@@ -199,7 +199,7 @@ class _Planner:
         inner, fuser = fusion.new_axis(self._known.size(left.shape[1])), Fuser(self._known)
         pair = fuser.element(left, (row, inner)), fuser.element(right, (inner, column))
         term, monoid = (
-            nodes.apply("mul", dot.result.dtype, *pair),
+            nodes.as_term(nodes.apply("mul", dot.result.dtype, *pair)),
             monoids.simple("sum", dot.result.dtype),
         )
         if self._policy.folds_thin_products or not isinstance(inner, Axis):

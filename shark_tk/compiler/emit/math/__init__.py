@@ -7,11 +7,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from shark_tk.compiler.emit.math import division, exponentials, floats, logarithms, trigonometry
+from shark_tk.compiler.emit.math import (
+    division,
+    exponentials,
+    floats,
+    logarithms,
+    roots,
+    trigonometry,
+)
 from shark_tk.compiler.emit.numbers import Num
 
 # Each takes f32 or f64 operands of one type, scalar or vector.
 FUNCTIONS: dict[str, Callable[..., Num]] = {
+    "sqrt": roots.sqrt,
+    "rsqrt": roots.rsqrt,
     "exp": exponentials.exp,
     "exp2": exponentials.exp2,
     "tanh": exponentials.tanh,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shark_tk.compiler.emit import mlir
-from shark_tk.compiler.emit.numbers import Num, constant, make, unify
+from shark_tk.compiler.emit.numbers import Num, constant, intrinsic, unify
 from shark_tk.ir import dtypes
 from shark_tk.targets.cpu import CpuTarget
 
@@ -34,23 +34,11 @@ def _register_lanes(x: Num) -> int:
 
 
 def _masked(instruction: str, a: Num, b: Num, *immediates: Num) -> Num:
-    name = f"mask.{instruction}.{'ps' if a.dtype is dtypes.f32 else 'pd'}.512"
+    name = f"llvm.x86.avx512.mask.{instruction}.{'ps' if a.dtype is dtypes.f32 else 'pd'}.512"
     every_lane = constant(-1, dtypes.SIGNED[_register_lanes(a)])
     rounding = constant(_CURRENT_ROUNDING, dtypes.i32)
     pairs = zip(_registers(a), _registers(b), strict=True)
-    return _joined([_call(name, x, y, *immediates, x, every_lane, rounding) for x, y in pairs])
-
-
-def _call(name: str, *operands: Num) -> Num:
-    return make(
-        "llvm.call_intrinsic",
-        operands,
-        operands[0].dtype,
-        operands[0].lanes,
-        intrin=mlir.text(f"llvm.x86.avx512.{name}"),
-        operandSegmentSizes=mlir.segments(len(operands), 0),
-        op_bundle_sizes=mlir.segments(),
-    )
+    return _joined([intrinsic(name, x, y, *immediates, x, every_lane, rounding) for x, y in pairs])
 
 
 def _registers(x: Num) -> list[Num]:

@@ -13,8 +13,8 @@ from shark_tk.compiler.emit import mlir
 from shark_tk.compiler.emit.numbers import (
     Num,
     Operand,
-    call,
     constant,
+    fence,
     fma,
     greater,
     lesser,
@@ -83,9 +83,6 @@ def nearest_integer(x: Num, factor: float, offset: int = 0) -> tuple[Any, Num]:
     Adding a number whose last place is 1 does the rounding, if the product is far smaller than it.
     """
     shifter = 1.5 * 2.0 ** MANTISSA_BITS[x.dtype] + offset
-    if mlir.current_target().kind == "metal":  # whose compiler would cancel the two shifters
-        whole = call("math.floor", fma(x, factor, 0.5))
-        return whole, bits(whole + shifter)
     shifted = x + shifter if factor == 1 else fma(x, factor, shifter)
     return shifted - shifter, bits(shifted)
 
@@ -97,8 +94,8 @@ def power_of_two(biased: Num, dtype: DType) -> Num:
 
 
 def exact_product(a: Num, b: Operand) -> tuple[Num, Num]:
-    """The rounded product and its error. A plain `a * b` might be fused into a later sum."""
-    product = fma(a, b, 0.0)
+    """The rounded product and its error."""
+    product = a * b
     if fuses():
         return product, fma(a, b, -product)
     (a_high, a_low), (b_high, b_low) = map(_halves, unify(a, b))
@@ -118,7 +115,7 @@ def cancelling_fma(a: Num, b: Operand, c: Num) -> Num:
 def fma_rounded_once(a: Num, b: Num, c: Num) -> Num:
     """The two errors are summed so that an inexact result is odd, which makes no false tie."""
     if fuses():
-        return fma(a, b, c)
+        return fence(fma(a, b, c))  # LLVM makes it a plain multiply if c is -0.0
     product, product_error = exact_product(a, b)
     total, total_error = _unordered_sum(c, product)
     low, lost = _unordered_sum(total_error, product_error)
