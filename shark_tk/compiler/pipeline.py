@@ -24,6 +24,7 @@ from shark_tk.ir.core import Program
 from shark_tk.ir.printer import print_program
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.ir.verifier import verify
+from shark_tk.ir.widening import widen_default_floats
 from shark_tk.targets import Target
 from shark_tk.targets.cpu import CpuTarget
 from shark_tk.targets.gpu import GpuTarget
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 _GENERATING = ProcessLock()  # the plan's interned nodes are shared by all threads
 
 SIMPLIFICATIONS = (
+    widen_default_floats,
     deduplicate,
     remove_dead_code,
     sink_branch_results,

@@ -145,6 +145,24 @@ class Op:
         (result,) = self.results
         return result
 
+    def inputs(self) -> list[Value]:
+        """The operands, and all that the regions read."""
+        inner = [x for region in self.regions for op in region.ops for x in op.inputs()]
+        return [*self.operands, *inner, *(x for region in self.regions for x in region.yields)]
+
+
+def clone(op: Op, copies: dict[Value, Value]) -> Op:
+    """A copy that reads the values in `copies` in place of their keys. Its own are added there."""
+    regions = []
+    for region in op.regions:
+        arguments = [Value(x.type) for x in region.arguments]
+        copies.update(zip(region.arguments, arguments, strict=True))
+        body = [clone(nested, copies) for nested in region.ops]
+        regions.append(Region(arguments, body, [copies.get(x, x) for x in region.yields]))
+    copy = Op(op.kind, [copies.get(x, x) for x in op.operands], op.location, regions)
+    copies.update(zip(op.results, copy.results, strict=True))
+    return copy
+
 
 class Role(enum.Enum):
     INPUT = "input"

@@ -70,10 +70,11 @@ class Constant(Kind):
     mnemonic = "constant"
     dtype: DType
     value: Number = field(compare=False)
+    twin: float | None = field(default=None, compare=False)  # a default float's value in f64
     _text: str = field(init=False, repr=False)  # tells 0.0 from -0.0, and equates NaNs
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_text", repr(self.value))
+        object.__setattr__(self, "_text", repr((self.value, self.twin)))
 
     def infer(self, *operands: TileType) -> Sequence[TileType]:
         return [TileType((), self.dtype)]
@@ -82,7 +83,8 @@ class Constant(Kind):
         return np.array(self.value, self.dtype.numpy)
 
     def details(self) -> str:
-        return self._text
+        is_rounded = self.twin is not None and repr(self.twin) != repr(self.value)
+        return repr(self.value) + f" from {self.twin!r}" * is_rounded
 
 
 @dataclass(frozen=True)
@@ -214,12 +216,16 @@ class Where(Pointwise):
 class Cast(Pointwise):
     mnemonic = "cast"
     dtype: DType
+    is_explicit: bool = False  # the kernel asked for f32, so the result is no default float
 
     def infer(self, *operands: TileType) -> Sequence[TileType]:
         return [TileType(operands[0].shape, self.dtype)]
 
     def evaluate(self, env: Environment, *operands: Array) -> Array:
         return dtypes.convert(operands[0], self.dtype)
+
+    def details(self) -> str:
+        return "explicit" * self.is_explicit
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 
 from shark_tk import limits
 from shark_tk.errors import BadTypeError, BadValueError, LimitError, Location
-from shark_tk.ir import dtypes, ops, symbolic
+from shark_tk.ir import default_floats, dtypes, ops, symbolic
 from shark_tk.ir.core import Environment, Kind, Op, Region, Value
 from shark_tk.ir.dtypes import Array, DType
 from shark_tk.ir.polynomials import Polynomials
@@ -45,6 +45,7 @@ class Scope:
     region: Region = field(default_factory=Region)
     path: Hashable = ()  # which loop or branch of the kernel this is
     children: int = 0
+    iterations: int = 0  # the trips of unrolled loops so far, but for those in nested scopes
     is_open: bool = False
     scalars: dict[tuple[Any, ...], Op] = field(default_factory=dict)
     symbols: set[Symbol] = field(default_factory=set)
@@ -162,6 +163,7 @@ class Builder:
 
     def count_iteration(self) -> None:
         self.iterations += 1
+        self.scopes[-1].iterations += 1
         if self.iterations > limits.UNROLLED_ITERATIONS:
             raise _runaway(f"{limits.UNROLLED_ITERATIONS:,} unrolled iterations")
 
@@ -193,11 +195,22 @@ def _fold(op: Op) -> ops.Constant | None:
     """Arithmetic on constants is constant, so `if BM % 2 == 0` picks its branch while tracing."""
     if not isinstance(op.kind, ops.Pointwise):
         return None
-    arrays = []
+    arrays, twins = [], []
     for operand in op.operands:
-        number = ops.constant_of(operand.kind)
+        kind, number = operand.kind, ops.constant_of(operand.kind)
         if number is None:
             return None
         arrays.append(np.array(number, operand.dtype.numpy))
-    result = op.kind.evaluate(cast(Environment, None), *arrays).item()
-    return None if math.isnan(result) else ops.Constant(op.result.dtype, result)  # keep NaN's bits
+        if not operand.dtype.is_float:
+            twins.append(arrays[-1])
+        elif isinstance(kind, ops.Constant) and kind.twin is not None:
+            twins.append(np.array(kind.twin))
+    env, is_default = cast(Environment, None), len(twins) == len(arrays)
+    reads_twins = is_default and default_floats.is_widening(op)
+    result = op.kind.evaluate(env, *(twins if reads_twins else arrays)).item()
+    if math.isnan(result):
+        return None  # to keep its bits
+    wide = default_floats.twin_kind(op) if is_default else None
+    return ops.Constant(
+        op.result.dtype, result, wide.evaluate(env, *twins).item() if wide else None
+    )

@@ -20,6 +20,7 @@ from shark_tk.lang.tile import (
     as_tile,
     cast,
     emit,
+    explicit,
     keep_weak,
     operate,
     result_dtype,
@@ -132,7 +133,7 @@ def cdiv(a: Operand, b: Operand) -> Any:
 
 def to_dtype(x: Operand, dtype: DType | DTypeVar) -> Tile:
     """Convert. Floats round to nearest even; into integers they truncate and saturate."""
-    return cast(x, as_dtype(dtype))
+    return explicit(cast(x, as_dtype(dtype)))
 
 
 def bitcast(x: Operand, dtype: DType | DTypeVar) -> Tile:
@@ -143,7 +144,7 @@ def bitcast(x: Operand, dtype: DType | DTypeVar) -> Tile:
     """
     tile, target = as_tile(x), as_dtype(dtype)
     if tile.dtype is target:
-        return tile
+        return explicit(tile)
     if dtypes.bool in (tile.dtype, target):
         raise BadTypeError(f"cannot bitcast {tile.dtype} to {target}. Use tkl.to_dtype for bools.")
     if tile.dtype.bits == target.bits:

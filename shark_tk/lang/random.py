@@ -7,7 +7,7 @@ import math
 from shark_tk.errors import BadTypeError
 from shark_tk.ir import dtypes
 from shark_tk.lang import pointwise
-from shark_tk.lang.tile import Operand, Tile, as_operand, cast
+from shark_tk.lang.tile import Operand, Tile, as_operand, cast, explicit
 
 _ROUNDS = 10
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -28,7 +28,7 @@ def randn(seed: Operand, offsets: Operand) -> Tile:
 
 
 def _unit(word: Tile) -> Tile:
-    return cast(cast(cast(word, dtypes.u32) >> 8, dtypes.i32) * 2.0**-24, dtypes.f32)
+    return explicit(cast(cast(word, dtypes.u32) >> 8, dtypes.i32) * 2.0**-24)
 
 
 def _halves(value: Operand, what: str) -> tuple[Tile, Tile]:

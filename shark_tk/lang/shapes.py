@@ -25,6 +25,7 @@ from shark_tk.lang.tile import (
     broadcast_to,
     cast,
     emit,
+    explicit,
     literal_tile,
     result_dtype,
     value_of,
@@ -46,7 +47,8 @@ def num_programs(axis: int) -> Expr:
 
 def constant(shape: ShapeLike, dtype: DType | DTypeVar, value: Operand) -> Tile:
     """A tile filled with one value."""
-    return broadcast_to(exact_scalar(value, as_dtype(dtype), "the value"), as_shape(shape))
+    scalar = explicit(exact_scalar(value, as_dtype(dtype), "the value"))
+    return broadcast_to(scalar, as_shape(shape))
 
 
 def exact_scalar(value: object, dtype: DType, what: str) -> Tile:

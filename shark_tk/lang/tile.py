@@ -229,7 +229,8 @@ def as_tile(value: object) -> Tile:
 
 def literal_tile(literal: Number, dtype: DType) -> Tile:
     promotion.check_fits(literal, dtype)
-    return emit(ops.Constant(dtype, dtypes.round_number(literal, dtype)))
+    twin = float(literal) if dtype is dtypes.f32 else None
+    return emit(ops.Constant(dtype, dtypes.round_number(literal, dtype), twin))
 
 
 def cast(value: object, dtype: DType) -> Tile:
@@ -238,9 +239,14 @@ def cast(value: object, dtype: DType) -> Tile:
     if isinstance(operand, Tile):
         is_ready = operand.dtype is dtype and not operand._is_weak
         return operand if is_ready else emit(ops.Cast(dtype), operand)
-    if dtype is dtypes.bool or isinstance(operand, float):
+    if dtype is dtypes.bool or (isinstance(operand, float) and not dtype.is_float):
         operand = dtypes.round_number(operand, dtype)
     return literal_tile(operand, dtype)
+
+
+def explicit(tile: Tile) -> Tile:
+    """The same values, in a dtype that the kernel asked for: an f32 is then no default float."""
+    return emit(ops.Cast(dtypes.f32, is_explicit=True), tile) if tile.dtype is dtypes.f32 else tile
 
 
 def broadcast_to(tile: Tile, shape: Shape) -> Tile:

@@ -22,6 +22,17 @@ def build(launch, folder):
     return binary
 
 
+def assembly(launch, folder):
+    """The text of the device's code: a CPU's or AMD's assembly, PTX, Metal source or SPIR-V."""
+    (folder / "kernel.mlir").write_text(launch.mlir)
+    keep = [f"--iree-hal-dump-executable-{x}-to={folder}" for x in ("intermediates", "binaries")]
+    _run(
+        iree_compiler._executable(), folder / "kernel.mlir", *launch.flags, *keep, "-o", os.devnull
+    )
+    patterns = "*.s", "*.rocmasm", "*.ptx", "*.metal", "*.spirv.mlir"
+    return next(path for pattern in patterns for path in folder.glob(pattern)).read_text()
+
+
 def validate_spirv(binary):
     if not shutil.which("spirv-val"):
         leave = pytest.fail if os.environ.get("SHARK_TK_REQUIRE_VULKAN") == "1" else pytest.skip

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from shark_tk.compiler.emit import control
 from shark_tk.compiler.emit.evaluator import Evaluator
-from shark_tk.compiler.emit.numbers import Num, lesser, select
+from shark_tk.compiler.emit.numbers import Num, Term, lesser, select, term
 from shark_tk.compiler.plan import indices, nodes
 from shark_tk.compiler.plan.nodes import Axis, Cached, Fold, Monoid, Node, Running
 from shark_tk.compiler.plan.statements import Nest, Place, Reduction, Write
@@ -47,7 +47,7 @@ class NestEvaluator(Evaluator):
 
     def neutral_unless(self, mask: Num, values: Sequence[Num], monoid: Monoid) -> list[Num]:
         pairs = zip(values, self.values(monoid.identity), strict=True)
-        return [select(mask, value, neutral) for value, neutral in pairs]
+        return [_masked(mask, value, neutral) for value, neutral in pairs]
 
     def write(self, step: Write) -> None:
         raise NotImplementedError
@@ -99,6 +99,13 @@ class NestEvaluator(Evaluator):
         if is_short or not monoid.rounds or (length is not None and length <= 2 * block):
             return control.loop(first, last, step, total, add)
         return control.loop(first, last, block, total, add_block)
+
+
+def _masked(mask: Num, value: Num, neutral: Num) -> Num:
+    """A term's factors are masked with its sum's zero, so that the sum can still fuse it."""
+    if isinstance(value, Term):
+        return term(*(select(mask, factor, neutral) for factor in value.factors))
+    return select(mask, value, neutral)
 
 
 def loop_order(

@@ -26,6 +26,10 @@ def fuse_accumulators(program: Program) -> None:
         is_local = product.op is not None and homes.get(product.op) is homes[op]
         return is_local and uses[product] == 1 and product.type == op.result.type
 
+    steps = {op: term for loop in every for op, term in _running_sum_steps(loop).items()}
+    for op, term in steps.items():
+        if term.kind == _MUL and term.dtype.is_float and is_only_read_by(op, term):
+            _fuse_product(op, term, homes[op])
     totals = _matrix_totals(every)
     for op in (op for op in every if op.kind == _ADD):
         for product, addend in itertools.permutations(op.operands):
@@ -38,10 +42,6 @@ def fuse_accumulators(program: Program) -> None:
             if is_total and _is_zero(start):
                 op.kind, op.operands = product.kind, [*factors, addend]
                 break
-    steps = {op: term for loop in every for op, term in _running_sum_steps(loop).items()}
-    for op, term in steps.items():
-        if term.kind == _MUL and term.dtype.is_float and is_only_read_by(op, term):
-            _fuse_product(op, term, homes[op])
 
 
 def _is_zero(value: Value) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from shark_tk.errors import Location
 from shark_tk.ir import control_ops, dtypes, ops, symbolic
-from shark_tk.ir.core import Op, Program, Region, TileType, Value
+from shark_tk.ir.core import Op, Program, Region, TileType, Value, clone
 from shark_tk.ir.memory_ops import Load, Write
 from shark_tk.ir.symbolic import Symbol
 
@@ -32,13 +32,13 @@ def _sink(branch: Op) -> list[Op]:
     for arm, other, cone in zip(branch.regions, branch.regions[::-1], cones, strict=True):
         inside, moved = {x for op in arm.ops for x in op.results}, dict[Value, Value]()
         for op in cone:
-            for operand in _inputs(op):
+            for operand in op.inputs():
                 if operand in inside and operand not in moved:
                     moved[operand] = Value(operand.type, branch)
                     branch.results.append(moved[operand])
                     arm.yields.append(operand)
                     other.yields.append(_zeros(other, operand.type, branch.location))
-            after.append(_copy(op, moved))
+            after.append(clone(op, moved))
         sides.append([moved.get(arm.yields[n], arm.yields[n]) for n in positions])
     for position, *choices in reversed(list(zip(positions, *sides, strict=True))):
         choice = Op(ops.Where(), [branch.operands[0], *choices], branch.location)
@@ -75,29 +75,9 @@ def _can_move(cone: list[Op], arm: Region) -> bool:
     return True
 
 
-def _inputs(op: Op) -> list[Value]:
-    """The operands, and the values that a scan's region uses."""
-    inner = [x for region in op.regions for nested in region.ops for x in _inputs(nested)]
-    return [*op.operands, *inner, *(x for region in op.regions for x in region.yields)]
-
-
 def _symbols(op: Op) -> set[Symbol]:
     nested = (x for region in op.regions for x in region.walk())
     return symbolic.symbols_in(dim for x in (op, *nested) for dim in x.kind.dims())
-
-
-def _copy(op: Op, moved: dict[Value, Value]) -> Op:
-    regions = []
-    for region in op.regions:
-        moved.update((x, Value(x.type)) for x in region.arguments)
-        arguments, body = (
-            [moved[x] for x in region.arguments],
-            [_copy(x, moved) for x in region.ops],
-        )
-        regions.append(Region(arguments, body, [moved.get(x, x) for x in region.yields]))
-    copy = Op(op.kind, [moved.get(x, x) for x in op.operands], op.location, regions)
-    moved.update(zip(op.results, copy.results, strict=True))
-    return copy
 
 
 def _zeros(region: Region, type: TileType, location: Location | None) -> Value:

@@ -15,8 +15,8 @@ import numpy as np
 
 from shark_tk import limits
 from shark_tk.errors import KernelWarning, LimitError, Location
-from shark_tk.ir import ops, reducing_ops, symbolic
-from shark_tk.ir.core import Op, Region, Value
+from shark_tk.ir import default_floats, dtypes, ops, reducing_ops, symbolic, widening
+from shark_tk.ir.core import Op, Region, TileType, Value
 from shark_tk.ir.dtypes import Array
 from shark_tk.ir.memory_ops import Atomic, BufferAccess, Load
 from shark_tk.ir.symbolic import Dim, Shape, Symbol
@@ -24,6 +24,7 @@ from shark_tk.lang.builder import Builder, Scope
 from shark_tk.lang.debugger import padding
 from shark_tk.lang.debugger.memory import Memory
 from shark_tk.lang.debugger.padding import Taint
+from shark_tk.lang.debugger.twins import Lookahead, Twin, Twins
 
 Result = TypeVar("Result")
 
@@ -37,6 +38,7 @@ class Launch:
     workload: Mapping[Symbol, int]
     memories: Mapping[str, Memory]
     scalars: Mapping[str, Array]
+    lookahead: Lookahead
     rehearsals: dict[Hashable, Any] = field(default_factory=dict)
     warnings: dict[tuple[str, Location | None], None] = field(default_factory=dict)
 
@@ -64,6 +66,7 @@ class Executor(Builder):
         self._symbols = dict(launch.workload)
         self._data: WeakKeyDictionary[Value, _Datum] = WeakKeyDictionary()
         self._origins: WeakKeyDictionary[Value, Location | None] = WeakKeyDictionary()
+        self._twins = Twins(launch.lookahead)
 
     def size(self, dim: Dim) -> int:
         return int(symbolic.evaluate(dim, self._symbols, in_kernel=True))
@@ -89,6 +92,7 @@ class Executor(Builder):
         """The same elements with no history, as a region's argument or result has."""
         copy = Value(value.type)
         self._data[copy] = self._data[value]
+        self._twins.carry(value, copy)
         return copy
 
     def index_value(self, number: int) -> Value:
@@ -138,8 +142,9 @@ class Executor(Builder):
                 op.results, self._scan(kind, op.regions[0], arrays), strict=True
             ):
                 self._data[value] = _Datum(array, taint)
+            self._scan_twins(op, kind)
         else:
-            array = kind.evaluate(self, *arrays)
+            array = self._twins.evaluate(op, self, arrays)
             self._data[op.result] = _Datum(
                 array, padding.propagate(op, self, arrays, taints, array)
             )
@@ -217,6 +222,22 @@ class Executor(Builder):
                 line[distance:] = values
             distance *= 2
         return results
+
+    def _scan_twins(self, op: Op, kind: reducing_ops.Scan) -> None:
+        """Scans again with the default floats in f64, for their twins and the f64 results."""
+        twins = {x: self._twins.of[x] for x in op.inputs() if x in self._twins.of}
+        if not twins and not default_floats.is_f64_scan(op):
+            return
+        values = {x: Value(TileType(x.shape, dtypes.f64)) for x in twins}
+        self._data.update((values[x], _Datum(twin.array)) for x, twin in twins.items())
+        wide = widening.widened_scan(op, values)
+        arrays = self._scan(kind, wide.regions[0], [self._data[x].array for x in wide.operands])
+        is_carried = any(twin.is_carried for twin in twins.values())
+        for result, other, array in zip(op.results, wide.results, arrays, strict=True):
+            if result.dtype is dtypes.f64:
+                self._data[result] = self._data[result]._replace(array=array)
+            elif other.dtype is dtypes.f64:
+                self._twins.of[result] = Twin(array, is_carried)
 
     def _interpret(self, region: Region, known: dict[Value, Array]) -> list[Array]:
         """Run a region of scalar arithmetic on whole arrays."""

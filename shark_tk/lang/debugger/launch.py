@@ -10,6 +10,7 @@ from shark_tk.ir.dtypes import Array
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.lang.debugger.executor import Executor, Launch
 from shark_tk.lang.debugger.memory import Memory
+from shark_tk.lang.debugger.twins import Lookahead, Recorder, run_kernel
 from shark_tk.lang.signature import definition_of
 from shark_tk.lang.tracing import Invocation
 
@@ -23,11 +24,12 @@ def run_programs(
     """Run every program on contiguous arrays, which change only if all of them succeed."""
     buffers = [x for x in invocation.declared.values() if isinstance(x, Buffer)]
     memories = {buffer.name: Memory(buffer, arguments[buffer.name], grid) for buffer in buffers}
-    launch = Launch(invocation.grid, invocation.variant.constants, workload, memories, arguments)
+    facts = invocation.grid, invocation.variant.constants, workload
+    # An Invocation of its own, because that of the running program is in use when it is asked.
+    lookahead = Lookahead(Recorder(*facts), lambda x: Invocation(invocation.variant).run(x))
+    launch = Launch(*facts, memories, arguments, lookahead)
     for number, position in enumerate(itertools.product(*map(range, grid))):
-        executor = Executor(launch, number, position)
-        with executor.activate():
-            invocation.run(executor)
+        run_kernel(Executor(launch, number, position), invocation.run)
     for name, memory in memories.items():
         if memory.buffer.role is Role.OUTPUT and (first := memory.first_unwritten()) is not None:
             launch.warn(
