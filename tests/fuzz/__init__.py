@@ -1,1 +1,1 @@
-"""Random kernels, compiled and compared with the debugger. `python -m tests.fuzz` runs many."""
+"""Random kernels, compared with the debugger and with NumPy. `python -m tests.fuzz` runs many."""

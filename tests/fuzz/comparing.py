@@ -1,4 +1,4 @@
-"""Runs one script's kernel in the debugger and compiled, and compares every buffer exactly."""
+"""Runs one script's kernel compiled, in the debugger and on NumPy. All must agree exactly."""
 
 import ast
 import hashlib
@@ -13,6 +13,7 @@ import numpy as np
 
 import shark_tk as tk
 import shark_tk.lang as tkl
+from tests.fuzz import oracle
 from tests.fuzz.guarded import Guarded
 
 _HUGE = [2**63 - 1, -(2**63), 2**63 - 4, 2**32, 2**32 + 1, 2**31, -(2**31), -(2**32), 2**62]
@@ -35,7 +36,7 @@ def compare(script):
         # A symbol that became a constant keeps its value, as a new one would cost a compile.
         sizes = wanted | {str(sym): n for x in context.launches for sym, n in x.constants.items()}
         arguments = _arguments(script, sizes, np.random.default_rng([module["SEED"], number]))
-        expected = {name: np.copy(x) if np.ndim(x) else x for name, x in arguments.items()}
+        expected = _copies(arguments)
         try:
             with tk.gen.DebugLaunchContext(), warnings.catch_warnings(action="ignore"):
                 module["kernel"](**expected)
@@ -49,7 +50,7 @@ def compare(script):
             if isinstance(error, tk.Error) and any(x in str(error) for x in _REFUSALS):
                 return Outcome("refused", str(error))
             fault = f"{type(error).__name__}\n{traceback.format_exc(limit=-6)}"
-        if fault:
+        if fault := fault or _check_on_numpy(script, sizes, arguments, expected):
             outcome.verdict, outcome.detail = "failed", f"{fault}\nwith {sizes}"
             break
         outcome.changed += sum(int(_differs(x, arguments[n]).sum()) for n, x in expected.items())
@@ -82,13 +83,33 @@ def _launch(kernel, arguments, expected, number):
     for name, found in guarded.items():
         if not found.is_intact():
             return f"stray write\nbeside `{name}`"
-        if len(wrong := np.argwhere(_differs(found.array, expected[name]))):
-            first = tuple(wrong[0].tolist())
-            return (
-                f"wrong values\n{len(wrong)} of {found.array.size} in `{name}`, from {first} to "
-                f"{tuple(wrong[-1].tolist())}: {found.array[first]} for {expected[name][first]}"
-            )
+        if difference := _difference(name, found.array, expected[name]):
+            return f"wrong values\n{difference}"
     return None
+
+
+def _check_on_numpy(script, sizes, arguments, found):
+    """What is wrong with the values that compiled code and the debugger agree on, if anything."""
+    expected = _copies(arguments)
+    oracle.run(script, sizes, expected)
+    for name, array in expected.items():
+        if difference := _difference(name, found[name], array):
+            return f"unlike NumPy\n{difference}"
+    return None
+
+
+def _difference(name, found, expected):
+    if not len(wrong := np.argwhere(_differs(found, expected))):
+        return None
+    first, last = (tuple(wrong[n].tolist()) for n in (0, -1))
+    return (
+        f"{len(wrong)} of {found.size} in `{name}`, from {first} to {last}: "
+        f"{found[first]} for {expected[first]}"
+    )
+
+
+def _copies(arguments):
+    return {name: np.copy(x) if np.ndim(x) else x for name, x in arguments.items()}
 
 
 def _context(target):

@@ -4,7 +4,7 @@ import random
 
 from hypothesis import strategies
 
-from tests.fuzz import control, scalars, tiles, writes
+from tests.fuzz import control, rounding, scalars, tiles, writes
 from tests.fuzz.writer import Extent, Writer, static
 
 _SMALL = [2, 3, 4, 5, 7, 8]
@@ -106,7 +106,7 @@ def _write_body(w, dims, is_matrices):
     role = w.pick(["KernelBuffer"] * 6 + ["OutputBuffer", "TemporaryBuffer"])
     w.states.append(w.buffer("y", role, buffer_shape(), w.dtype(), is_private=True))
     # Each kernel leans on a few kinds of step, so that they meet each other often.
-    weights = tiles.STEPS | writes.STEPS | control.STEPS
+    weights = tiles.STEPS | writes.STEPS | control.STEPS | rounding.STEPS
     w.weights = {step: weight * w.pick([0.3, 1, 1, 4]) for step, weight in weights.items()}
     if is_matrices:
         w.weights |= {tiles.dot: 20, tiles.rearrange: 20, control.for_loop: 6}

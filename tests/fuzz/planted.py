@@ -1,7 +1,9 @@
-"""Faults to plant in a worker's compiler, which the harness must then report."""
+"""Faults to plant in a worker, which the harness must then report."""
 
+from shark_tk.compiler.emit import numbers
 from shark_tk.compiler.passes import hazards
 from shark_tk.compiler.plan import holding, indices
+from shark_tk.ir import default_floats, dtypes, reducing_ops
 
 
 def ignore_hazards():
@@ -18,3 +20,28 @@ def never_finish_planning():
             pass
 
     holding.choose_held = spin
+
+
+def fuse_every_product():
+    numbers.fence = lambda x: x
+
+
+# The debugger shares the faults below, so only the oracle can notice them.
+
+
+def start_maxima_at_zero():
+    right = reducing_ops.identity
+    reducing_ops.identity = lambda name, dtype: right("sum" if name == "max" else name, dtype)
+
+
+def promote_to_the_narrower():
+    right = dtypes.promote
+
+    def promote(a, b):
+        return min(a, b, key=lambda dtype: dtype.bits) if a.kind == b.kind else right(a, b)
+
+    dtypes.promote = promote
+
+
+def keep_default_floats_in_f32():
+    default_floats.twin_kind = lambda op: None

@@ -1,7 +1,10 @@
 """The quick seeded set, and proof that the harness notices each kind of fault."""
 
 import ctypes
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,9 +37,30 @@ SEED = 0
 TARGET = None
 """
 
+_NUMBERS = """\
+import shark_tk as tk
+import shark_tk.lang as tkl
+
+N = tkl.sym.N
+
+
+@tk.gen.thread(1)
+def kernel(x: tkl.InputBuffer[N, tkl.i8], y: tkl.OutputBuffer[4, N, tkl.f64]):
+    r = tkl.to_dtype(x[:], tkl.f32) * 0.1
+    y[0] = r * r - 0.3
+    y[1] = tkl.max(x[:] % 5 - 9)
+    y[2] = x[:] * tkl.constant((), tkl.i32, 100)
+    y[3] = 1 / N
+
+
+SIZES = [{"N": 50}]
+SEED = 0
+TARGET = None
+"""
+
 
 @pytest.mark.parametrize(("target", "seed"), [(None, 0), (None, 1), ("vulkan", 2)])
-def test_compiled_kernels_agree_with_the_debugger(target, seed):
+def test_compiled_kernels_agree_with_the_debugger_and_numpy(target, seed):
     if target:
         vulkan_device()
     counts = Counter()
@@ -60,6 +84,30 @@ def test_compiled_kernels_agree_with_the_debugger(target, seed):
 def test_a_planted_fault_is_reported(plant, seconds, kind):
     with Worker(plant, seconds) as worker:
         assert kind_of(worker.compare(_SHIFT)) == kind
+
+
+@pytest.mark.parametrize(
+    ("plant", "kind"),
+    [
+        (None, ("agreed", "")),
+        (planted.start_maxima_at_zero, ("failed", "unlike NumPy")),
+        (planted.promote_to_the_narrower, ("failed", "unlike NumPy")),
+        (planted.keep_default_floats_in_f32, ("failed", "unlike NumPy")),
+    ],
+)
+def test_the_oracle_notices_a_fault_that_the_debugger_shares(plant, kind):
+    with Worker(plant) as worker:
+        assert kind_of(worker.compare(_NUMBERS)) == kind
+
+
+def test_a_fused_multiply_add_is_reported():
+    with Worker(planted.fuse_every_product) as worker:
+        assert kind_of(worker.compare(_NUMBERS)) == ("failed", "wrong values")
+
+
+def test_the_oracle_imports_nothing_of_ours():
+    script = "import sys, tests.fuzz.oracle; sys.exit('shark_tk' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
 
 
 def test_a_write_beside_a_buffer_is_noticed():

@@ -3,8 +3,9 @@
 import math
 
 import shark_tk.lang as tkl
-from shark_tk.ir.dtypes import arithmetic_dtype, promote
+from tests.fuzz.oracle.tiles import promoted
 from tests.fuzz.writer import (
+    DTYPES,
     EXACT,
     MOST_ELEMENTS,
     ONE,
@@ -135,6 +136,13 @@ def convert(x, dtype, bound=STORED):
 
 def number(x, bound=STORED):
     return convert(x, tkl.i32 if x.dtype is tkl.bool else x.dtype, bound)
+
+
+def promote(a, b):
+    """By the oracle's rule. An output of the compiler's choosing would hide a wrong one."""
+    if {a, b} == {tkl.i64, tkl.index}:
+        return tkl.index
+    return next(x for x in (a, b, tkl.i64, *DTYPES) if x.numpy == promoted(a.numpy, b.numpy))
 
 
 def alike(w, x, y, bound):
@@ -312,7 +320,7 @@ def cut(w):
 
 def widened(dtype):
     if dtype.is_float or dtype.bits == 64:
-        return arithmetic_dtype(dtype)
+        return dtype if dtype.bits >= 32 else tkl.f32
     return tkl.u64 if dtype.kind == "unsigned" else tkl.i64
 
 

@@ -2,7 +2,7 @@
 
 Every result is exact, so the comparison needs no tolerance. Integers wrap. Floats hold whole
 numbers, infinities or NaN, and each carries a bound on its size, so that no sum or product is
-written that could round differently in another order.
+written that could round differently in another order. Only rounding.py writes other floats.
 """
 
 import contextlib
