@@ -111,7 +111,7 @@ class NoSuchNameError(BadTypeError, AttributeError):
 
 
 class BadVariableError(BadValueError, BadTypeError):
-    """A variable has no one shape and dtype after a loop or a branch."""
+    """A variable or an object is used in a way that depends on what only a run can know."""
 
 
 class LimitError(BadValueError):

@@ -122,7 +122,7 @@ class Trace:
     """One run of the kernel's function, and a build for each value of its implicit constants."""
 
     def __init__(self, invocation: Invocation, shared: dict[str, Build]) -> None:
-        program, self.watch = trace(invocation)
+        program, self.guards = trace(invocation)
         self._source = Simplified(program)
         self._builds: dict[tuple[Target, tuple[int, ...]], Build] = {}
         self._shared = shared  # by cache key, for traces that turn out the same

@@ -53,7 +53,7 @@ class Definition:
     def trace(self, key: Hashable, invocation: Invocation) -> Trace:
         """The caller holds the lock."""
         trace = self._traces.get(key)
-        if trace is None or not trace.watch.is_current():
+        if trace is None or not trace.guards.is_current():
             if len(self._traces) >= _MAX_TRACES:
                 self._traces.clear()
                 self._builds.clear()

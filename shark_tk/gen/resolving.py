@@ -9,8 +9,6 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from shark_tk import limits
 from shark_tk.errors import BadTypeError, BadValueError, DeviceError, LimitError, OutOfMemoryError
 from shark_tk.gen.compiling import Build, Trace
@@ -24,6 +22,7 @@ from shark_tk.lang.buffer_types import BufferType, DTypeVar
 from shark_tk.lang.builder import no_value_message
 from shark_tk.lang.indexing import IndexingContext
 from shark_tk.lang.signature import Parameter, definition_of
+from shark_tk.lang.state.spelling import spelling
 from shark_tk.lang.tracing import Invocation, Variant
 from shark_tk.runtime import staging
 from shark_tk.runtime.arrays import Facts
@@ -46,17 +45,19 @@ class ConstKey(NamedTuple):
                 f"`{name}` is a tkl.Const, so it must be hashable, but got a "
                 f"{type(value).__name__}. Pass a tuple, or an array as a buffer."
             ) from None
-        return ConstKey(_without_nan(value), _spelling(value))
+        return ConstKey(_without_nan(value), spelling(value))
 
 
 def _without_nan(value: Any) -> Any:
     return math.nan if type(value) is float and value != value else value  # one object, so equal
 
 
-def _spelling(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return type(value), *map(_spelling, value)
-    return (type(value), repr(value)) if isinstance(value, float | np.floating) else type(value)
+def _complex_advice(name: str) -> str:
+    return (
+        f"Kernels have no complex dtypes. Pass `{name}.real` and `{name}.imag` as two buffers, or "
+        f"the real and imaginary parts along a last dim of 2: `{name}[..., None].view({name}.real."
+        f"dtype)` in NumPy, or `torch.view_as_real({name})`."
+    )
 
 
 class Resolved:
@@ -171,13 +172,15 @@ class Resolved:
             if actual is None:
                 raise BadTypeError(
                     f"`{name}` has dtype {facts.dtype}, which kernels do not support"
+                    + (f". {_complex_advice(name)}" if "complex" in str(facts.dtype) else "")
                 )
             wanted, origin = self._dtypes.setdefault(wanted, (actual, name))
             reason = f", with {type.dtype} = {wanted} from `{origin}`"
         if actual is None or actual.numpy != wanted.numpy:
+            is_complex = "complex" in str(facts.dtype)
             raise BadTypeError(
                 f"`{name}` is declared as {type}{reason}, but the array's dtype is {facts.dtype}. "
-                f"Convert it to {wanted.numpy}."
+                + (_complex_advice(name) if is_complex else f"Convert it to {wanted.numpy}.")
             )
 
     def _check_known(self, dims: Sequence[Dim], what: str) -> None:

@@ -60,7 +60,7 @@ class CompiledRunner(Runner):
     def __init__(self, resolved: Resolved) -> None:
         super().__init__(resolved)
         trace, self.build = resolved.build()
-        self.is_current = trace.watch.is_current  # type: ignore[method-assign]
+        self.is_current = trace.guards.is_current  # type: ignore[method-assign]
         self._dtypes = [scalar.dtype for scalar in resolved.scalars]
         self._workload = [resolved.values[sym] for sym in self.build.workload]
         self._has_effect = bool(resolved.programs and resolved.written)

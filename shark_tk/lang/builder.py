@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -18,7 +19,6 @@ from shark_tk.ir.core import Environment, Kind, Op, Region, Value
 from shark_tk.ir.dtypes import Array, DType
 from shark_tk.ir.polynomials import Polynomials
 from shark_tk.ir.symbolic import Dim, Shape, Symbol
-from shark_tk.lang.watching import Watch
 
 _active: ContextVar[Builder | None] = ContextVar("shark_tk builder", default=None)
 
@@ -67,20 +67,27 @@ class Builder:
         self.polynomials = Polynomials()
         self.lost: dict[str, tuple[object, str]] = {}  # why a variable (this cell) has no value
         self.after_iteration: list[Callable[[], None]] = []
-        self.given: list[object] = []  # the kernel's function and its Const arguments
-        self.watch: Watch | None = None  # told of each Python function that a trace runs
         self._workload = workload
         self._operations = 0
         self.iterations = 0
 
-    @contextlib.contextmanager
-    def activate(self) -> Iterator[Scope]:
-        token = _active.set(self)
-        try:
-            with self.inside(Scope()) as scope:
-                yield scope
-        finally:
-            _active.reset(token)
+    def run(self, function: Callable[[], None]) -> Region:
+        """Call a function with this builder active, and give what it recorded.
+
+        It runs in a copy of the context, so that not even Ctrl-C can leave the builder active.
+        """
+        context = copy_context()
+        context.run(_active.set, self)
+        with self.inside(Scope()) as scope:
+            context.run(function)
+        return scope.region
+
+    def audit(self) -> Collection[Hashable]:
+        """In the debugger, raise what tracing would for the kernel's use of Python state.
+
+        It gives the addresses of the state from outside that loops and branches do not carry.
+        """
+        return ()
 
     @contextlib.contextmanager
     def inside(self, scope: Scope) -> Iterator[Scope]:
@@ -189,6 +196,17 @@ def _runaway(limit: str) -> LimitError:
         f"the kernel exceeds the limit of {limit}. A loop over Python values is unrolled while "
         "tracing: use tkl.range for a real loop."
     )
+
+
+@contextlib.contextmanager
+def unstepped() -> Iterator[None]:
+    """For a trace on the side: pdb should not stop in code that has no values."""
+    stepper = sys.gettrace()
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(stepper)
 
 
 def _fold(op: Op) -> ops.Constant | None:

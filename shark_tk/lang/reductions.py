@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ from shark_tk.lang import pointwise, shapes
 from shark_tk.lang.arguments import as_axes, as_axis, as_mask
 from shark_tk.lang.builder import Scope, current_builder
 from shark_tk.lang.flow.functions import traceable
+from shark_tk.lang.state.effects import Effects
 from shark_tk.lang.symbols import show_dim
 from shark_tk.lang.tile import (
     Operand,
@@ -159,11 +161,9 @@ def _scan(
     combine: Callable[[Sequence[Tile], Sequence[Tile]], Sequence[object]],
 ) -> list[Tile]:
     builder = current_builder()
-    region = Region([Value(TileType((), tile.dtype)) for tile in [*tiles, *tiles]])
-    with builder.recording(), builder.inside(Scope(region)):
-        arguments = [Tile(value) for value in region.arguments]
-        results = combine(arguments[: len(tiles)], arguments[len(tiles) :])
-        region.yields = [_combined(x, tile.dtype) for x, tile in zip(results, tiles, strict=True)]
+    if not kind.is_sum:
+        builder.audit()
+    region = Effects("scan").repeated(functools.partial(_traced_combine, tiles, combine))
     for op in region.walk():
         is_simple = ops.Pointwise | ops.Constant | ops.Symbolic | ops.ProgramId | control_ops.If
         if not isinstance(op.kind, is_simple) or builtins.any(x.shape for x in op.operands):
@@ -174,6 +174,20 @@ def _scan(
             )
     op = builder.emit(kind, [value_of(tile) for tile in tiles], [region])
     return [Tile(result) for result in op.results]
+
+
+def _traced_combine(
+    tiles: Sequence[Tile],
+    combine: Callable[[Sequence[Tile], Sequence[Tile]], Sequence[object]],
+    effects: Effects,
+) -> Region:
+    builder = current_builder()
+    region = Region([Value(TileType((), tile.dtype)) for tile in [*tiles, *tiles]])
+    with builder.recording(), builder.inside(Scope(region)), effects.path():
+        arguments = [Tile(value) for value in region.arguments]
+        results = combine(arguments[: len(tiles)], arguments[len(tiles) :])
+        region.yields = [_combined(x, tile.dtype) for x, tile in zip(results, tiles, strict=True)]
+    return region
 
 
 def _combined(result: object, dtype: DType) -> Value:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from shark_tk.errors import BadTypeError, BadValueError, NoSuchNameError
+from shark_tk.errors import BadTypeError, BadValueError, BadVariableError, NoSuchNameError
 from shark_tk.ir import dtypes, ops
 from shark_tk.ir.core import Kind, Value
 from shark_tk.ir.dtypes import Array, DType, Number
@@ -173,7 +173,7 @@ def value_of(tile: Tile) -> Value:
         return tile._value
     made = tile._builder.origin_of(tile._value)
     origin = f", made at {made}," if made else ""
-    raise BadValueError(
+    raise BadVariableError(
         f"this {tile._value.type}{origin} has leaked out of the loop, branch or launch that made "
         "it. Carry it out by assigning, in the loop or branch itself, to a variable that is set "
         "beforehand, or return it from the tkl.for_loop body."

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from shark_tk.errors import BadTypeError
 from shark_tk.ir import dtypes, ops, symbolic
-from shark_tk.ir.core import Buffer, Program, Scalar
+from shark_tk.ir.core import Buffer, Program, Region, Scalar
 from shark_tk.ir.dtypes import DType
 from shark_tk.ir.symbolic import Shape, Symbol
 from shark_tk.lang.buffer_types import DTypeVar
-from shark_tk.lang.builder import Builder
+from shark_tk.lang.builder import Builder, unstepped
 from shark_tk.lang.explaining import explain
 from shark_tk.lang.flow.functions import traceable
 from shark_tk.lang.grid import GridType
 from shark_tk.lang.indexing import IndexingContext
 from shark_tk.lang.memory import BufferRef
 from shark_tk.lang.signature import Parameter, definition_of
+from shark_tk.lang.state.guards import Guards
+from shark_tk.lang.state.recorder import OUTSIDE, IrreversibleError, Recorder, current
+from shark_tk.lang.state.storage import Address
+from shark_tk.lang.state.verification import audit, verified_trace
 from shark_tk.lang.symbols import Expr, as_dim
 from shark_tk.lang.tile import emit
-from shark_tk.lang.watching import Watch
 
 
 @dataclass(frozen=True)
@@ -66,10 +71,51 @@ class Invocation:
             raise BadTypeError(f"the DTypeVar {dtype} has no value: each array that has it is None")
         return self.variant.dtypes[dtype]
 
-    def run(self, builder: Builder) -> None:
-        """Call the function once. The builder must be active."""
+    def run(self, builder: Builder, recorder: Recorder | None = None) -> Region:
+        """Call the function once."""
         builder.dtypes = dict(self.variant.dtypes)
-        builder.given = [self.variant.function, *self.variant.fixed.values()]
+        return builder.run(functools.partial(self._call, builder, recorder))
+
+    def run_aside(self, builder: Builder) -> Region | None:
+        """For the debugger: a trace that leaves no mark. None if the kernel cannot be traced."""
+        recorder, builder.is_rehearsing = Recorder(is_aside=True), True
+        try:
+            with unstepped():
+                return self.run(builder, recorder)
+        except (Exception, IrreversibleError):  # a real mistake is raised again when the code runs
+            return None
+        finally:
+            recorder.spans[0].roll_back()
+
+    def audit(self) -> Collection[Address]:
+        """For the debugger: see `Builder.audit`."""
+        with unstepped():
+            run = audit(self.record)
+        if run.refusal is not None:
+            raise run.refusal
+        return run.recorder.uncarried
+
+    def record(self, recorder: Recorder, is_silent: bool) -> Program:
+        """One trace, unchecked."""
+        variant, declared = self.variant, self.declared.values()
+        builder = Builder(self.grid, variant.constants, variant.workload)
+        builder.is_rehearsing = is_silent
+        return Program(
+            name=variant.function.__name__,
+            grid=self.grid,
+            buffers=tuple(x for x in declared if isinstance(x, Buffer)),
+            scalars=tuple(x for x in declared if isinstance(x, Scalar)),
+            body=self.run(builder, recorder),
+            workload=symbolic.by_name(variant.workload),
+            constants=variant.constants,
+        )
+
+    def _call(self, builder: Builder, recorder: Recorder | None) -> None:
+        current.set(recorder)
+        if recorder is not None:
+            recorder.root = sys._getframe()
+            for given in (self.variant.function, *self.variant.fixed.values()):
+                recorder.meet(given, OUTSIDE)
         args, kwargs = [], {}
         for parameter in self.variant.parameters:
             argument = self._argument(parameter.name)
@@ -103,22 +149,6 @@ class Invocation:
         return emit(ops.Argument(name, declared.dtype))
 
 
-def trace(invocation: Invocation) -> tuple[Program, Watch]:
+def trace(invocation: Invocation) -> tuple[Program, Guards]:
     """The program, and the Python state that it was made from."""
-    variant = invocation.variant
-    builder = Builder(invocation.grid, variant.constants, variant.workload)
-    watch = builder.watch = Watch()
-    with builder.activate() as scope:
-        invocation.run(builder)
-    watch.finish()
-    declared = invocation.declared.values()
-    program = Program(
-        name=variant.function.__name__,
-        grid=invocation.grid,
-        buffers=tuple(x for x in declared if isinstance(x, Buffer)),
-        scalars=tuple(x for x in declared if isinstance(x, Scalar)),
-        body=scope.region,
-        workload=symbolic.by_name(variant.workload),
-        constants=variant.constants,
-    )
-    return program, watch
+    return verified_trace(invocation.record)

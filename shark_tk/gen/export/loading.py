@@ -17,8 +17,8 @@ from shark_tk.gen.kernels import Kernel
 from shark_tk.gen.resolving import Resolved
 from shark_tk.gen.runners import Runner, compiled_runner
 from shark_tk.ir import symbolic
+from shark_tk.lang.state.guards import Guards
 from shark_tk.lang.tracing import Invocation
-from shark_tk.lang.watching import Watch
 from shark_tk.runtime.arrays import Argument
 from shark_tk.runtime.devices import Device
 from shark_tk.runtime.loading import load_runtime
@@ -41,7 +41,7 @@ def load(path: str | os.PathLike[str]) -> Kernel:
 class _StoredVariant:
     """Stands in for both a Trace and its one Build."""
 
-    watch = Watch()  # of nothing, so always current
+    guards = Guards()  # of nothing, so always current
 
     def __init__(self, content: bytes, data: Any) -> None:
         self.choice = {"dtypes": data["dtypes"], "fixed": data["fixed"]}

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -20,7 +19,7 @@ from shark_tk.ir.core import Op, Region, TileType, Value
 from shark_tk.ir.dtypes import Array
 from shark_tk.ir.memory_ops import Atomic, BufferAccess, Load
 from shark_tk.ir.symbolic import Dim, Shape, Symbol
-from shark_tk.lang.builder import Builder, Scope
+from shark_tk.lang.builder import Builder, Scope, unstepped
 from shark_tk.lang.debugger import padding
 from shark_tk.lang.debugger.memory import Memory
 from shark_tk.lang.debugger.padding import Taint
@@ -39,6 +38,7 @@ class Launch:
     memories: Mapping[str, Memory]
     scalars: Mapping[str, Array]
     lookahead: Lookahead
+    audit: Callable[[], Collection[Hashable]]  # see `Builder.audit`
     rehearsals: dict[Hashable, Any] = field(default_factory=dict)
     warnings: dict[tuple[str, Location | None], None] = field(default_factory=dict)
 
@@ -84,6 +84,9 @@ class Executor(Builder):
     def origin_of(self, value: Value) -> Location | None:
         return self._origins.get(value) or super().origin_of(value)
 
+    def audit(self) -> Collection[Hashable]:
+        return self._launch.audit()
+
     def value_of(self, dim: Dim) -> int | None:
         known = symbolic.substitute(dim, self.constants | self._symbols)
         return known if isinstance(known, int) else None
@@ -106,16 +109,13 @@ class Executor(Builder):
         if site not in rehearsals:
             self.is_rehearsing = True
             pending, self.after_iteration = self.after_iteration, []
-            stepper = sys.gettrace()
-            sys.settrace(None)  # pdb should not stop in code that has no values
             try:
-                with self.recording(), self.inside(Scope()):
+                with unstepped(), self.recording(), self.inside(Scope()):
                     rehearsals[site] = trace()
             except Exception:  # a real mistake is raised again when the code runs
                 rehearsals[site] = None
             finally:
                 self.is_rehearsing, self.after_iteration = False, pending
-                sys.settrace(stepper)
         result: Result | None = rehearsals[site]
         return result
 

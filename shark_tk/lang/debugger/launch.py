@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +11,7 @@ from shark_tk.ir.dtypes import Array
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.lang.debugger.executor import Executor, Launch
 from shark_tk.lang.debugger.memory import Memory
-from shark_tk.lang.debugger.twins import Lookahead, Recorder, run_kernel
+from shark_tk.lang.debugger.twins import Lookahead, SiteBuilder
 from shark_tk.lang.signature import definition_of
 from shark_tk.lang.tracing import Invocation
 
@@ -25,11 +26,10 @@ def run_programs(
     buffers = [x for x in invocation.declared.values() if isinstance(x, Buffer)]
     memories = {buffer.name: Memory(buffer, arguments[buffer.name], grid) for buffer in buffers}
     facts = invocation.grid, invocation.variant.constants, workload
-    # An Invocation of its own, because that of the running program is in use when it is asked.
-    lookahead = Lookahead(Recorder(*facts), lambda x: Invocation(invocation.variant).run(x))
-    launch = Launch(*facts, memories, arguments, lookahead)
+    lookahead = Lookahead(SiteBuilder(*facts), invocation.run_aside)
+    launch = Launch(*facts, memories, arguments, lookahead, functools.cache(invocation.audit))
     for number, position in enumerate(itertools.product(*map(range, grid))):
-        run_kernel(Executor(launch, number, position), invocation.run)
+        invocation.run(Executor(launch, number, position))
     for name, memory in memories.items():
         if memory.buffer.role is Role.OUTPUT and (first := memory.first_unwritten()) is not None:
             launch.warn(

@@ -63,8 +63,8 @@ class Twins:
 class Lookahead:
     """Asks the kernel's trace about the operation that is running."""
 
-    def __init__(self, recorder: Recorder, run: Callable[[Builder], None]) -> None:
-        self._recorder, self._run = recorder, run
+    def __init__(self, builder: SiteBuilder, trace: Callable[[Builder], Region | None]) -> None:
+        self._builder, self._trace = builder, trace
 
     def reads_twins(self, is_widening: bool) -> bool:
         """If the kernel cannot be traced, a conversion to f64 does, and a decision does not."""
@@ -72,24 +72,18 @@ class Lookahead:
 
     @functools.cached_property
     def _answers(self) -> dict[Hashable, bool]:
-        stepper = sys.gettrace()
-        sys.settrace(None)  # pdb should not stop in code that has no values
-        try:
-            body = run_kernel(self._recorder, self._run)
-        except Exception:  # it only runs in the debugger, or the mistake is raised again there
+        if (body := self._trace(self._builder)) is None:
             return {}
-        finally:
-            sys.settrace(stepper)
         kept, readers = set(body.walk()), DefaultFloats(body).wide_readers()
         answers: dict[Hashable, bool] = {}
-        for op, site in self._recorder.sites:
+        for op, site in self._builder.sites:
             if op in kept:  # a loop's body is traced more than once
                 key = is_widening(op), site
                 answers[key] = answers.get(key, False) or op in readers
         return answers
 
 
-class Recorder(Builder):
+class SiteBuilder(Builder):
     """Notes where the kernel made each operation that could read twins."""
 
     def __init__(
@@ -105,18 +99,11 @@ class Recorder(Builder):
         return op
 
 
-def run_kernel(builder: Builder, run: Callable[[Builder], None]) -> Region:
-    """Call a kernel's function. Its stack is counted from here."""
-    with builder.activate() as scope:
-        run(builder)
-    return scope.region
-
-
 def _site(builder: Builder) -> Hashable:
     """Names the operation in hand, alike in a trace and in each trip of the debugger's loops."""
     calls = []
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not run_kernel.__code__:
+    while frame is not None and frame.f_code is not Builder.run.__code__:
         if is_users(frame):
             calls.append((frame.f_code.co_filename, _position(frame.f_code, frame.f_lasti)))
         frame = frame.f_back

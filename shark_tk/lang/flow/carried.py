@@ -7,6 +7,7 @@ the same on every path, or is lost. A *snapshot* is a layout with no slots: just
 from __future__ import annotations
 
 import enum
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -17,6 +18,8 @@ from shark_tk.ir.dtypes import Number
 from shark_tk.lang import promotion
 from shark_tk.lang.symbols import Expr, as_dim
 from shark_tk.lang.tile import Tile, broadcast_to, cast, value_of
+
+_CARRIED: weakref.WeakSet[Value] = weakref.WeakSet()
 
 
 class Firmness(enum.IntEnum):
@@ -54,6 +57,7 @@ class Group:
     container: type
     keys: tuple[Any, ...]
     items: tuple[Layout, ...]
+    source: Any = field(default=None, compare=False)  # the object that a snapshot was taken of
 
 
 @dataclass(frozen=True)
@@ -79,9 +83,9 @@ def snapshot(value: Any) -> Layout:
     if isinstance(value, Lost | Anything):
         return value
     if type(value) is dict:
-        return Group(dict, tuple(value), tuple(map(snapshot, value.values())))
+        return Group(dict, tuple(value), tuple(map(snapshot, value.values())), value)
     if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
-        return Group(type(value), tuple(range(len(value))), tuple(map(snapshot, value)))
+        return Group(type(value), tuple(range(len(value))), tuple(map(snapshot, value)), value)
     return Fixed(value)
 
 
@@ -89,7 +93,8 @@ def rebuild(layout: Layout, values: Iterator[Value]) -> Any:
     """The Python value, with the next of `values` in each slot."""
     match layout:
         case Slot():
-            return Tile(next(values), is_weak=layout.firmness is not Firmness.TYPED)
+            _CARRIED.add(value := next(values))
+            return Tile(value, is_weak=layout.firmness is not Firmness.TYPED)
         case Fixed():
             return layout.value
         case Group():
@@ -98,6 +103,21 @@ def rebuild(layout: Layout, values: Iterator[Value]) -> Any:
                 return dict(zip(layout.keys, items, strict=True))
             return getattr(layout.container, "_make", layout.container)(items)
     return layout
+
+
+def is_carried(tile: Tile) -> bool:
+    """Whether it comes straight from a loop or a branch, and so stands for one of several."""
+    return tile._value in _CARRIED
+
+
+def containers(layouts: Sequence[Layout], like: Sequence[Layout]) -> Iterator[Any]:
+    """The object that snapshots have, or None, at each place where `like` has a container."""
+    for layout, model in zip(layouts, like, strict=True):
+        if isinstance(model, Group):
+            is_alike = isinstance(layout, Group) and _is_alike(model, layout)
+            yield layout.source if is_alike else None  # type: ignore[union-attr]
+            items = layout.items if is_alike else [ANYTHING] * len(model.items)  # type: ignore[union-attr]
+            yield from containers(items, model.items)
 
 
 def pack(layouts: Sequence[Layout], snapshots: Sequence[Layout]) -> list[Value]:

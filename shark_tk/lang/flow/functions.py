@@ -1,18 +1,22 @@
-"""Gives the version of a Python function whose control flow works on traced values."""
+"""Gives the version of a Python function that a trace runs.
+
+Its control flow works on traced values, and it reports the Python state that it touches.
+"""
 
 from __future__ import annotations
 
 import functools
-import sys
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
-from shark_tk.errors import is_internal
+from shark_tk import errors
 from shark_tk.lang.builder import active_builder
-from shark_tk.lang.flow import rewrite, source
+from shark_tk.lang.flow import instrument, rewrite, source
+from shark_tk.lang.state import provenance
+from shark_tk.lang.state.reachability import definition_of, is_mutable_class, is_stateless
+from shark_tk.lang.state.recorder import current
+from shark_tk.lang.state.storage import Contents
 
-# These never hold kernel code, so they run as they are.
-_LIBRARIES = sys.stdlib_module_names | {"numpy", "sympy", "torch", "ml_dtypes", "_pytest"}
 _MAX_CACHED = 4096
 _UNSEEN: Any = object()
 
@@ -20,56 +24,85 @@ _rewritten: dict[tuple[CodeType, str], CodeType | None] = {}
 
 
 def traceable(function: Any) -> Any:
-    """Anything that cannot be rewritten is returned as it is."""
-    if isinstance(function, FunctionType):
-        return _traceable_function(function)
-    if isinstance(function, MethodType):
-        return MethodType(traceable(function.__func__), function.__self__)
-    if type(function) is functools.partial:
+    """What to call in its place, whether or not it can be instrumented."""
+    from shark_tk.lang.flow.calls import callee
+
+    if recorder := current.get():
+        recorder.age(function)
+    return instrumented(function) or callee(function)
+
+
+def instrumented(function: Any) -> Any:
+    """None for what cannot be: C code, libraries, and a function with no source."""
+    from shark_tk.lang.flow import objects
+
+    cls = type(function)
+    if cls is FunctionType:
+        return _instrumented_function(function)
+    if is_stateless(function):
+        return None
+    if cls is MethodType:
+        method = instrumented(function.__func__)
+        return method and MethodType(method, function.__self__)
+    if cls is functools.partial:
+        objects.read(Contents(function.keywords), None)
         return functools.partial(traceable(function.func), *function.args, **function.keywords)
-    if type(function) is type and isinstance(function.__init__, FunctionType):  # type: ignore[misc]
-        return functools.partial(_construct, function)
-    call = type(function).__call__
-    return MethodType(traceable(call), function) if isinstance(call, FunctionType) else function
+    call = objects.member_of(function, "__call__")
+    if call is vars(type)["__call__"] and is_mutable_class(function):
+        is_users = not provenance.is_library(function.__module__)
+        is_plain = isinstance(objects.lookup(function, "__init__"), FunctionType)
+        return functools.partial(_construct, function) if is_users and is_plain else None
+    method = instrumented(call) if isinstance(call, FunctionType) else None
+    return method and MethodType(method, function)
+
+
+def is_internal(function: FunctionType) -> bool:
+    return errors.is_internal(function.__code__.co_filename)
 
 
 def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    instance = cls.__new__(cls, *args, **kwargs)
+    from shark_tk.lang.flow import objects
+
+    new = objects.get_attribute(cls, "__new__", None)
+    instance = (new if new is object.__new__ else traceable(new))(cls, *args, **kwargs)
     if isinstance(instance, cls):
-        traceable(instance.__init__)(*args, **kwargs)
+        traceable(objects.member_of(instance, "__init__"))(instance, *args, **kwargs)
     return instance
 
 
-def _traceable_function(function: FunctionType) -> FunctionType:
-    from shark_tk.lang.flow import statements
+def _instrumented_function(function: FunctionType) -> FunctionType | None:
+    from shark_tk.lang.flow import accesses, statements
 
-    code, builder = function.__code__, active_builder()
-    library = str(function.__globals__.get("__name__")).partition(".")[0]
-    is_ours = rewrite.RUNTIME in code.co_freevars or is_internal(code.co_filename)
-    if builder is None or is_ours or library in _LIBRARIES:
+    code, module = function.__code__, function.__globals__.get("__name__")
+    if provenance.is_instrumented(code):
         return function
-    if builder.watch:
-        builder.watch.add(function)
-    rewritten = _rewritten_code(code, function.__globals__)
-    if rewritten is None:
-        return function
+    is_users = provenance.is_users(function)
+    if active_builder() is None or not (is_users or provenance.is_container_library(module)):
+        return None
+    if (rewritten := _rewritten_code(code, function.__globals__, is_users)) is None:
+        return None
+    if recorder := current.get():
+        for storage in definition_of(function):
+            recorder.read(storage)
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    cells[rewrite.RUNTIME] = CellType(statements)
+    cells[rewrite.RUNTIME], cells[provenance.ACCESSES] = CellType(statements), CellType(accesses)
     closure = tuple(cells[name] for name in rewritten.co_freevars)
     result = FunctionType(rewritten, function.__globals__, None, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
     return result
 
 
-def _rewritten_code(code: CodeType, module_globals: dict[str, Any]) -> CodeType | None:
+def _rewritten_code(code: CodeType, names: dict[str, Any], is_users: bool) -> CodeType | None:
     key = code, code.co_filename  # code objects from two files can compare equal
     if (known := _rewritten.get(key, _UNSEEN)) is not _UNSEEN:
         return known
     result = None
     try:
-        node = source.find_definition(code, module_globals)
-        if node is not None and rewrite.can_rewrite(node):
-            result = source.compile_definition(rewrite.rewrite(node), code, [rewrite.RUNTIME])
+        node = source.find_definition(code, names)
+        if node is not None and instrument.can_instrument(node):
+            node = rewrite.rewrite(node) if is_users and rewrite.can_rewrite(node) else node
+            extra = [rewrite.RUNTIME, provenance.ACCESSES]
+            result = source.compile_definition(instrument.instrument(node), code, extra)
     except RecursionError:  # too deep to rewrite, yet it may need no rewriting
         return None
     if len(_rewritten) >= _MAX_CACHED:

@@ -11,42 +11,50 @@ from shark_tk.errors import Error, LimitError, Location
 from shark_tk.ir import control_ops, ops
 from shark_tk.ir.core import Region, Value
 from shark_tk.lang.builder import Scope, current_builder
-from shark_tk.lang.flow import carried, hidden_state
+from shark_tk.lang.flow import carried
 from shark_tk.lang.flow.carried import ANYTHING, Firmness, Fixed, Layout, Lost, MismatchError, Slot
 from shark_tk.lang.flow.variables import (
-    PREFIX,
     RETURN_VALUE,
     RETURNED,
     SKIP,
     Variable,
     jumps_taken,
+    note_copies,
     read,
     write,
 )
-from shark_tk.lang.tile import Tile, value_of
+from shark_tk.lang.state import aliases
+from shark_tk.lang.state.effects import Effects
+from shark_tk.lang.state.provenance import PREFIX
+from shark_tk.lang.tile import Tile, known_value, value_of
 
 Arm: TypeAlias = Callable[[], None]
 # Takes the counter of a `for`, or nothing. Gives whether a `while` goes on, or nothing.
 Body: TypeAlias = Callable[..., Sequence[Tile]]
+# The variables' layouts, the region, and the snapshots that a trip ends with.
+TracedBody: TypeAlias = tuple[list[Layout], Region, list[Layout]]
 
 
 def trace_branch(condition: Tile, arms: Sequence[Arm], variables: Sequence[Variable]) -> None:
-    with hidden_state.unchanged(arms, variables):
-        layouts, regions = trace_arms(arms, variables)
+    layouts, regions, exits = trace_arms(arms, variables)
     op = current_builder().emit(control_ops.If(), [value_of(condition)], regions)
     write(variables, layouts, op.results)
+    note_copies(variables, *exits)
 
 
 def trace_arms(
     arms: Sequence[Arm], variables: Sequence[Variable]
-) -> tuple[list[Layout], list[Region]]:
-    builder, entry = current_builder(), read(variables)
+) -> tuple[list[Layout], list[Region], list[list[Layout]]]:
+    """The variables' layouts, the arms' regions, and the snapshots that each arm ends with."""
+    builder, effects, entry = current_builder(), Effects("branch", variables), read(variables)
     scopes, exits = [Scope(), Scope()], []
     for arm, scope in zip(arms, scopes, strict=True):
-        with builder.inside(scope):
+        with builder.inside(scope), effects.path():
             write(variables, entry)
+            note_copies(variables, entry)
             arm()
             exits.append(exit_of_arm(variables))
+    effects.finish()
     layouts = [
         carried.settle(_merge(variable, first, second, is_loop=False), Firmness.NUMBER)
         for variable, first, second in zip(variables, *exits, strict=True)
@@ -54,7 +62,7 @@ def trace_arms(
     for scope, snapshots in zip(scopes, exits, strict=True):
         with builder.inside(scope):
             scope.region.yields = carried.pack(layouts, snapshots)
-    return layouts, [scope.region for scope in scopes]
+    return layouts, [scope.region for scope in scopes], exits
 
 
 def exit_of_arm(variables: Sequence[Variable]) -> list[Layout]:
@@ -76,27 +84,38 @@ def exit_of_arm(variables: Sequence[Variable]) -> list[Layout]:
 def trace_loop(
     kind: control_ops.Loop, header: Sequence[Tile], body: Body, variables: Sequence[Variable]
 ) -> None:
-    entry = read(variables)
-    with hidden_state.unchanged([body], variables):
-        layouts, region = trace_body(kind, body, variables)
+    effects, entry = Effects("loop", variables, can_skip=_can_skip(kind, header)), read(variables)
+    traced = functools.partial(trace_body, kind, body, variables, entry)
+    layouts, region, after = effects.repeated(traced)
     operands = [*map(value_of, header), *carried.pack(layouts, entry)]
     write(variables, layouts, current_builder().emit(kind, operands, [region]).results)
+    note_copies(variables, entry, after)
+
+
+def _can_skip(kind: control_ops.Loop, header: Sequence[Tile]) -> bool:
+    bounds = [known_value(x) for x in header]
+    if None in bounds:
+        return True
+    return not (range(*bounds) if isinstance(kind, control_ops.For) else bounds[0])  # type: ignore[arg-type]
 
 
 def trace_body(
-    kind: control_ops.Loop, body: Body, variables: Sequence[Variable]
-) -> tuple[list[Layout], Region]:
+    kind: control_ops.Loop,
+    body: Body,
+    variables: Sequence[Variable],
+    entry: list[Layout],
+    effects: Effects,
+) -> TracedBody:
     """Trace until the variables leave the body with the types that they entered with."""
-    entry = read(variables)
     guess = list(map(_first_guess, variables, entry))
     try:
-        return _settle_body(kind, body, variables, entry, guess)
+        return _settle_body(kind, body, variables, entry, guess, effects)
     except Error as error:
         # The body may need an int as a size, and turn out never to change it.
         literal = list(map(functools.partial(carried.map_leaves, _keep_int), guess, entry))
         if literal != guess and not isinstance(error, LimitError):
             with contextlib.suppress(Exception):
-                return _settle_body(kind, body, variables, entry, literal)
+                return _settle_body(kind, body, variables, entry, literal, effects)
         raise
 
 
@@ -110,17 +129,19 @@ def _settle_body(
     variables: Sequence[Variable],
     entry: list[Layout],
     layouts: list[Layout],
-) -> tuple[list[Layout], Region]:
+    effects: Effects,
+) -> TracedBody:
     builder, attempt = current_builder(), 0
     while True:
         counters = [Value(ops.INDEX) for _ in range(kind.leading()[1])]
         arguments = [Value(slot.type) for slot in carried.slots(layouts)]
         scope = Scope(Region([*counters, *arguments]))
-        with builder.inside(scope):
+        with builder.inside(scope), effects.path():
             write(variables, layouts, arguments)
-            before = read(variables)
+            before = note_copies(variables, entry)
             leading = body(*map(Tile, counters))
             after = read(variables)
+            aliases.note_next_trip(*(list(carried.containers(x, before)) for x in (before, after)))
         grown = layouts
         if attempt <= len(arguments):  # enough for a type to pass from each number to the next
             grown = list(map(functools.partial(carried.map_leaves, _grow), layouts, entry, after))
@@ -133,7 +154,7 @@ def _settle_body(
             if settled == joined:
                 with builder.inside(scope):
                     scope.region.yields = [*map(value_of, leading), *carried.pack(joined, after)]
-                return joined, scope.region
+                return joined, scope.region, after
             joined = settled
         layouts, attempt = joined, attempt + 1
 

@@ -15,7 +15,8 @@ from shark_tk.lang.flow import syntax
 from shark_tk.lang.flow.jumps import JumpRemover
 from shark_tk.lang.flow.source import Definition
 from shark_tk.lang.flow.syntax import load, placed, thunk, tuple_of
-from shark_tk.lang.flow.variables import PREFIX, RETURNED, SKIP
+from shark_tk.lang.flow.variables import RETURNED, SKIP
+from shark_tk.lang.state.provenance import PREFIX
 
 RUNTIME = PREFIX  # the name under which rewritten code finds statements.py
 
@@ -60,6 +61,7 @@ class _Function:
     stops: dict[ast.stmt, list[str]]
     first_argument: str | None
     updated_by_closures: set[syntax.Place]
+    counted_by_closures: set[syntax.Path]
 
     def declarations(self, *, is_nested: bool) -> list[ast.stmt]:
         # A nested function declares every variable, not only those that it assigns, so that
@@ -87,11 +89,14 @@ class _Rewriter(ast.NodeTransformer):
         arguments = syntax.argument_names(node)
         own = syntax.assigned_names(node.body)
         updated = syntax.updated_by_closures(node)
+        counted = syntax.self_updated_paths(x for x in parts if isinstance(x, ast.FunctionDef))
         jumps = JumpRemover()
         body = jumps.function_body(node, _runtime("NOT_RETURNED"))
         own = (own | syntax.assigned_names(body) | arguments) - nonlocals - globals_
         first = next((x.arg for x in [*node.args.posonlyargs, *node.args.args]), None)
-        function = _Function(own, nonlocals, globals_, rebound & own, jumps.stops, first, updated)
+        function = _Function(
+            own, nonlocals, globals_, rebound & own, jumps.stops, first, updated, counted
+        )
         self._functions.append(function)
         # A bare annotation makes a name local without giving it a value.
         prologue = function.declarations(is_nested=False) + [
@@ -157,12 +162,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args:
-            # Without arguments it reads its caller's frame, which may now be an arm's.
-            if self._functions and (first := self._functions[-1].first_argument):
-                node.args = [placed(load(name), node) for name in ("__class__", first)]
-            return node
-        node.func = placed(_call("callee", node.func), node.func)
+        is_bare = isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args
+        if is_bare and self._functions and (first := self._functions[-1].first_argument):
+            # A bare `super()` reads its caller's frame, which may now be an arm's.
+            node.args = [placed(load(name), node) for name in ("__class__", first)]
         return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
@@ -183,9 +186,6 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
-        if len(node.ops) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
-            test = _call("contains", node.left, *node.comparators)
-            return placed(test if isinstance(node.ops[0], ast.In) else _call("not_", test), node)
         if len(node.ops) == 1 or syntax.contains(node.comparators, ast.NamedExpr):
             return node
         links = []
@@ -233,12 +233,14 @@ class _Rewriter(ast.NodeTransformer):
         # What belongs to the world outside the kernel is left to plain Python.
         roots = set().union(*(function.own for function in self._functions)) - assigned
         updated = syntax.updated_places(nodes) | self._functions[-1].updated_by_closures
+        counters = syntax.self_updated_paths(nodes) | self._functions[-1].counted_by_closures
         places = []
         for path, is_item in sorted(updated):
             if path[0] in roots and not (is_item and (path, False) in updated):
                 owner = thunk(syntax.load_path(path if is_item else path[:-1]))
                 finder = "items_of" if is_item else "attribute_of"
-                places.append(_call(finder, ast.Constant(".".join(path)), owner))
+                is_counter = ast.Constant(path in counters)
+                places.append(_call(finder, ast.Constant(".".join(path)), owner, is_counter))
         own = self._functions[-1].own
         names = _mentioning(assigned & own), _mentioning(assigned - own)
         return thunk(_call("variables_of", *names, *places))

@@ -6,6 +6,8 @@ time that a number passes through a loop, or any value through a branch, that co
 
 from __future__ import annotations
 
+import contextvars
+import functools
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
 from shark_tk.errors import Location
@@ -17,6 +19,8 @@ from shark_tk.lang.flow import carried, regions
 from shark_tk.lang.flow.carried import Fixed, Layout, Lost, Slot
 from shark_tk.lang.flow.regions import Arm, Body
 from shark_tk.lang.flow.variables import Local, Variable, read, write
+from shark_tk.lang.state.effects import Effects
+from shark_tk.lang.state.recorder import IrreversibleError, Recorder, current
 from shark_tk.lang.symbols import Expr
 from shark_tk.lang.tile import Tile
 
@@ -60,9 +64,11 @@ def run_loop(
     executor, site, entry = _executor(), _next_site(), read(variables)
     layouts = [carried.map_leaves(carried.as_slot, taken) for taken in entry]
     if any(map(_needs_a_type, carried.leaves(entry))):
-        layouts = _with_traced_types(
-            site, layouts, entry, variables, lambda: regions.trace_body(kind, body, variables)[0]
-        )
+
+        def trace() -> list[Layout]:
+            return regions.trace_body(kind, body, variables, entry, Effects("loop", variables))[0]
+
+        layouts = _with_traced_types(site, layouts, entry, variables, trace)
     values = carried.pack(layouts, entry)
     goes_on, unrolled = [int(header[0])], executor.iterations
     for counters in _trips(kind, header, goes_on):
@@ -101,7 +107,7 @@ def _with_traced_types(
 ) -> list[Layout]:
     pairs = zip(variables, layouts, strict=True)
     layouts = [carried.settle(x) if variable.is_flag else x for variable, x in pairs]
-    traced = _executor().rehearse(site, trace)
+    traced = _executor().rehearse(site, functools.partial(_leaving_no_mark, trace))
     if traced is None or len(traced) != len(layouts):
         return layouts
 
@@ -120,6 +126,18 @@ def _with_traced_types(
     ]
 
 
+def _leaving_no_mark(trace: Callable[[], list[Layout]]) -> list[Layout] | None:
+    """Undoes what the code does to Python state, since it is about to run, or has just run."""
+    recorder, context = Recorder(is_aside=True), contextvars.copy_context()
+    context.run(current.set, recorder)
+    try:
+        return context.run(trace)
+    except IrreversibleError:
+        return None
+    finally:
+        recorder.spans[0].roll_back()
+
+
 def _needs_a_type(leaf: Layout) -> bool:
     return carried.is_unsettled(leaf) or _is_expression(leaf)
 
@@ -129,6 +147,7 @@ def _is_expression(leaf: Layout) -> bool:
 
 
 def _next_site() -> Hashable:
+    current_builder().audit()
     scope = current_builder().scopes[-1]
     scope.children += 1
     return scope.path, scope.children, Location.of_caller()

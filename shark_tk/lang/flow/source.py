@@ -5,16 +5,16 @@ import __future__
 
 import ast
 import copy
-import dis
 import functools
 import linecache
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import CodeType
 from typing import Any, TypeAlias
 
 from shark_tk.lang.flow.syntax import copy_tree
+from shark_tk.lang.state.reachability import instructions_of
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
@@ -61,14 +61,6 @@ def compile_definition(node: Definition, like: CodeType, extra: Sequence[str] = 
     return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
 
 
-def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
-    """The instructions of a function and of those nested in it."""
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from instructions_of(constant)
-
-
 @functools.lru_cache(maxsize=1024)
 def assigned_cells(code: CodeType) -> frozenset[str]:
     return frozenset(x.argval for x in instructions_of(code) if x.opname == "STORE_DEREF")
@@ -109,7 +101,19 @@ def _is_source_of(node: Definition, code: CodeType) -> bool:
         candidate = compile_definition(node, code)
     except SyntaxError:
         return False
+    if _parameters(candidate) != _parameters(code) or _depth(candidate) != _depth(code):
+        return False  # as for two lambdas on one line, one of which returns the other
     return _fingerprint(candidate, skipped) == _fingerprint(code, skipped)
+
+
+def _parameters(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def _depth(code: CodeType) -> int:
+    """How deeply lambdas nest in it."""
+    nested = (x for x in code.co_consts if isinstance(x, CodeType))
+    return max((_depth(x) + (x.co_name == "<lambda>") for x in nested), default=0)
 
 
 def _fingerprint(code: CodeType, skipped: set[int]) -> set[tuple[int, int | None, str]]:

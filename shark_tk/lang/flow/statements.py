@@ -6,9 +6,10 @@ Each behaves just as Python would on Python values, and builds a region on trace
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from types import BuiltinFunctionType
 from typing import Any, TypeAlias
 
@@ -20,10 +21,14 @@ from shark_tk.lang import pointwise
 from shark_tk.lang.advice import refuse_function
 from shark_tk.lang.arguments import as_sequence
 from shark_tk.lang.builder import active_builder, current_builder
-from shark_tk.lang.flow import functions, loops, regions, running
+from shark_tk.lang.flow import loops, objects, regions, running
 from shark_tk.lang.flow.carried import ANYTHING as NOT_RETURNED
 from shark_tk.lang.flow.regions import Arm
 from shark_tk.lang.flow.variables import Variable, attribute_of, items_of, variables_of
+from shark_tk.lang.state.effects import Effects
+from shark_tk.lang.state.reachability import is_stateless
+from shark_tk.lang.state.recorder import current
+from shark_tk.lang.state.storage import MISSING
 from shark_tk.lang.symbols import Expr
 from shark_tk.lang.tile import Tile, as_tile, cast, known_value, require_scalar_condition
 
@@ -35,19 +40,20 @@ Variables: TypeAlias = Callable[[], list[Variable]]  # gathered only if a region
 _ARRAY_MAKERS = np.arange, np.empty, np.full, np.ones, np.zeros
 
 
-def _is_traced(value: object) -> bool:
+def is_traced(value: object) -> bool:
     return isinstance(value, Tile | Expr) and active_builder() is not None
 
 
 def truth(value: Any) -> bool | Tile:
-    if not _is_traced(value):
+    if not is_traced(value):
+        objects.read_truth(value, None)
         return bool(value)
     tile = as_tile(value)
     require_scalar_condition(tile)
     return cast(tile, dtypes.bool)
 
 
-def _decided(value: Any) -> bool | Tile:
+def decided(value: Any) -> bool | Tile:
     """The truth of a value, as a Python bool if the constants settle it."""
     condition = truth(value)
     known = known_value(condition) if isinstance(condition, Tile) else None
@@ -60,7 +66,7 @@ def if_(
     variables: Variables,
     defined: Sequence[Collection[str] | None] = (None, None),
 ) -> None:
-    condition = _decided(test)
+    condition = decided(test)
     if isinstance(condition, bool):
         arms[not condition]()
     elif current_builder().is_running:
@@ -96,14 +102,8 @@ def compare(left: Any, *links: tuple[Callable[[Any, Any], Any], Thunk]) -> Any:
     return and_(result, lambda: compare(right, *rest)) if rest else result
 
 
-def contains(item: Any, container: Any) -> Any:
-    if _is_traced(item) and isinstance(container, tuple | list | set | builtins.range):
-        return _quantified(any, (item == other for other in container))
-    return item in container
-
-
 def asserted(test: Any) -> bool:
-    condition = _decided(test)
+    condition = decided(test)
     if isinstance(condition, bool):
         return condition
     builder = current_builder()
@@ -161,11 +161,52 @@ def _unroll(
     items: Iterable[Any], body: Callable[[Any], None], variables: Variables, stops: Thunk
 ) -> None:
     stopped: Any = False
-    for item in items:
+    for item in _speculatively(items, lambda: stopped is not False):
         _count_unrolled()
         if_(stopped, (lambda: None, functools.partial(_iterate, body, item)), variables)
-        if (stopped := _decided(_any_set(stops))) is True:
+        if (stopped := decided(_any_set(stops))) is True:
             return
+
+
+def steps(iterable: Any) -> Iterator[Any]:
+    """Iterates, and reads the source again for each item, since the loop may change it."""
+    iterator = iter(objects.as_iterable(iterable, None))
+    return iterator if is_stateless(iterable) else _steps(iterator)
+
+
+def _steps(iterator: Iterator[Any]) -> Iterator[Any]:
+    while (item := _next(iterator)) is not MISSING:
+        yield item
+
+
+def _next(iterator: Iterator[Any]) -> Any:
+    if (recorder := current.get()) is None:
+        return next(iterator, MISSING)
+    objects.read_items(iterator, None)
+    recorder.age(item := next(iterator, MISSING))
+    return item
+
+
+def _speculatively(iterable: Any, may_have_left: Callable[[], bool]) -> Iterator[Any]:
+    """Tracing goes on past a traced exit, where Python may have stopped taking items."""
+    if is_stateless(iterable):
+        yield from iterable
+        return
+    iterator = iter(objects.as_iterable(iterable, None))
+    is_own = type(iterable) in (tuple, list)  # nothing else can see this iterator
+    effects = Effects("iteration")
+    try:
+        while True:
+            is_speculative = not is_own and may_have_left()
+            if is_speculative:
+                current_builder().audit()
+            with effects.path() if is_speculative else contextlib.nullcontext():
+                item = _next(iterator)
+            if item is MISSING:
+                return
+            yield item
+    finally:
+        effects.finish()
 
 
 def _count_unrolled() -> None:
@@ -207,38 +248,40 @@ def _any_set(stops: Thunk) -> Any:
     return any(flag is True for flag in flags) or functools.reduce(lambda a, b: b | a, flags, False)
 
 
-def callee(function: Any) -> Any:
-    """What a call in a rewritten function really calls."""
+def replacement(function: Any) -> Any:
+    """The version of a built-in that takes traced values, or else the function itself."""
     if function is builtins.range:
         return _range
     if function is builtins.min or function is builtins.max:
         return functools.partial(_extreme, function)
     if function is builtins.any or function is builtins.all:
-        return functools.partial(_quantified, function)
-    if function is builtins.map or function is functools.reduce:
-        return lambda applied, *args, **options: function(callee(applied), *args, **options)
+        return functools.partial(quantified, function)
     if type(function) is BuiltinFunctionType and function.__self__ is math:
         return functools.partial(_on_numbers, "math", function)
     if any(function is maker for maker in _ARRAY_MAKERS):
         return functools.partial(_on_numbers, "np", function)
     if function is builtins.bool:
-        return lambda value=False: _decided(value)
+        return lambda value=False: decided(value)
     if function is builtins.print or function is builtins.breakpoint:
         builder = active_builder()
         return (lambda *_, **__: None) if builder and builder.is_rehearsing else function
-    return functions.traceable(function)
+    return function
 
 
 def _range(*bounds: Any) -> Any:
-    return loops.range(*bounds) if any(map(_is_traced, bounds)) else builtins.range(*bounds)
+    return loops.range(*bounds) if any(map(is_traced, bounds)) else builtins.range(*bounds)
 
 
-def _quantified(function: Callable[..., Any], items: Iterable[Any]) -> Any:
+def quantified(function: Callable[..., Any], items: Iterable[Any]) -> Any:
     """`any` or `all`. After a traced item, the rest are evaluated whatever its value."""
     decisive = function is any
     result: Any = not decisive
-    for item in items:
-        condition = _decided(item)
+
+    def may_be_decided() -> bool:
+        return isinstance(result, Tile)
+
+    for item in _speculatively(items, may_be_decided):
+        condition = decided(item)
         if condition is decisive:
             return decisive
         if isinstance(condition, Tile):
@@ -250,7 +293,7 @@ def _on_numbers(library: str, function: Callable[..., Any], /, *args: Any, **opt
     """The debugger could run these on traced values, but the same kernel would not compile."""
     if function is not math.prod:
         items = (x for arg in args for x in as_sequence(arg))
-        if any(_is_traced(x) and known_value(as_tile(x)) is None for x in items):
+        if any(is_traced(x) and known_value(as_tile(x)) is None for x in items):
             refuse_function(library, function.__name__)
     return function(*args, **options)
 
@@ -259,6 +302,6 @@ def _extreme(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     if options or not args:
         return function(*args, **options)
     items = list(args[0]) if len(args) == 1 else args
-    if not any(map(_is_traced, items)):
+    if not any(map(is_traced, items)):
         return function(items)
     return functools.reduce(pointwise.minimum if function is min else pointwise.maximum, items)

@@ -61,6 +61,18 @@ def updated_places(nodes: Iterable[ast.AST]) -> set[Place]:
     return places
 
 
+def self_updated_paths(nodes: Iterable[ast.AST]) -> set[Path]:
+    """The paths of the places whose new value comes from their old one, as in `self.calls += 1`."""
+    paths = set()
+    for node in (x for root in nodes for x in ast.walk(root)):
+        if isinstance(node, ast.AugAssign):
+            paths |= {place.path for place in updated_places([node.target])}
+        elif isinstance(node, ast.Assign):
+            loaded = {_path_of(x) for x in ast.walk(node.value) if isinstance(x, ast.expr)}
+            paths |= {place.path for place in updated_places(node.targets)} & loaded
+    return paths
+
+
 def updated_by_closures(function: ast.FunctionDef) -> set[Place]:
     """What the functions nested in one update, through names that are not their own."""
     places = set()
@@ -72,8 +84,8 @@ def updated_by_closures(function: ast.FunctionDef) -> set[Place]:
     return places
 
 
-def argument_names(function: ast.FunctionDef) -> set[str]:
-    return {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+def argument_names(function: ast.FunctionDef | ast.Lambda) -> set[str]:
+    return {node.arg for node in ast.iter_child_nodes(function.args) if isinstance(node, ast.arg)}
 
 
 def _path_of(node: ast.expr) -> Path:

@@ -1,0 +1,1 @@
+"""The Python state that a kernel reads and changes while it is traced."""

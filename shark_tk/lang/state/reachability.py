@@ -1,0 +1,426 @@
+"""All the state that code could touch, for code whose accesses cannot be recorded one by one.
+
+That is C code, most libraries, and a function with no source. It is taken to read everything that
+its arguments reach, and, if it is the user's, every global that it names.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dis
+import enum
+import functools
+import gc
+import io
+import itertools
+import pickle
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from types import (
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    ModuleType,
+    TracebackType,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shark_tk.lang.operators import Operators
+from shark_tk.lang.state import provenance
+from shark_tk.lang.state.storage import (
+    ATOMS,
+    CONTAINERS,
+    MISSING,
+    ArrayBytes,
+    Contents,
+    Entry,
+    Field,
+    Position,
+    Snapshot,
+    Storage,
+    cell_storage,
+    namespace_of,
+)
+
+CLASS = vars(object)["__class__"]
+MRO = vars(type)["__mro__"]
+SHAPE, DTYPE = vars(np.ndarray)["shape"], vars(np.ndarray)["dtype"]
+_FUNCTION = vars(FunctionType)
+_MEMOIZED = type(functools.cache(int))
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+
+_INSTANCE_DICT = property(lambda x: object.__getattribute__(x, "__dict__"))
+_THREAD_DICT = property(lambda x: threading.local.__getattribute__(x, "__dict__"))
+_CONTEXT_VALUE = property(contextvars.ContextVar.get)
+_REFERENT = property(weakref.ref.__call__)
+
+_CONSTANTS = np.generic, np.dtype, np.ufunc, CodeType, FrameType, TracebackType
+# Loggers and threads reach much of the process, and none of it is a setting.
+_STATELESS_PACKAGES = "shark_tk", "sympy", "logging", "threading", "typing", "_abc", "_pytest"
+_REFLECTION = {"getattr", "vars", "globals", "eval", "exec", "__dict__", "attrgetter"}
+_APPENDING = "append", "appendleft", "extend", "add"
+
+
+def is_stateless(value: Any) -> bool:
+    """Whether a value has no state that a kernel could depend on."""
+    cls: type = type(value)
+    return cls in ATOMS or value is MISSING or _is_stateless_type(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_stateless_type(cls: type) -> bool:
+    package = str(cls.__module__).partition(".")[0]
+    if issubclass(cls, (*_CONSTANTS, Operators)):
+        return True
+    # A `tk.Array` has elements, and the class of a buffer's annotation is an ordinary type.
+    return package in _STATELESS_PACKAGES and not hasattr(cls, "__dlpack__")
+
+
+def is_mutable_class(cls: type) -> bool:
+    return bool(cls.__flags__ & _HEAP_TYPE and not cls.__flags__ & _IMMUTABLE_TYPE)
+
+
+def instance_dict(value: Any) -> Field:
+    return Field(value, _THREAD_DICT if isinstance(value, threading.local) else _INSTANCE_DICT)
+
+
+def definition_of(function: FunctionType) -> list[Storage]:
+    """What a call depends on besides the variables. A default that is absent was not needed."""
+    found: list[Storage] = [Field(function, _FUNCTION["__code__"])]
+    if function.__defaults__:
+        found.append(Field(function, _FUNCTION["__defaults__"]))
+    if function.__kwdefaults__:
+        found += Field(function, _FUNCTION["__kwdefaults__"]), Contents(function.__kwdefaults__)
+    return found
+
+
+def global_entries(names: dict[str, Any], builtins: dict[str, Any], name: str) -> list[Entry]:
+    entry = Entry(names, name)
+    return [entry] if name in names or name not in builtins else [entry, Entry(builtins, name)]
+
+
+class Held(NamedTuple):
+    """An object that another holds for good. With no holder, it is a namespace."""
+
+    holder: Any
+    value: Any
+
+
+class Reach:
+    """What some values reach. Each step comes after the one that led to its object."""
+
+    def __init__(self, roots: Iterable[Any], frame: FrameType | None = None) -> None:
+        """With a `frame`, its local variables are roots too."""
+        self.read: list[Storage] = []
+        self.updated: list[Storage] = []  # logs and counters, which are only added to
+        self.steps: list[Storage | Held] = []  # what is read, and what else was followed
+        self.has_traced_values = self.has_user_code = False
+        self._pending = list(roots)
+        self._seen: dict[int, Any] = {}
+        self._modules: list[ModuleType] = []
+        self._names: set[str] = set()
+        self._followed: set[tuple[int, str]] = set()
+        for module in [x for x in self._pending if isinstance(x, ModuleType)]:
+            self._whole_module(module)
+        if frame is not None:
+            only_updated = _only_updated(frame.f_code)
+            self._pending += [x for name, x in frame.f_locals.items() if name not in only_updated]
+            self._code(frame.f_code, frame.f_globals, frame.f_builtins)
+        while self._pending:
+            while self._pending:
+                value = self._pending.pop()
+                self.has_traced_values |= issubclass(type(value), Operators)
+                if not is_stateless(value) and id(value) not in self._seen:
+                    self._seen[id(value)] = value
+                    self._visit(value)
+            self._follow_modules()
+
+    def _add(self, storage: Storage) -> None:
+        self._note(storage)
+        self._pending += storage.held(storage.load())
+
+    def _note(self, *storages: Storage) -> None:
+        self.read += storages
+        self.steps += storages
+
+    def _hold(self, holder: Any, values: Iterable[Any]) -> None:
+        held = [x for x in values if type(x) not in ATOMS]
+        self.steps += [Held(holder, x) for x in held]
+        self._pending += held
+
+    def _visit(self, value: Any) -> None:
+        cls = type(value)
+        if issubclass(cls, ModuleType):
+            self._modules += [value] * (not _is_inside_ours(value.__name__))
+        elif issubclass(cls, type):
+            self._class(value)
+        elif cls is FunctionType:
+            self._function(value)
+        elif cls is CellType:
+            self._add(cell_storage(value))
+        elif issubclass(cls, enum.Enum) and not _has_methods(cls):
+            self._hold(value, [value._value_])
+        elif issubclass(cls, io.IOBase) and cls not in (io.StringIO, io.BytesIO):
+            pass  # a file
+        else:
+            self._attributes(value)
+            self._built_in_part(value)
+
+    def _class(self, cls: type) -> None:
+        for base in cls.__mro__:
+            module = vars(base).get("__module__")
+            is_foreign = provenance.is_library(module) or provenance.is_ours(module)
+            if is_mutable_class(base) and not is_foreign:
+                namespace = namespace_of(base)
+                self.steps.append(Held(None, namespace))
+                self._note(Field(base, MRO), Contents(namespace, base))
+                self._seen[id(namespace)] = namespace
+                self._pending += [x for n, x in namespace.items() if not _is_metadata(n, x)]
+        self._pending.append(type(cls))
+
+    def _attributes(self, value: Any) -> None:
+        if is_mutable_class(type(value)):
+            self._add(Field(value, CLASS))
+            for base in filter(is_mutable_class, type(value).__mro__):
+                for member in vars(base).values():
+                    if isinstance(member, MemberDescriptorType):
+                        self._add(Field(value, member))
+        if (attributes := instance_dict(value)).load() is not MISSING:
+            self._add(attributes)
+
+    def _built_in_part(self, value: Any) -> None:
+        cls = type(value)
+        if issubclass(cls, CONTAINERS):
+            self._add(Contents(value))
+            self._hold(value, [getattr(value, "default_factory", None)] * issubclass(cls, dict))
+        elif issubclass(cls, np.ndarray):
+            self._note(Field(value, SHAPE), Field(value, DTYPE))
+            self._add(ArrayBytes(value))
+        elif cls is GeneratorType:
+            self._note(Position(value))
+            if value.gi_frame is not None and not provenance.is_instrumented(value.gi_code):
+                self._hold(value, [x for x in gc.get_referents(value) if x is not value.gi_code])
+        elif cls is contextvars.ContextVar:
+            variable = Field(value, _CONTEXT_VALUE, value.name)
+            variable.is_restorable = False  # a trace runs in a context of its own
+            self._add(variable)
+        elif issubclass(cls, weakref.ref):
+            self._add(Field(value, _REFERENT))
+        elif cls in weakref.ProxyTypes:
+            with contextlib.suppress(ReferenceError, AttributeError):
+                self._hold(value, [value.__repr__.__self__])
+        elif cls is _MEMOIZED:
+            self._memoized(value)
+        elif hasattr(cls, "__dlpack__"):
+            self._note(Snapshot(value, _elements, None))
+        elif not issubclass(cls, threading.local):
+            self._extension(value)
+
+    def _memoized(self, function: Any) -> None:
+        """`functools.cache` gives the same results as it fills, so only its entries are state."""
+        for cache in gc.get_referents(function):
+            if type(cache) is dict and cache is not vars(function):
+                self.steps.append(Held(function, cache))
+                for key in cache:
+                    entry = Entry(cache, key)
+                    entry.is_restorable = False
+                    self._add(entry)
+            else:
+                self._hold(function, [cache])
+
+    def _extension(self, value: Any) -> None:
+        """An object whose type is written in C, or derives from one."""
+        base = next(x for x in type(value).__mro__ if not _is_written_in_python(x))
+        if base is object:
+            return
+        self._hold(value, gc.get_referents(value))
+        if hasattr(base, "__next__") and not issubclass(base, io.IOBase):
+            self._note(Position(value))
+        elif _bytes_of(value) is not None:
+            self._note(Snapshot(value, _bytes_of, _set_bytes))
+        elif hasattr(type(value), "__setstate__") and not callable(value):
+            self._note(Snapshot(value, _pickled_state, _set_pickled_state))
+
+    def _function(self, function: FunctionType) -> None:
+        code, is_users = function.__code__, provenance.is_users(function)
+        self.has_user_code |= is_users
+        if provenance.is_instrumented(code):
+            return
+        if not is_users and provenance.is_ours(function.__globals__.get("__name__")):
+            self._hold(function, [getattr(function, "__wrapped__", None)])
+            return
+        for storage in definition_of(function) if is_users else ():
+            self._add(storage)
+        if function.__dict__:
+            self._hold(function, [function.__dict__])
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self.steps.append(Held(function, cell))
+            self._variable(cell_storage(cell, name), _only_updated(code).get(name))
+        if is_users:
+            self._code(code, function.__globals__, function.__builtins__)  # type: ignore[attr-defined]
+
+    def _code(self, code: CodeType, names: dict[str, Any], builtins: dict[str, Any]) -> None:
+        texts = [text for _, text in _names_in(code)]
+        self._names.update(part for text in texts for part in text.split("."))
+        if {"globals", "eval", "exec"}.intersection(texts):
+            self._whole_namespace(names)
+        for operation, name in sorted(_names_in(code)):
+            if operation.endswith(("_GLOBAL", "LOAD_NAME")):
+                for entry in global_entries(names, builtins, name):
+                    self.steps.append(Held(None, entry.owner))
+                    self._variable(entry, _only_updated(code).get(name))
+            elif operation == "IMPORT_NAME":
+                package = str(names.get("__package__"))
+                candidates = name, name.partition(".")[0], package, f"{package}.{name}"
+                self._pending += [sys.modules[x] for x in candidates if x in sys.modules]
+
+    def _variable(self, storage: Storage, update: str | None) -> None:
+        value = storage.load()
+        if update == "counted" and type(value) in ATOMS:
+            self.updated.append(storage)
+        elif update == "filled" and type(value) in CONTAINERS:
+            self._note(storage)
+            self.updated.append(Contents(value))
+        else:
+            self._add(storage)
+
+    def _follow_modules(self) -> None:
+        """Only the attributes that some code names, or else all of a package would be reached."""
+        for module in self._modules:
+            if self._names & _REFLECTION:
+                self._whole_module(module)
+            for name in sorted(self._names.intersection(vars(module))):
+                if (id(module), name) not in self._followed:
+                    self._followed.add((id(module), name))
+                    self.steps.append(Held(None, vars(module)))
+                    self._add(Entry(vars(module), name))
+
+    def _whole_module(self, module: ModuleType) -> None:
+        if not (provenance.is_library(module.__name__) or provenance.is_ours(module.__name__)):
+            self._whole_namespace(vars(module))
+
+    def _whole_namespace(self, names: dict[str, Any]) -> None:
+        if id(names) not in self._seen:
+            self._seen[id(names)] = names
+            self.steps.append(Held(None, names))
+            self._note(Contents(names))
+            self._pending += [x for name, x in names.items() if not _is_metadata(name, x)]
+
+
+def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
+    """The instructions of a function and of those nested in it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from instructions_of(constant)
+
+
+@functools.lru_cache(maxsize=256)
+def _names_in(code: CodeType) -> frozenset[tuple[str, str]]:
+    """Each name or string, with the operation that has it."""
+    found = instructions_of(code)
+    return frozenset((x.opname, x.argval) for x in found if isinstance(x.argval, str))
+
+
+@functools.lru_cache(maxsize=256)
+def _only_updated(code: CodeType) -> dict[str, str]:
+    """The variables that are used only as in `n += 1`, or as in `log.append(x)` and `n[0] += 1`.
+
+    Bytecode that this does not recognise only makes a variable count as read.
+    """
+    steps = [x for x in instructions_of(code) if x.opname != "EXTENDED_ARG"]
+    uses: dict[str, set[str]] = {}
+    for position, step in enumerate(steps):
+        if step.opname.startswith("STORE_FAST_LOAD") or "FAST_LOAD_FAST" in step.opname:
+            for name in step.argval:
+                uses.setdefault(name, set()).add("read")
+        elif step.opname.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME", "LOAD_FAST")):
+            use = _use_of(step.argval, steps[position + 1 : position + 4])
+            is_capture = step.argval in code.co_cellvars and step.opname.startswith("LOAD_FAST")
+            uses.setdefault(step.argval, set()).update([] if is_capture else [use])
+    return {name: x.pop() for name, x in uses.items() if x in ({"counted"}, {"filled"})}
+
+
+def _use_of(name: str, following: list[dis.Instruction]) -> str:
+    if following and following[0].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return "filled" if following[0].argval in _APPENDING else "read"
+    if len(following) < 3 or following[0].opname not in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        return "read"
+    _, second, third = following
+    if second.opname == third.opname == "COPY":
+        return "filled"
+    is_stored = third.opname.startswith("STORE_") and third.argval == name
+    return "counted" if second.opname == "BINARY_OP" and is_stored else "read"
+
+
+def _is_inside_ours(module: str) -> bool:
+    """Such a module has the state of the trace itself."""
+    return provenance.is_ours(module) and module.count(".") > 1
+
+
+def _is_metadata(name: str, value: Any) -> bool:
+    """Such as `__annotations__` and `__spec__`, which no kernel computes with."""
+    is_method = isinstance(value, FunctionType | staticmethod | classmethod | property)
+    return str(name).startswith("__") and str(name).endswith("__") and not is_method
+
+
+def _has_methods(cls: type) -> bool:
+    members = itertools.chain.from_iterable(vars(base).values() for base in cls.__mro__)
+    functions = (x.fget if isinstance(x, property) else x for x in members)
+    return any(isinstance(x, FunctionType) and provenance.is_users(x) for x in functions)
+
+
+def _is_written_in_python(cls: type) -> bool:
+    """A class statement adds nothing to its base's layout but slots, a dict and weak references."""
+    base = cls.__base__
+    if base is None or not is_mutable_class(cls):
+        return False
+    slots = sum(isinstance(x, MemberDescriptorType) for x in vars(cls).values())
+    return cls.__basicsize__ - base.__basicsize__ <= (slots + 2) * np.dtype(np.intp).itemsize
+
+
+def _bytes_of(value: Any) -> bytes | None:
+    try:
+        with memoryview(value) as view:
+            return view.tobytes()
+    except (TypeError, ValueError, BufferError):
+        return None
+
+
+def _set_bytes(value: Any, state: bytes) -> None:
+    with contextlib.suppress(TypeError, ValueError), memoryview(value) as view:
+        view.cast("B")[:] = state
+
+
+def _elements(array: Any) -> Any:
+    """Those of a PyTorch tensor, a `tk.Array` or the like. None if it has none, as on `meta`."""
+    torch = sys.modules.get("torch")
+    try:
+        if torch and isinstance(array, torch.Tensor):
+            flat = array.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
+            elements = flat.view(torch.uint8).cpu().numpy()
+        else:
+            elements = np.asarray(array)
+    except (RuntimeError, TypeError, ValueError):
+        return None
+    return tuple(array.shape), str(array.dtype), elements.tobytes()
+
+
+def _pickled_state(value: Any) -> bytes | None:
+    """As of a random generator."""
+    try:
+        return pickle.dumps(value.__reduce_ex__(2)[2])
+    except (TypeError, IndexError, AttributeError, pickle.PicklingError):
+        return None
+
+
+def _set_pickled_state(value: Any, state: bytes) -> None:
+    value.__setstate__(pickle.loads(state))

@@ -1,0 +1,275 @@
+"""The places where Python objects keep mutable state: each can be loaded, compared and restored."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import io
+import itertools
+import operator
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from types import CellType, MemberDescriptorType
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+import numpy as np
+
+from shark_tk.ir.dtypes import Array
+
+Address: TypeAlias = tuple[int, Hashable]
+Record = TypeVar("Record")
+
+MISSING: Any = object()  # the state of an absent key, an unset attribute or an empty cell
+WHOLE: Any = object()  # the key of a storage that overlaps every other one of its owner
+CONTAINERS = list, dict, set, collections.deque
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
+
+UNSET = AttributeError, ValueError, LookupError  # from an empty slot, cell or context variable
+
+_CELL_CONTENTS = vars(CellType)["cell_contents"]
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Whether no kernel could tell two values apart. `1` and `1.0` differ, as do the two zeros."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, tuple):
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(is_same, a, b)))
+    if type(a) in (float, complex):
+        return repr(a) == repr(b)
+    if isinstance(a, np.generic):
+        return bool(a.dtype == b.dtype and a.tobytes() == b.tobytes())
+    return type(a) in ATOMS and bool(a == b)
+
+
+class Storage:
+    """One mutable part of `owner`. Its *state* is an immutable copy of what it has now."""
+
+    is_restorable: bool = True
+    is_external: bool = False  # its state is outside Python's objects
+    holds_many: ClassVar[bool] = False
+
+    def __init__(self, owner: Any, key: Hashable) -> None:
+        self.owner, self.key = owner, key
+        self.address: Address = id(owner), key
+
+    @property
+    def is_variable(self) -> bool:
+        return type(self.owner) is CellType
+
+    def load(self) -> Any:
+        raise NotImplementedError
+
+    def store(self, state: Any) -> None:
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        return f"a {type(self.owner).__name__}"
+
+    def held(self, state: Any) -> Iterable[Any]:
+        """The objects in a state."""
+        if not self.holds_many:
+            return (state,)
+        return () if ATOMS.issuperset(map(type, state)) else state
+
+    def overlapping(self, records: Mapping[Hashable, Record]) -> list[Record]:
+        """From the records of the owner's storages, by key."""
+        if self.key is WHOLE:
+            return list(records.values())
+        return [records[key] for key in (self.key, WHOLE) if key in records]
+
+
+class Entry(Storage):
+    """One key of a dict. That includes a global, and an attribute of an instance or a class."""
+
+    def __init__(self, owner: dict[Any, Any], key: Hashable, cls: type | None = None) -> None:
+        super().__init__(owner, key)
+        self._cls = cls
+
+    def load(self) -> Any:
+        return dict.get(self.owner, self.key, MISSING)
+
+    def store(self, state: Any) -> None:
+        if self._cls is not None:  # Python caches a class's attributes, so it has to be told
+            if state is MISSING:
+                type.__delattr__(self._cls, str(self.key))
+            else:
+                type.__setattr__(self._cls, str(self.key), state)
+        elif state is MISSING:
+            _base_of(self.owner).__delitem__(self.owner, self.key)
+        else:
+            _base_of(self.owner).__setitem__(self.owner, self.key, state)
+
+    def describe(self) -> str:
+        return f"`{self.key}`"
+
+
+class Element(Storage):
+    """One position of a list."""
+
+    key: int
+
+    def load(self) -> Any:
+        is_present = self.key < list.__len__(self.owner)
+        return list.__getitem__(self.owner, self.key) if is_present else MISSING
+
+    def store(self, state: Any) -> None:
+        if state is not MISSING and self.load() is not MISSING:  # else `Contents` restores it
+            list.__setitem__(self.owner, self.key, state)
+
+
+class Contents(Storage):
+    """All that a list, dict, set or deque holds. A dict's state is its keys, then its values."""
+
+    holds_many = True
+
+    def __init__(self, owner: Any, cls: type | None = None) -> None:
+        super().__init__(owner, WHOLE)
+        self._base, self._cls = _base_of(owner), cls
+
+    def load(self) -> tuple[Any, ...]:
+        items = tuple(self._base.__iter__(self.owner))
+        return (*items, *self._base.values(self.owner)) if isinstance(self.owner, dict) else items
+
+    def without(self, state: Any, keys: Container[Hashable]) -> tuple[Any, ...]:
+        """A state of a list or dict, with the values under these keys blanked."""
+        names = state[: len(state) // 2] if isinstance(self.owner, dict) else ()
+        pairs = zip(names or range(len(state)), state[len(names) :], strict=True)
+        return *names, *(None if key in keys else value for key, value in pairs)
+
+    def store(self, state: Any) -> None:
+        base, owner = self._base, self.owner
+        if not isinstance(owner, dict):
+            base.clear(owner)
+            (base.update if base is set else base.extend)(owner, state)
+            return
+        entries = dict(zip(state[: len(state) // 2], state[len(state) // 2 :], strict=True))
+        if self._cls is None:
+            base.clear(owner)
+        for key in [*entries, *(owner.keys() - entries.keys())]:
+            entry, value = Entry(owner, key, self._cls), entries.get(key, MISSING)
+            if entry.load() is not value:
+                entry.store(value)
+
+
+class Field(Storage):
+    """What a descriptor gives: a slot, a cell's contents, or such as a function's code."""
+
+    key: Any
+
+    def __init__(self, owner: Any, descriptor: Any, name: str = "") -> None:
+        super().__init__(owner, descriptor)
+        self._name = name
+
+    def load(self) -> Any:
+        try:
+            return self.key.__get__(self.owner)
+        except UNSET:
+            return MISSING
+
+    def store(self, state: Any) -> None:
+        with contextlib.suppress(AttributeError, TypeError):  # it only reports other state
+            if state is MISSING:
+                self.key.__delete__(self.owner)
+            else:
+                self.key.__set__(self.owner, state)
+
+    def describe(self) -> str:
+        name = self.key.__name__ if isinstance(self.key, MemberDescriptorType) else self._name
+        return f"`{name}`" if name else super().describe()
+
+
+class ArrayBytes(Storage):
+    """The elements of a NumPy view. Its owner has the memory, so that two views can overlap."""
+
+    key: tuple[Any, ...]
+
+    def __init__(self, array: Array) -> None:
+        self._view = view = np.ndarray.view(array, np.ndarray)
+        start, stop = np.lib.array_utils.byte_bounds(view)
+        super().__init__(memory_owner(array), (start, stop, view.shape, view.strides))
+
+    def load(self) -> Any:
+        return tuple(self._view.flat) if self._view.dtype == object else self._view.tobytes()
+
+    def store(self, state: Any) -> None:
+        view = self._view
+        if view.flags.writeable:
+            is_bytes = isinstance(state, bytes)
+            items = np.frombuffer(state, view.dtype) if is_bytes else np.fromiter(state, object)
+            view[...] = items.reshape(view.shape)
+
+    def held(self, state: Any) -> Iterable[Any]:
+        return () if isinstance(state, bytes) else state
+
+    def overlapping(self, records: Mapping[Any, Record]) -> list[Record]:
+        start, stop, *_ = self.key
+        return [
+            record
+            for key, record in records.items()
+            if key is WHOLE or (type(key) is tuple and key[0] < stop and start < key[1])
+        ]
+
+    def describe(self) -> str:
+        return "an array"
+
+
+class Snapshot(Storage):
+    """The state of an extension's object, as far as two functions can save and restore it."""
+
+    def __init__(
+        self, owner: Any, save: Callable[[Any], Any], restore: Callable[[Any, Any], Any] | None
+    ) -> None:
+        super().__init__(owner, WHOLE)
+        self._save, self._restore, self.is_restorable = save, restore, restore is not None
+
+    def load(self) -> Any:
+        return self._save(self.owner)
+
+    def store(self, state: Any) -> None:
+        if self._restore is not None:
+            self._restore(self.owner, state)
+
+    def held(self, state: Any) -> Iterable[Any]:
+        return ()
+
+
+class Position(Snapshot):
+    """How far an iterator has got. One that does not show it counts as advanced by every use."""
+
+    def __init__(self, iterator: Any) -> None:
+        super().__init__(iterator, _progress, None)
+        self.is_external = isinstance(iterator, io.IOBase)
+
+    def describe(self) -> str:
+        return "the position of an iterator"
+
+
+def cell_storage(cell: CellType, name: str = "") -> Field:
+    return Field(cell, _CELL_CONTENTS, name)
+
+
+def namespace_of(cls: type) -> dict[str, Any]:
+    """The dict behind a class's read-only view of its attributes."""
+    namespace: dict[str, Any] = gc.get_referents(type.__dict__["__dict__"].__get__(cls))[0]
+    return namespace
+
+
+def memory_owner(array: Any) -> Any:
+    while isinstance(array, np.ndarray) and array.base is not None:
+        array = array.base
+    return array
+
+
+def _base_of(container: Any) -> Any:
+    """The built-in type whose methods reach the items, whatever a subclass overrides."""
+    return next(x for x in (collections.OrderedDict, *CONTAINERS) if isinstance(container, x))
+
+
+def _progress(iterator: Any) -> Any:
+    if type(iterator) is itertools.count:
+        return repr(iterator)
+    is_counted = type(iterator).__module__ == "builtins" and hasattr(iterator, "__length_hint__")
+    return iterator.__length_hint__() if is_counted else object()

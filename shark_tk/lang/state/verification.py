@@ -1,0 +1,170 @@
+"""Decides whether a trace stands for its kernel's Python, and under which guards.
+
+Where a traced loop or branch changes state that is then read, the kernel is traced again on the
+side, once for each way that those changes could fall out. A cache gives one program every time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from shark_tk.errors import BadVariableError, Error
+from shark_tk.ir.core import Program, Region, Value
+from shark_tk.ir.printer import print_program
+from shark_tk.lang.state.guards import Guards
+from shark_tk.lang.state.reachability import Reach
+from shark_tk.lang.state.recorder import IrreversibleError, Recorder, Saved, restore
+from shark_tk.lang.state.storage import Address
+
+_MAX_TRACES = 64  # on the side, for one kernel
+
+# Traces the kernel under a recorder. `print` is silent if the flag is set.
+Tracer: TypeAlias = Callable[[Recorder, bool], Program]
+Choices: TypeAlias = dict[Hashable, int]
+
+
+@dataclass
+class Run:
+    recorder: Recorder
+    outcome: Program | BaseException
+    refusal: Error | None = None  # for its use of Python state
+    inputs: dict[Address, Saved] = field(default_factory=dict)
+
+    def meaning(self) -> str:
+        """Equal for runs that give equal programs, or equal errors."""
+        if not isinstance(self.outcome, Program):
+            return repr(self.outcome)
+        _drop_unused(self.outcome.body, set())
+        numbers: dict[str, int] = {}
+        text = print_program(self.outcome)
+        return re.sub(r"\$\d+", lambda x: f"${numbers.setdefault(x[0], len(numbers))}", text)
+
+
+def verified_trace(tracer: Tracer) -> tuple[Program, Guards]:
+    run = _verified(tracer, is_aside=False)
+    if run.refusal is not None:
+        raise run.refusal
+    if not isinstance(run.outcome, Program):
+        raise run.outcome
+    guards = Guards(run.inputs.values())
+    return run.outcome, guards if guards.is_current() else _settled(tracer, run) or guards
+
+
+def audit(tracer: Tracer) -> Run:
+    """The same checks, on a trace that leaves no mark."""
+    run = _verified(tracer, is_aside=True)
+    if run.refusal is None and isinstance(run.outcome, BadVariableError):
+        run.refusal = run.outcome
+    elif run.refusal is None and isinstance(run.outcome, Program):
+        try:
+            if not Guards(run.inputs.values()).is_current():
+                _settled(tracer, run)
+        except Error as refusal:
+            run.refusal = refusal
+    run.recorder.spans[0].roll_back()
+    return run
+
+
+def _settled(tracer: Tracer, first: Run) -> Guards | None:
+    """The trace has changed its own inputs. If it only filled a cache, the next one has guards."""
+    second = _verified(tracer, is_aside=True)
+    guards = Guards(second.inputs.values())
+    is_settled = guards.is_current()
+    second.recorder.spans[0].roll_back()
+    if second.refusal is None and second.meaning() == first.meaning():
+        return guards if is_settled else None
+    for region in first.recorder.regions:
+        for effect in region.effects():
+            if effect.storage.address in first.recorder.spans[0].inputs:
+                raise region.refusal(effect, "the next launch reads it")
+    return None
+
+
+def _run(tracer: Tracer, choices: Choices | None, is_aside: bool) -> Run:
+    recorder = Recorder(choices, is_aside)
+    try:
+        run = Run(recorder, tracer(recorder, is_aside))
+    except (Exception, IrreversibleError) as error:
+        run = Run(recorder, error)
+    else:
+        run.refusal = next(filter(None, (check() for check in recorder.checks)), None)
+    span = recorder.spans[0]
+    # A deferred read is guarded too, unless the trace changed it: its mere success may matter.
+    unchanged = span.deferred - {x.storage.address for x in span.changes()}
+    run.inputs = {x: span.before[x] for x in span.before if x in span.inputs or x in unchanged}
+    return run
+
+
+def _verified(tracer: Tracer, is_aside: bool) -> Run:
+    first = _run(tracer, None, is_aside)
+    contested = [region for region in first.recorder.regions if region.conflicts()]
+    if first.refusal is not None or not contested:
+        return first
+    uncovered = [region for region in contested if region.alternatives() is None]
+    if not uncovered:
+        with _from_the_start(first):
+            if _is_same_on_every_path(tracer, first):
+                return first
+    region = (uncovered or contested)[0]
+    conflict = next(
+        (x for x in region.conflicts() if not x.effect.storage.is_restorable), region.conflicts()[0]
+    )
+    storage = conflict.effect.storage
+    has_tiles = Reach(storage.held(storage.load())).has_traced_values
+    if isinstance(first.outcome, Error) and has_tiles:  # it says which tile has leaked
+        first.refusal = first.outcome
+    else:
+        first.refusal = region.explain(conflict)
+    return first
+
+
+@contextlib.contextmanager
+def _from_the_start(run: Run) -> Iterator[None]:
+    span = run.recorder.spans[0]
+    changes = span.changes()
+    try:
+        span.roll_back()
+        yield
+    finally:
+        restore(changes)
+
+
+def _is_same_on_every_path(tracer: Tracer, first: Run) -> bool:
+    meaning = first.meaning()
+    pending: list[Choices] = [{}]
+    for count in itertools.count():
+        if not pending or count == _MAX_TRACES:
+            break
+        choices = pending.pop()
+        run = _run(tracer, choices, is_aside=True)
+        run.recorder.spans[0].roll_back()
+        if run.refusal is not None or run.meaning() != meaning:
+            return False
+        first.inputs = run.inputs | first.inputs
+        for region in run.recorder.regions:
+            if not region.conflicts():
+                continue
+            if (alternatives := region.alternatives()) is None:
+                return False
+            if region.site not in choices:
+                pending += [choices | {region.site: choice} for choice in alternatives]
+                choices = choices | {region.site: 0}
+    return not pending
+
+
+def _drop_unused(region: Region, used: set[Value]) -> None:
+    """Filling a cache can leave operations behind, as `int(B)` does."""
+    used.update(region.yields)
+    kept = []
+    for op in reversed(region.ops):
+        if not (op.kind.is_pure and op.results and used.isdisjoint(op.results)):
+            used.update(op.operands)
+            kept.append(op)
+            for nested in op.regions:
+                _drop_unused(nested, used)
+    region.ops = kept[::-1]

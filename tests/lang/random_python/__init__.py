@@ -1,0 +1,1 @@
+"""Seeded generators of Python programs, whose kernels must do what plain Python does."""
