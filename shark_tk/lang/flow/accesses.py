@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from types import FunctionType, TracebackType
 from typing import Any
 
+import numpy as np
+
 from shark_tk.errors import BadTypeError
 from shark_tk.ir import dtypes
 from shark_tk.lang.flow import identity, keys, objects, statements
@@ -19,7 +21,7 @@ from shark_tk.lang.flow.calls import call, callee
 from shark_tk.lang.operators import Operators
 from shark_tk.lang.state.reachability import global_entries, is_stateless
 from shark_tk.lang.state.recorder import OUTSIDE, Flow, Recorder, current
-from shark_tk.lang.state.storage import MISSING, Entry, Storage, cell_storage
+from shark_tk.lang.state.storage import CONTAINERS, MISSING, Entry, Storage, cell_storage
 from shark_tk.lang.tile import Tile
 
 __all__ = ["call", "callee"]
@@ -78,11 +80,14 @@ def updating(target: FunctionType) -> Flow | None:
     for storage in _variables(recorder, target):
         recorder.read(storage, flow)
         objects.update_in_place(storage.load(), flow)
+        flow.is_in_place = type(storage.load()) in (*CONTAINERS, np.ndarray)
     return flow
 
 
 def assigned(targets: FunctionType, flow: Flow | None) -> None:
     if (recorder := current.get()) is None or flow is None:
+        return
+    if flow.is_in_place and not flow.is_committed:
         return
     if flow.causes or not _is_private(recorder, targets):
         for storage in _variables(recorder, targets):

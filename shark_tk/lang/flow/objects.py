@@ -379,6 +379,8 @@ def update_in_place(value: Any, flow: Flow | None) -> None:
     """Before `value += ...`, which changes a list or an array where it lies."""
     if type(value) in CONTAINERS:
         update(Contents(value), flow)
+    elif type(value) is np.ndarray and value.dtype != object:
+        update(ArrayBytes(value), flow)
     elif not isinstance(value, tuple):
         read_deeply([value], flow, may_write=True)
 

@@ -16,7 +16,15 @@ from shark_tk.errors import BadVariableError, Error, Location, is_users
 from shark_tk.lang.state import provenance
 from shark_tk.lang.state.reachability import Reach
 from shark_tk.lang.state.recorder import OUTSIDE, Effect, Recorder, Saved, Span, current, restore
-from shark_tk.lang.state.storage import WHOLE, Contents, Element, Entry, Position, Storage, is_same
+from shark_tk.lang.state.storage import (
+    MISSING,
+    WHOLE,
+    Contents,
+    Element,
+    Entry,
+    Storage,
+    is_same,
+)
 
 Result = TypeVar("Result")
 
@@ -60,6 +68,7 @@ class Effects:
         self._escaped: Exception | None = None
         self._is_listed = False
         self._locals: dict[str, Any] = {}  # for messages
+        self._globals: dict[str, Any] = {}
         self.choice, self.location = 0, Location.of_caller()
         if recorder is not None:
             parent = recorder.spans[-1]
@@ -143,6 +152,14 @@ class Effects:
             return None  # it has not settled after one trip, as a cache does
         return [NO_TRIP] * self._can_skip + [SECOND_TRIP] * is_between_trips
 
+    def innocence(self, effect: Effect) -> tuple[bool, bool]:
+        """A sort key. An iterator is the likeliest culprit, and a new key in a dict the least."""
+        return effect.storage.is_restorable, self.is_insertion(effect)
+
+    def is_insertion(self, effect: Effect) -> bool:
+        befores = (path.span.before.get(effect.storage.address) for path in self._paths)
+        return any(saved is not None and saved.state is MISSING for saved in befores)
+
     def refusal(self, effect: Effect, consequence: str) -> Error:
         place = "after the traced exit from the loop" if self.kind == "iteration" else None
         place = place or f"inside the traced {self.kind}"
@@ -160,19 +177,17 @@ class Effects:
 
     def _subject(self, effect: Effect) -> str:
         """The state, by the name of a variable that leads to it."""
-        storage = effect.storage
-        users = {n: x for n, x in self._locals.items() if not n.startswith(provenance.PREFIX)}
-        assigned = {variable.name for variable in self._variables}
-        for name, value in sorted(users.items(), key=lambda x: (callable(x[1]), x[0] in assigned)):
-            if (
-                value is storage.owner
-                and storage.key is WHOLE
-                and not isinstance(storage, Position)
-            ):
+        storage, assigned = effect.storage, {variable.name for variable in self._variables}
+        if storage.is_variable or storage.owner is self._globals:
+            return storage.describe()
+        tables = {n: x for n, x in self._globals.items() if x is storage.owner}
+        named = [
+            x for x in (self._locals | tables).items() if not x[0].startswith(provenance.PREFIX)
+        ]
+        for name, value in sorted(named, key=lambda x: (callable(x[1]), x[0] in assigned)):
+            if value is storage.owner and storage.key is WHOLE:
                 return f"`{name}`"
-            if not storage.is_variable and any(
-                x.owner is storage.owner for x in Reach([value]).read
-            ):
+            if any(x.owner is storage.owner for x in Reach([value]).read):
                 kind = "a number" if isinstance(storage.load(), int | float) else "a value"
                 if isinstance(storage, Entry | Element):
                     return f"{kind} in `{name}`, at {storage.key!r},"
@@ -203,7 +218,8 @@ class Effects:
         if effects and not self._is_listed:
             self._is_listed = True
             recorder.regions.append(self)
-            self._locals = dict(next(_user_frames(recorder), sys._getframe()).f_locals)
+            frame = next(_user_frames(recorder), sys._getframe())
+            self._locals, self._globals = dict(frame.f_locals), frame.f_globals
         self._paths.append(Path(span, changes, effects))
 
     def _publish(self, recorder: Recorder, paths: Sequence[Path]) -> None:

@@ -95,6 +95,7 @@ class Flow:
     effects: Iterable[Effect] = ()
     time: int = 0
     is_committed: bool = False
+    is_in_place: bool = False  # its statement changes an object, and leaves the variable as it is
 
 
 class Write(NamedTuple):

@@ -105,15 +105,17 @@ def _verified(tracer: Tracer, is_aside: bool) -> Run:
     contested = [region for region in first.recorder.regions if region.conflicts()]
     if first.refusal is not None or not contested:
         return first
-    uncovered = [region for region in contested if region.alternatives() is None]
-    if not uncovered:
+    suspects: list[Hashable] = [
+        region.site for region in contested if region.alternatives() is None
+    ]
+    if not suspects:
         with _from_the_start(first):
-            if _is_same_on_every_path(tracer, first):
+            if (found := _sites_that_matter(tracer, first)) is None:
                 return first
-    region = (uncovered or contested)[0]
-    conflict = next(
-        (x for x in region.conflicts() if not x.effect.storage.is_restorable), region.conflicts()[0]
-    )
+        suspects = found
+    regions = [x for x in contested if x.site in suspects] or contested
+    pairs = [(region, conflict) for region in regions for conflict in region.conflicts()]
+    region, conflict = min(pairs, key=lambda x: x[0].innocence(x[1].effect))
     storage = conflict.effect.storage
     has_tiles = Reach(storage.held(storage.load())).has_traced_values
     if isinstance(first.outcome, Error) and has_tiles:  # it says which tile has leaked
@@ -134,27 +136,46 @@ def _from_the_start(run: Run) -> Iterator[None]:
         restore(changes)
 
 
-def _is_same_on_every_path(tracer: Tracer, first: Run) -> bool:
+def _sites_that_matter(tracer: Tracer, first: Run) -> list[Hashable] | None:
+    """None if every path gives the same program. Otherwise the regions to blame, if any are."""
     meaning = first.meaning()
     pending: list[Choices] = [{}]
+    is_exhaustive = True
     for count in itertools.count():
-        if not pending or count == _MAX_TRACES:
+        if count == _MAX_TRACES and pending:
+            pending, is_exhaustive = _sweeps(first), False
+            if not pending:
+                return []
+        if not pending:
             break
         choices = pending.pop()
         run = _run(tracer, choices, is_aside=True)
         run.recorder.spans[0].roll_back()
         if run.refusal is not None or run.meaning() != meaning:
-            return False
+            return [site for site, choice in choices.items() if choice]
         first.inputs = run.inputs | first.inputs
         for region in run.recorder.regions:
             if not region.conflicts():
                 continue
             if (alternatives := region.alternatives()) is None:
-                return False
-            if region.site not in choices:
+                return [region.site]
+            if is_exhaustive and region.site not in choices:
                 pending += [choices | {region.site: choice} for choice in alternatives]
                 choices = choices | {region.site: 0}
-    return not pending
+    return None
+
+
+def _sweeps(first: Run) -> list[Choices]:
+    """For too many regions to combine, if all only fill caches: each prefix and suffix of them.
+
+    Those give every pair of regions all of its combinations.
+    """
+    contested = [region for region in first.recorder.regions if region.conflicts()]
+    if not all(x.is_insertion(conflict.effect) for x in contested for conflict in x.conflicts()):
+        return []
+    changes = [(x.site, choice) for x in contested for choice in x.alternatives() or ()]
+    ends = range(len(changes))
+    return [dict(changes[:end]) for end in ends] + [dict(changes[end:]) for end in ends]
 
 
 def _drop_unused(region: Region, used: set[Value]) -> None:
