@@ -43,7 +43,7 @@ def variable(handle: FunctionType, flow: Flow | None) -> None:
         if not recorder.is_private(closure[0]):
             recorder.read(_variables(recorder, handle)[0], flow)
     elif names := handle.__code__.co_names:  # Python folds `__debug__` away
-        for entry in global_entries(handle.__globals__, handle.__builtins__, names[0]):  # type: ignore[attr-defined]
+        for entry in global_entries(handle.__globals__, handle.__builtins__, names[0]):
             recorder.meet(entry.owner, OUTSIDE)
             recorder.read(entry, flow)
 

@@ -265,7 +265,7 @@ class Reach:
             self.steps.append(Held(function, cell))
             self._variable(cell_storage(cell, name), _only_updated(code).get(name))
         if is_users:
-            self._code(code, function.__globals__, function.__builtins__)  # type: ignore[attr-defined]
+            self._code(code, function.__globals__, function.__builtins__)
 
     def _code(self, code: CodeType, names: dict[str, Any], builtins: dict[str, Any]) -> None:
         texts = [text for _, text in _names_in(code)]

@@ -173,7 +173,9 @@ def _sweeps(first: Run) -> list[Choices]:
     contested = [region for region in first.recorder.regions if region.conflicts()]
     if not all(x.is_insertion(conflict.effect) for x in contested for conflict in x.conflicts()):
         return []
-    changes = [(x.site, choice) for x in contested for choice in x.alternatives() or ()]
+    changes: list[tuple[Hashable, int]] = [
+        (region.site, choice) for region in contested for choice in region.alternatives() or ()
+    ]
     ends = range(len(changes))
     return [dict(changes[:end]) for end in ends] + [dict(changes[end:]) for end in ends]
 
