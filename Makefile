@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal -rfEs
 
-.PHONY: demo test test-thorough lint fuzz bench bench-gpu clean
+.PHONY: demo test test-thorough lint fuzz fuzz-python bench bench-gpu clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ lint: $(VENV)/.installed-lint
 
 fuzz: $(VENV)/.installed-test
 	$(BIN)/python -m tests.fuzz $(FUZZ)
+
+fuzz-python: $(VENV)/.installed-test
+	$(BIN)/python -m tests.lang.random_python $(FUZZ)
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(BENCH)

@@ -14,6 +14,7 @@ import io
 import itertools
 import logging
 import operator
+import os
 import random
 import sys
 import threading
@@ -561,6 +562,16 @@ def test_a_changed_global_gives_the_new_value(mode, monkeypatch):
     assert kernel() == 2
     monkeypatch.setattr(sys.modules[__name__], "SCALE", 3)
     assert kernel() == 3
+
+
+@pytest.mark.parametrize(
+    "read", [lambda: int(os.environ["SCALE"]), lambda: int(os.getenv("SCALE", "1"))]
+)
+def test_a_changed_environment_variable_gives_the_new_value(read, monkeypatch):
+    kernel = storing(read)
+    for scale in (2, 3):
+        monkeypatch.setenv("SCALE", str(scale))
+        assert traced_constant(kernel) == scale
 
 
 def test_a_reloaded_module_gives_the_new_value(tmp_path, monkeypatch):

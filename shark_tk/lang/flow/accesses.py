@@ -19,7 +19,7 @@ from shark_tk.ir import dtypes
 from shark_tk.lang.flow import identity, keys, objects, statements
 from shark_tk.lang.flow.calls import call, callee
 from shark_tk.lang.operators import Operators
-from shark_tk.lang.state.reachability import global_entries, is_stateless
+from shark_tk.lang.state.reachability import builtins_of, global_entries, is_stateless
 from shark_tk.lang.state.recorder import OUTSIDE, Flow, Recorder, current
 from shark_tk.lang.state.storage import CONTAINERS, MISSING, Entry, Storage, cell_storage
 from shark_tk.lang.tile import Tile
@@ -43,7 +43,7 @@ def variable(handle: FunctionType, flow: Flow | None) -> None:
         if not recorder.is_private(closure[0]):
             recorder.read(_variables(recorder, handle)[0], flow)
     elif names := handle.__code__.co_names:  # Python folds `__debug__` away
-        for entry in global_entries(handle.__globals__, handle.__builtins__, names[0]):
+        for entry in global_entries(handle.__globals__, builtins_of(handle), names[0]):
             recorder.meet(entry.owner, OUTSIDE)
             recorder.read(entry, flow)
 

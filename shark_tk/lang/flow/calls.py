@@ -11,6 +11,7 @@ import functools
 import io
 import logging
 import operator
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -29,7 +30,7 @@ import numpy as np
 from shark_tk.lang.flow import functions, identity, keys, objects, statements
 from shark_tk.lang.operators import Operators
 from shark_tk.lang.state.reachability import CLASS, SHAPE, is_mutable_class, is_stateless
-from shark_tk.lang.state.recorder import Flow, current
+from shark_tk.lang.state.recorder import OUTSIDE, Flow, current
 from shark_tk.lang.state.storage import CONTAINERS, MISSING, Contents, Field, Position
 
 Thunk: TypeAlias = Callable[[], Any]
@@ -95,6 +96,9 @@ def _known(flow: Flow | None, function: Any, args: Any, options: dict[str, Any])
     if _is_output(function):
         objects.read_deeply([options.get("file")], flow or Flow(), may_write=True)
         return functools.partial(statements.replacement(function), *args, **options)
+    if function is os.getenv and (recorder := current.get()):
+        recorder.meet(os.environ, OUTSIDE)
+        objects.read_deeply([os.environ], flow)
     cls = type(function)
     if cls in (MethodWrapperType, WrapperDescriptorType) and not options:
         bound = (function.__self__, *args) if cls is MethodWrapperType else args

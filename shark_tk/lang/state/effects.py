@@ -138,7 +138,7 @@ class Effects:
             for effect in path.effects
             if path.span.repeats and effect.storage.address in path.span.inputs
         ]
-        return found + [Conflict(x, x.read_at, False) for x in self.effects() if x.is_read]
+        return [Conflict(x, x.read_at, False) for x in self.effects() if x.is_read] + found
 
     def alternatives(self) -> list[int] | None:
         """The other choices that a run could make here. None if no choices cover them all."""

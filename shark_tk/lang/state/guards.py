@@ -40,4 +40,4 @@ class Guards:
         for table, key in self._absent:
             if key in table:
                 return False
-        return not self._others or all(is_same(x.load(), state) for x, state in self._others)
+        return not self._others or all(x.has(state) for x, state in self._others)

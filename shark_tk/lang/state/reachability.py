@@ -102,6 +102,12 @@ def definition_of(function: FunctionType) -> list[Storage]:
     return found
 
 
+def builtins_of(function: Any) -> dict[str, Any]:
+    """The parameter is untyped because mypy's cache loses this attribute of a function."""
+    names: dict[str, Any] = function.__builtins__
+    return names
+
+
 def global_entries(names: dict[str, Any], builtins: dict[str, Any], name: str) -> list[Entry]:
     entry = Entry(names, name)
     return [entry] if name in names or name not in builtins else [entry, Entry(builtins, name)]
@@ -265,7 +271,7 @@ class Reach:
             self.steps.append(Held(function, cell))
             self._variable(cell_storage(cell, name), _only_updated(code).get(name))
         if is_users:
-            self._code(code, function.__globals__, function.__builtins__)
+            self._code(code, function.__globals__, builtins_of(function))
 
     def _code(self, code: CodeType, names: dict[str, Any], builtins: dict[str, Any]) -> None:
         texts = [text for _, text in _names_in(code)]

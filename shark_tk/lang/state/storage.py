@@ -10,7 +10,7 @@ import itertools
 import operator
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from types import CellType, MemberDescriptorType
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -64,6 +64,9 @@ class Storage:
 
     def store(self, state: Any) -> None:
         raise NotImplementedError
+
+    def has(self, state: Any) -> bool:
+        return is_same(self.load(), state)
 
     def describe(self) -> str:
         return f"a {type(self.owner).__name__}"
@@ -200,6 +203,11 @@ class ArrayBytes(Storage):
             is_bytes = isinstance(state, bytes)
             items = np.frombuffer(state, view.dtype) if is_bytes else np.fromiter(state, object)
             view[...] = items.reshape(view.shape)
+
+    def has(self, state: Any) -> bool:
+        if isinstance(state, bytes) and self._view.flags.c_contiguous:
+            return state.startswith(cast(bytes, self._view))  # it compares in place, with no copy
+        return super().has(state)
 
     def held(self, state: Any) -> Iterable[Any]:
         return () if isinstance(state, bytes) else state
