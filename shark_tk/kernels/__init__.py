@@ -1,10 +1,12 @@
 """A library of kernels, written in the public language.
 
-Each takes NumPy arrays or PyTorch tensors of f32, f16 or bf16, computes in f32, and returns an
-array of the first argument's library. With `out=` it writes there instead of allocating. On
-tensors each has a gradient, and works under `torch.compile`.
+Each takes NumPy arrays or PyTorch tensors of f16, bf16, f32 or f64, computes in f32 or f64, and
+returns an array of the first argument's library. Mixed dtypes follow PyTorch's rules. With `out=`
+it writes there instead of allocating. On tensors each has a gradient, and works under
+`torch.compile`.
 """
 
+from shark_tk.kernels import retired  # noqa: F401
 from shark_tk.kernels.attending import attention
 from shark_tk.kernels.elementwise import add, swiglu
 from shark_tk.kernels.grids import stencil, transpose

@@ -1,28 +1,43 @@
 """Fused attention and its backward, whose memory does not grow with the square of the length."""
 
 import math
+import sys
 from typing import Any
 
 import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.kernels.operation import (
+    Operation,
     ShapeError,
     T,
+    U,
+    V,
+    W,
     merged,
     named,
     needs_gradient,
-    operation,
     reshaped,
     shape_of,
     sized,
     wide,
 )
+from shark_tk.kernels.promotion import (
+    autocast,
+    declared,
+    differ,
+    operator_name,
+    own_variant,
+    promoted,
+    variant_for,
+)
 
 H, L, S, D, E = tkl.sym.H, tkl.sym.L, tkl.sym.S, tkl.sym.D, tkl.sym.E
 BM, BN = tkl.sym.BM, tkl.sym.BN
-_LOG2_E = math.log2(math.e)  # scores are in base 2, so that a weight costs just an exp2
-_LOWEST = -3e38  # not -inf: a query that has seen no key yet would then compute inf - inf
+_LOG2_E = math.log2(math.e)  # so that a weight costs just an exp2
+_LARGEST = {tkl.f32: 3.4028234663852886e38, tkl.f64: sys.float_info.max}
+_WIDE = "float32", "float64"
 
+_CPU_BLOCKS = {BM: 64, BN: 64}
 # By the largest head size that they suit, a GPU's (BM, BN) in the forward and in the backward.
 # A block of each operand has to fit in 32 KiB of shared memory.
 _GPU_BLOCKS = {
@@ -46,9 +61,15 @@ def attention(
     if not shapes[0][:-2] == shapes[1][:-2] == shapes[2][:-2]:
         raise ShapeError(f"`q`, `k` and `v` must have the same leading dims, but are {shapes}")
     scale = max(shapes[0][-1], 1) ** -0.5 if scale is None else scale
+    variant = own_variant(q)
+    if differ(q, k) or differ(q, v):
+        if cast := autocast(q, k, v, out=out):
+            q, k, v = cast
+        elif (dtype := promoted(q, k, v)) in _WIDE:
+            variant = variant_for(q, dtype)
     inputs = (reshaped(x, merged(shape, 2)) for x, shape in zip((q, k, v), shapes, strict=True))
     shape = (*shapes[0][:-1], shapes[2][-1])
-    kernel = _KERNELS[_head_class(q, v)][0]
+    kernel = _FORWARD[variant][_head_class(q, v)]
     return kernel(*inputs, scale, bool(causal), out=out, shape=shape, flat=merged(shape, 2))
 
 
@@ -64,125 +85,192 @@ def _first_end(m: Any, causal: Any) -> Any:
     return m + S - L + 1 if causal else S
 
 
-def _masked_scores(queries: Any, keys: Any, m: Any, n: Any, causal: Any) -> Any:
-    scores, first_end = queries @ keys.T, _first_end(m, causal)
+def _masked(tile: Any, fill: float, m: Any, n: Any, causal: Any) -> Any:
+    """A tile of queries by keys, with `fill` for each key that is hidden or is padding."""
+    first_end = _first_end(m, causal)
     if n + BN > first_end:
         ends = tkl.minimum(first_end + tkl.arange(BM)[:, None], S) if causal else S
-        scores = tkl.where(n + tkl.arange(BN) < ends, scores, -math.inf)
-    return scores
+        tile = tkl.where(n + tkl.arange(BN) < ends, tile, fill)
+    return tile
 
 
-def _softmax_step(scores: Any, top: Any, total: Any) -> tuple[Any, ...]:
+def _split(scale: Any) -> tuple[Any, Any]:
+    """Two factors of the scale: one that can only shrink the queries, and the rest.
+
+    The rest waits until the top score is subtracted, when no overflow can change a weight.
+    """
+    return tkl.clip(scale, -1, 1), tkl.maximum(abs(scale), 1)
+
+
+def _weights(scores: Any, top: Any, gain: Any) -> Any:
+    return tkl.exp2((scores - top) * tkl.minimum(gain * _LOG2_E, _LARGEST[gain.dtype]))
+
+
+def _lowest(dtype: Any) -> Any:
+    """The first `top`. With -inf, a query that has seen no key yet would compute inf - inf."""
+    return tkl.constant((BM, 1), dtype, -_LARGEST[dtype])
+
+
+def _share(dtype: Any) -> Any:
+    """A power of two below 1 / S. Weights are that small, so that no weighted sum overflows."""
+    return tkl.exp2(-tkl.ceil(tkl.log2(tkl.to_dtype(S, dtype))))
+
+
+def _softmax_step(scores: Any, gain: Any, top: Any, total: Any) -> tuple[Any, ...]:
     """A block's weights, the factor for what earlier blocks gave, and the new `top` and `total`."""
     new_top = tkl.maximum(top, tkl.max(scores, axis=1, keepdims=True))
-    weights, decay = tkl.exp2(scores - new_top), tkl.exp2(top - new_top)
+    weights = _weights(scores, new_top, gain) * _share(scores.dtype)
+    decay = _weights(top, new_top, gain)
     return weights, decay, new_top, total * decay + tkl.sum(weights, axis=1, keepdims=True)
 
 
-@operation(None, tkl.cdiv(L, BM), H)
-def _attention(
-    q: tkl.InputBuffer[H, L, D, T],
-    k: tkl.InputBuffer[H, S, D, T],
-    v: tkl.InputBuffer[H, S, E, T],
-    scale: tkl.f32,
-    causal: tkl.Const,
-    out: tkl.OutputBuffer[H, L, E, T],
-) -> None:
-    m, h = tkl.program_id(0) * BM, tkl.program_id(1)
-    queries = wide(tkl.load(q, (h, m, 0), (BM, D))) * (scale * _LOG2_E)
-    top: Any = tkl.constant((BM, 1), queries.dtype, _LOWEST)
-    total: Any = 0.0
-    weighted: Any = tkl.constant((BM, E), queries.dtype, 0.0)
-    for n in range(0, min(_first_end(m, causal) + BM - 1, S), BN):
-        scores = _masked_scores(queries, wide(tkl.load(k, (h, n, 0), (BN, D))), m, n, causal)
-        weights, decay, top, total = _softmax_step(scores, top, total)
-        weighted = tkl.dot(weights, wide(tkl.load(v, (h, n, 0), (BN, E))), weighted * decay)
-    tkl.store(out, (h, m, 0), weighted * tkl.where(total == 0, 0, 1 / total))
+def _forward_kernels(variant: str | None) -> dict[int, Operation]:
+    result, scalar = declared(variant)
+
+    def _attention(
+        q: tkl.InputBuffer[H, L, D, T],
+        k: tkl.InputBuffer[H, S, D, U],
+        v: tkl.InputBuffer[H, S, E, V],
+        scale: scalar,
+        causal: tkl.Const,
+        out: tkl.OutputBuffer[H, L, E, result],
+    ) -> None:
+        m, h = tkl.program_id(0) * BM, tkl.program_id(1)
+        shrink, gain = _split(wide(scale, out))
+        queries = wide(tkl.load(q, (h, m, 0), (BM, D)), out) * shrink
+        top = _lowest(queries.dtype)
+        total: Any = 0.0
+        weighted: Any = tkl.constant((BM, E), queries.dtype, 0.0)
+        for n in range(0, min(_first_end(m, causal) + BM - 1, S), BN):
+            scores = queries @ wide(tkl.load(k, (h, n, 0), (BN, D)), out).T
+            scores = _masked(scores, -math.inf, m, n, causal)
+            weights, decay, top, total = _softmax_step(scores, gain, top, total)
+            values = wide(tkl.load(v, (h, n, 0), (BN, E)), out)
+            weighted = tkl.dot(weights, values, weighted * decay)
+        tkl.store(out, (h, m, 0), tkl.where(total == 0, 0, weighted * (1 / total)))
+
+    kernel = Operation(_attention, (tkl.cdiv(L, BM), H))
+    kernel.backward(keep_outputs=True)(_attention_gradient)
+    return {
+        size: kernel.sized(_CPU_BLOCKS, {BM: rows, BN: columns}).named(
+            operator_name(f"attention_{size}", variant)
+        )
+        for size, ((rows, columns), _) in _GPU_BLOCKS.items()
+    }
 
 
-@tk.gen.kernel(tkl.cdiv(L, BM), H)
-def _attention_backward_queries(
-    q: tkl.InputBuffer[H, L, D, T],
-    k: tkl.InputBuffer[H, S, D, T],
-    v: tkl.InputBuffer[H, S, E, T],
-    scale: tkl.f32,
-    causal: tkl.Const,
-    out: tkl.InputBuffer[H, L, E, T],
-    dout: tkl.InputBuffer[H, L, E, T],
-    dq: tkl.OutputBuffer[H, L, D, T],
-    statistics: tkl.OutputBuffer[H, 3, L, tkl.f32],
-) -> None:
-    """It runs the softmax again as it goes, and leaves each query's statistics for the keys."""
-    m, h = tkl.program_id(0) * BM, tkl.program_id(1)
-    queries = wide(tkl.load(q, (h, m, 0), (BM, D))) * (scale * _LOG2_E)
-    grads = wide(tkl.load(dout, (h, m, 0), (BM, E)))
-    mean = tkl.sum(grads * tkl.load(out, (h, m, 0), (BM, E)), axis=1, keepdims=True)
-    top: Any = tkl.constant((BM, 1), queries.dtype, _LOWEST)
-    total: Any = 0.0
-    result: Any = tkl.constant((BM, D), queries.dtype, 0.0)
-    for n in range(0, min(_first_end(m, causal) + BM - 1, S), BN):
-        dweights = grads @ wide(tkl.load(v, (h, n, 0), (BN, E))).T
-        keys = wide(tkl.load(k, (h, n, 0), (BN, D)))
-        scores = _masked_scores(queries, keys, m, n, causal)
-        weights, decay, top, total = _softmax_step(scores, top, total)
-        result = tkl.dot(weights * (dweights - mean), keys, result * decay)
-    inverse = tkl.where(total == 0, 0, 1 / total)
-    tkl.store(dq, (h, m, 0), result * (inverse * scale))
-    for row, values in enumerate([top, inverse, mean]):
-        statistics[h, row, m : m + BM] = values[:, 0]
+def _for_queries(scalar: Any) -> Any:
+    @tk.gen.kernel(tkl.cdiv(L, BM), H)
+    def _attention_backward_queries(
+        q: tkl.InputBuffer[H, L, D, T],
+        k: tkl.InputBuffer[H, S, D, U],
+        v: tkl.InputBuffer[H, S, E, V],
+        scale: scalar,
+        causal: tkl.Const,
+        out: tkl.InputBuffer[H, L, E, W],
+        dout: tkl.InputBuffer[H, L, E, W],
+        dq: tkl.OutputBuffer[H, L, D, T],
+        statistics: tkl.OutputBuffer[H, 3, L, scalar],
+    ) -> None:
+        """It runs the softmax again as it goes, and leaves each query's statistics for the keys.
 
-
-@tk.gen.kernel(tkl.cdiv(S, BN), H)
-def _attention_backward_keys(
-    q: tkl.InputBuffer[H, L, D, T],
-    k: tkl.InputBuffer[H, S, D, T],
-    v: tkl.InputBuffer[H, S, E, T],
-    scale: tkl.f32,
-    causal: tkl.Const,
-    dout: tkl.InputBuffer[H, L, E, T],
-    statistics: tkl.InputBuffer[H, 3, L, tkl.f32],
-    dk: tkl.OutputBuffer[H, S, D, T],
-    dv: tkl.OutputBuffer[H, S, E, T],
-) -> None:
-    """A program owns a block of keys, so no sum needs an atomic. Its tiles are keys by queries."""
-    n, h = tkl.program_id(0) * BN, tkl.program_id(1)
-    keys = wide(tkl.load(k, (h, n, 0), (BN, D)))
-    values = wide(tkl.load(v, (h, n, 0), (BN, E)))
-    dkeys: Any = tkl.constant((BN, D), keys.dtype, 0.0)
-    dvalues: Any = tkl.constant((BN, E), keys.dtype, 0.0)
-    for m in range(max(n + L - S, 0) if causal else 0, L, BM):
-        top, inverse, mean = (statistics[h, row, m : m + BM] for row in range(3))
-        # Scaled as in the other kernel, so that the scores round as they did there.
-        queries = wide(tkl.load(q, (h, m, 0), (BM, D))) * (scale * _LOG2_E)
-        weights = tkl.exp2(keys @ queries.T - top) * inverse
-        if causal:
-            ends = _first_end(m, causal) + tkl.arange(BM)
-            weights = tkl.where(n + tkl.arange(BN)[:, None] < ends, weights, 0)
+        A score's gradient is its weight, times how far that weight's gradient is from their mean.
+        `out` gives the mean, but rounded, and large keys magnify the error. So the loop also finds
+        that error, `drift`, and the mean key that it multiplies.
+        """
+        m, h = tkl.program_id(0) * BM, tkl.program_id(1)
+        shrink, gain = _split(wide(scale, dout))
+        queries = wide(tkl.load(q, (h, m, 0), (BM, D)), dout) * shrink
         grads = wide(tkl.load(dout, (h, m, 0), (BM, E)))
-        dvalues = tkl.dot(weights, grads, dvalues)
-        dkeys = tkl.dot(weights * (values @ grads.T - mean), queries, dkeys)
-    tkl.store(dk, (h, n, 0), dkeys * (1 / _LOG2_E))
-    tkl.store(dv, (h, n, 0), dvalues)
+        mean = tkl.sum(grads * tkl.load(out, (h, m, 0), (BM, E)), axis=1, keepdims=True)
+        top = wide(_lowest(statistics.dtype), dout)
+        total: Any = 0.0
+        drift: Any = 0.0
+        result: Any = tkl.constant((BM, D), queries.dtype, 0.0)
+        mean_key: Any = tkl.constant((BM, D), queries.dtype, 0.0)
+        for n in range(0, min(_first_end(m, causal) + BM - 1, S), BN):
+            dweights = grads @ wide(tkl.load(v, (h, n, 0), (BN, E)), dout).T
+            keys = wide(tkl.load(k, (h, n, 0), (BN, D)), dout)
+            scores = _masked(queries @ keys.T, -math.inf, m, n, causal)
+            weights, decay, top, total = _softmax_step(scores, gain, top, total)
+            dscores = _masked(weights * (dweights - mean), 0.0, m, n, causal)
+            drift = drift * decay + tkl.sum(dscores, axis=1, keepdims=True)
+            result = tkl.dot(dscores, keys, result * decay)
+            mean_key = tkl.dot(weights, keys, mean_key * decay)
+        inverse = tkl.where(total == 0, 0, 1 / total)
+        drift = drift * inverse
+        result = (result - drift * mean_key) * inverse * scale
+        tkl.store(dq, (h, m, 0), result)
+        for row, values in enumerate([top, inverse * _share(top.dtype), mean + drift]):
+            statistics[h, row, m : m + BM] = values[:, 0]
+
+    return _attention_backward_queries
 
 
-@_attention.backward(keep_outputs=True)
+def _for_keys(scalar: Any) -> Any:
+    @tk.gen.kernel(tkl.cdiv(S, BN), H)
+    def _attention_backward_keys(
+        q: tkl.InputBuffer[H, L, D, T],
+        k: tkl.InputBuffer[H, S, D, U],
+        v: tkl.InputBuffer[H, S, E, V],
+        scale: scalar,
+        causal: tkl.Const,
+        dout: tkl.InputBuffer[H, L, E, W],
+        statistics: tkl.InputBuffer[H, 3, L, scalar],
+        dk: tkl.OutputBuffer[H, S, D, U],
+        dv: tkl.OutputBuffer[H, S, E, V],
+    ) -> None:
+        """A program owns a block of keys, so no sum needs an atomic."""
+        n, h = tkl.program_id(0) * BN, tkl.program_id(1)
+        shrink, gain = _split(wide(scale, dout))
+        keys = wide(tkl.load(k, (h, n, 0), (BN, D)), dout)
+        values = wide(tkl.load(v, (h, n, 0), (BN, E)), dout)
+        dkeys: Any = tkl.constant((BN, D), keys.dtype, 0.0)
+        dvalues: Any = tkl.constant((BN, E), keys.dtype, 0.0)
+        for m in range(max(n + L - S, 0) // BM * BM if causal else 0, L, BM):
+            top, inverse, mean = (statistics[h, row, m : m + BM][:, None] for row in range(3))
+            # A padded query is masked too, since its zeros would meet any infinite key or value.
+            rows = m + tkl.arange(BM)[:, None]
+            is_seen = rows < L
+            if causal:
+                is_seen = is_seen & (n + tkl.arange(BN) < _first_end(rows, causal))
+            # The products and their blocks are the other kernel's, so that they round alike.
+            queries = wide(tkl.load(q, (h, m, 0), (BM, D)), dout) * shrink
+            weights = tkl.where(is_seen, _weights(queries @ keys.T, top, gain) * inverse, 0)
+            grads = wide(tkl.load(dout, (h, m, 0), (BM, E)))
+            dvalues = tkl.dot(weights.T, grads, dvalues)
+            dscores = tkl.where(is_seen, weights * (grads @ values.T - mean), 0)
+            dkeys = tkl.dot(dscores.T, queries, dkeys)
+        tkl.store(dk, (h, n, 0), dkeys * gain)
+        tkl.store(dv, (h, n, 0), dvalues)
+
+    return _attention_backward_keys
+
+
+def _backward_kernels(variant: str | None) -> dict[int, list[Any]]:
+    _, scalar = declared(variant)
+    kernels = {"queries": _for_queries(scalar), "keys": _for_keys(scalar)}
+    return {
+        size: [
+            named(
+                sized(kernel, _CPU_BLOCKS, {BM: rows, BN: columns}),
+                operator_name(f"attention_backward_{part}_{size}", variant),
+            )
+            for part, kernel in kernels.items()
+        ]
+        for size, (_, (rows, columns)) in _GPU_BLOCKS.items()
+    }
+
+
 def _attention_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
     (q, k, v, _, _), dout = inputs, grads[0].contiguous()
     inputs = q.contiguous(), k.contiguous(), v.contiguous(), *inputs[3:]  # once, for both kernels
-    _, for_queries, for_keys = _KERNELS[_head_class(q, v)]
+    for_queries, for_keys = _BACKWARD[own_variant(dout)][_head_class(q, v)]
     dq, statistics = for_queries(*inputs, *outputs, dout)
     if not (needs_gradient(k) or needs_gradient(v)):
         return dq, None, None
     return dq, *for_keys(*inputs, dout, statistics)
 
 
-def _kernels(size: int, forward: tuple[int, int], backward: tuple[int, int]) -> tuple[Any, ...]:
-    cpu, gpu = {BM: 64, BN: 64}, {BM: backward[0], BN: backward[1]}
-    return (
-        _attention.sized(cpu, {BM: forward[0], BN: forward[1]}).named(f"attention_{size}"),
-        named(sized(_attention_backward_queries, cpu, gpu), f"attention_backward_queries_{size}"),
-        named(sized(_attention_backward_keys, cpu, gpu), f"attention_backward_keys_{size}"),
-    )
-
-
-_KERNELS = {size: _kernels(size, *blocks) for size, blocks in _GPU_BLOCKS.items()}
+_FORWARD = {x: _forward_kernels(x) for x in (None, *_WIDE)}
+_BACKWARD = {x: _backward_kernels(x) for x in (None, "float64")}

@@ -5,8 +5,11 @@ from typing import Any
 
 import shark_tk.lang as tkl
 from shark_tk.kernels.operation import (
+    DTypeError,
     Operation,
     T,
+    U,
+    V,
     helper,
     operation,
     require_shape,
@@ -14,6 +17,16 @@ from shark_tk.kernels.operation import (
     shape_of,
     surely,
     wide,
+)
+from shark_tk.kernels.promotion import (
+    FLOATS,
+    INTEGERS,
+    can_cast,
+    declared,
+    differ,
+    dtype_name,
+    operator_name,
+    promoted,
 )
 
 M, N, B = tkl.sym.M, tkl.sym.N, tkl.sym.B
@@ -23,21 +36,34 @@ _BLOCKS = {"cpu": {B: 4096}, "gpu": {B: 1024}}
 
 def add(a: Any, b: Any, *, out: Any = None) -> Any:
     """`a + b`, for arrays of one shape."""
-    return _on_pair(_add, a, b, out, "a", "b")
+    return _on_pair(_ADD, a, b, out, "a", "b")
 
 
 def swiglu(gate: Any, up: Any, *, out: Any = None) -> Any:
     """`gate * sigmoid(gate) * up`, for arrays of one shape."""
-    return _on_pair(_swiglu, gate, up, out, "gate", "up")
+    return _on_pair(_SWIGLU, gate, up, out, "gate", "up")
 
 
-def _on_pair(kernel: Operation, a: Any, b: Any, out: Any, *names: str) -> Any:
+def _on_pair(kernels: dict[str | None, Operation], a: Any, b: Any, out: Any, *names: str) -> Any:
     shape = shape_of(names[0], a)
     require_shape(names[1], b, shape)
     # Long rows are taken as they are, which spares the reshapes. Anything else is one row.
     has_long_rows = len(shape) == 2 and surely(shape[1] >= _LONG_ROW)
     flat = shape if has_long_rows else (1, math.prod(shape))
+    kernel = kernels[None]
+    if differ(a, b) or differ(a, out):
+        # `swiglu` has no variants for integers, and its kernel goes on to refuse them.
+        kernel = kernels.get(_result_dtype(a, b, out), kernel)
     return kernel(reshaped(a, flat), reshaped(b, flat), out=out, shape=shape, flat=flat)
+
+
+def _result_dtype(a: Any, b: Any, out: Any) -> str:
+    """As in PyTorch, an elementwise result is converted to the dtype of `out`."""
+    dtype = promoted(a, b) if differ(a, b) else dtype_name(a)
+    wanted = dtype_name(out) or dtype
+    if wanted != dtype and not can_cast(dtype, wanted):
+        raise DTypeError(f"`out` has dtype {wanted}, which cannot hold a result of {dtype}")
+    return wanted
 
 
 def _block() -> Any:
@@ -45,53 +71,65 @@ def _block() -> Any:
     return tkl.s_[tkl.program_id(1), n : n + B]
 
 
-@operation("add", tkl.cdiv(N, B), M, **_BLOCKS)
-def _add(
-    a: tkl.InputBuffer[M, N, T], b: tkl.InputBuffer[M, N, T], out: tkl.OutputBuffer[M, N, T]
-) -> None:
-    here = _block()
-    out[here] = a[here] + b[here]
+def _add(variant: str | None) -> Operation:
+    result, _ = declared(variant)
+
+    @operation(operator_name("add", variant), tkl.cdiv(N, B), M, **_BLOCKS)
+    def _add(
+        a: tkl.InputBuffer[M, N, T],
+        b: tkl.InputBuffer[M, N, U],
+        out: tkl.OutputBuffer[M, N, result],
+    ) -> None:
+        here = _block()
+        out[here] = a[here] + b[here]
+
+    _add.backward()(lambda inputs, outputs, grads: (grads[0], grads[0]))
+    return _add
 
 
-@_add.backward()
-def _add_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
-    return grads[0], grads[0]
+def _swiglu(variant: str | None) -> Operation:
+    result, _ = declared(variant)
 
+    @operation(operator_name("swiglu", variant), tkl.cdiv(N, B), M, **_BLOCKS)
+    def _swiglu(
+        gate: tkl.InputBuffer[M, N, T],
+        up: tkl.InputBuffer[M, N, U],
+        out: tkl.OutputBuffer[M, N, result],
+    ) -> None:
+        here = _block()
+        x = wide(gate[here], up)
+        out[here] = x / (1 + tkl.exp(-x)) * up[here]  # `x * up` could overflow
 
-@operation("swiglu", tkl.cdiv(N, B), M, **_BLOCKS)
-def _swiglu(
-    gate: tkl.InputBuffer[M, N, T], up: tkl.InputBuffer[M, N, T], out: tkl.OutputBuffer[M, N, T]
-) -> None:
-    here = _block()
-    x = wide(gate[here])
-    out[here] = x * up[here] / (1 + tkl.exp(-x))
+    _swiglu.backward()(lambda inputs, outputs, grads: _swiglu_backward(*inputs, *grads))
+    return _swiglu
 
 
 @helper("swiglu_backward", tkl.cdiv(N, B), M, **_BLOCKS)
 def _swiglu_backward(
     gate: tkl.InputBuffer[M, N, T],
-    up: tkl.InputBuffer[M, N, T],
-    dout: tkl.InputBuffer[M, N, T],
+    up: tkl.InputBuffer[M, N, U],
+    dout: tkl.InputBuffer[M, N, V],
     dgate: tkl.OutputBuffer[M, N, T],
-    dup: tkl.OutputBuffer[M, N, T],
+    dup: tkl.OutputBuffer[M, N, U],
 ) -> None:
     here = _block()
-    x = wide(gate[here])
+    x, grad = wide(gate[here], up), wide(dout[here])
     sigmoid = tkl.sigmoid(x)
-    dgate[here] = sigmoid * (1 + x * (1 - sigmoid)) * up[here] * dout[here]
-    dup[here] = sigmoid * x * dout[here]
-
-
-@_swiglu.backward()
-def _swiglu_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
-    return _swiglu_backward(*inputs, *grads)
+    slope, both = sigmoid * (1 + x * (1 - sigmoid)), up[here] * grad
+    # The slope is at most 1.1, so it goes last, unless the other two overflow without it.
+    dgate[here] = tkl.where(abs(both) < math.inf, slope * both, slope * up[here] * grad)
+    dup[here] = sigmoid * x * grad
 
 
 @helper("gelu_backward", tkl.cdiv(N, B), M, **_BLOCKS)
 def gelu_backward(
-    x: tkl.InputBuffer[M, N, T], dy: tkl.InputBuffer[M, N, T], dx: tkl.OutputBuffer[M, N, T]
+    x: tkl.InputBuffer[M, N, T], dy: tkl.InputBuffer[M, N, U], dx: tkl.OutputBuffer[M, N, T]
 ) -> None:
     here = _block()
     z = wide(x[here])
     density = tkl.exp(-0.5 * z * z) * (1 / math.sqrt(2 * math.pi))
     dx[here] = (0.5 * (1 + tkl.erf(z * math.sqrt(0.5))) + z * density) * dy[here]
+
+
+_ADD = {x: _add(x) for x in (None, *FLOATS, *INTEGERS)}
+_SWIGLU = {x: _swiglu(x) for x in (None, *FLOATS)}

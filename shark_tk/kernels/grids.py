@@ -3,7 +3,8 @@
 from typing import Any
 
 import shark_tk.lang as tkl
-from shark_tk.kernels.operation import T, operation, shape_of, wide
+from shark_tk.kernels.operation import Operation, T, operation, shape_of, wide
+from shark_tk.kernels.promotion import declared, operator_name, own_variant
 
 M, N, B = tkl.sym.M, tkl.sym.N, tkl.sym.B
 
@@ -11,7 +12,7 @@ M, N, B = tkl.sym.M, tkl.sym.N, tkl.sym.B
 def stencil(x: Any, centre: float = -4.0, neighbour: float = 1.0, *, out: Any = None) -> Any:
     """The five-point stencil of a matrix that has zeros beyond its edges."""
     shape = shape_of("x", x)
-    return _stencil(x, centre, neighbour, out=out, shape=shape, flat=shape)
+    return _STENCIL[own_variant(x)](x, centre, neighbour, out=out, shape=shape, flat=shape)
 
 
 def transpose(x: Any, *, out: Any = None) -> Any:
@@ -20,22 +21,33 @@ def transpose(x: Any, *, out: Any = None) -> Any:
     return _transpose(x, out=out, shape=shape, flat=shape)
 
 
-@operation("stencil", M)
-def _stencil(
-    x: tkl.InputBuffer[M, N, T], centre: tkl.f32, neighbour: tkl.f32, out: tkl.OutputBuffer[M, N, T]
-) -> None:
-    i = tkl.program_id(0)
+def _stencil(variant: str | None) -> Operation:
+    _, scalar = declared(variant)
 
-    def row(down: int, right: int) -> Any:
-        return wide(tkl.load(x, (i + down, right), (N,)))
+    @operation(operator_name("stencil", variant), M)
+    def _stencil(
+        x: tkl.InputBuffer[M, N, T],
+        centre: scalar,
+        neighbour: scalar,
+        out: tkl.OutputBuffer[M, N, T],
+    ) -> None:
+        i = tkl.program_id(0)
 
-    around = row(-1, 0) + row(1, 0) + row(0, -1) + row(0, 1)
-    out[i, :] = centre * row(0, 0) + neighbour * around
+        def row(down: int, right: int) -> Any:
+            return wide(tkl.load(x, (i + down, right), (N,)))
+
+        around = row(-1, 0) + row(1, 0) + row(0, -1) + row(0, 1)
+        out[i, :] = centre * row(0, 0) + neighbour * around
+
+    _stencil.backward()(_stencil_gradient)
+    return _stencil
 
 
-@_stencil.backward()
 def _stencil_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
     return stencil(*grads, *inputs[1:])  # it is symmetric
+
+
+_STENCIL = {x: _stencil(x) for x in (None, "float64")}
 
 
 @operation("transpose", tkl.cdiv(M, B), tkl.cdiv(N, B), cpu={B: 64}, gpu={B: 32})

@@ -18,7 +18,8 @@ import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.gen.kernels import name_operator
 
-T = tkl.DTypeVar("T")
+# T is the dtype of a kernel's first operand, and the others are for the rest.
+T, U, V, W = map(tkl.DTypeVar, "TUVW")
 Shape = tuple[int, ...]
 Constants = Mapping[Any, int]
 Formula = Callable[[Any, Any, Any], Any]
@@ -76,8 +77,7 @@ class Operation:
         for output, value in zip(outputs, results, strict=True):
             if output.dtype != value.dtype:
                 raise DTypeError(f"`out` must have dtype {value.dtype}, but has {output.dtype}")
-        if stream := _current_stream():
-            stream.sync()
+        wait_for_stream()
         for output, value in zip(outputs, results, strict=True):
             output[...] = value  # reshaping it would have made a copy, and lost the result
         return out
@@ -140,8 +140,13 @@ def _is_traced() -> bool:
     return hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling()  # type: ignore[union-attr]
 
 
+def wait_for_stream() -> None:
+    """Python must do so before it copies an array, which a launch may still be writing."""
+    if stream := _current_stream():
+        stream.sync()
+
+
 def _current_stream() -> tk.Stream | None:
-    """Python must wait for it before copying an array, which a launch may still be writing."""
     return None if _is_traced() else tk.Stream.current()
 
 
@@ -176,11 +181,15 @@ def needs_gradient(tensor: Any) -> bool:
     return tensor is not None and tensor.requires_grad
 
 
-def wide(tile: Any) -> Any:
-    """Narrow floats compute in f32, and round once as they are stored."""
+def wide(tile: Any, *others: Any) -> Any:
+    """The tile in f32, or in f64 if it or one of the other tiles or buffers is.
+
+    Narrow floats compute in f32, and round once as they are stored.
+    """
     if tile.dtype not in (tkl.f16, tkl.bf16, tkl.f32, tkl.f64):
         raise DTypeError(f"this function takes floats of 16 bits or more, but got {tile.dtype}")
-    return tile if tile.dtype is tkl.f64 else tkl.to_dtype(tile, tkl.f32)
+    is_f64 = any(x.dtype is tkl.f64 for x in (tile, *others))
+    return tkl.to_dtype(tile, tkl.f64 if is_f64 else tkl.f32)
 
 
 def _is_contiguous(array: Any) -> bool:

@@ -9,6 +9,9 @@ from shark_tk.kernels.operation import (
     Operation,
     ShapeError,
     T,
+    U,
+    V,
+    W,
     merged,
     needs_gradient,
     reshaped,
@@ -16,11 +19,20 @@ from shark_tk.kernels.operation import (
     surely,
     wide,
 )
+from shark_tk.kernels.promotion import (
+    autocast,
+    declared,
+    differ,
+    dtype_name,
+    operator_name,
+    promoted,
+    variant_for,
+)
 from shark_tk.kernels.sums import column_sums
 
 G, M, N, K = tkl.sym.G, tkl.sym.M, tkl.sym.N, tkl.sym.K
 BM, BN, BK = tkl.sym.BM, tkl.sym.BN, tkl.sym.BK
-W = tkl.DTypeVar("W")
+_WIDE = "float32", "float64"
 
 # (BM, BN, BK) on a CPU and on a GPU. One row is bound by reading `b`, so a CPU reads long stretches
 # of its rows. Large blocks fetch each element less often, but there must be enough to share out.
@@ -47,19 +59,30 @@ def matmul(
 
     `a` is (..., M, K). `b` is (K, N), or has `a`'s leading dims as well; with `transpose_b` its
     last two dims are (N, K). `b` may have a dtype of its own, such as int8 weights, whose
-    columns the f32 `scales` then restore. `bias` and `scales` are (N,).
+    columns `scales` then restore. `bias` and `scales` are (N,).
+
+    The result has the dtype of `a` if `bias` has that too and `scales` is f32. Otherwise it has
+    autocast's, or else the one to which all four promote.
     """
     left, right = shape_of("a", a, 1), shape_of("b", b, 2)
     if len(right) > 2 and left[:-2] != right[:-2]:
         raise ShapeError(f"`a` is {left} and `b` is {right}, but their leading dims must match")
     flat = merged(left, 2) if len(right) > 2 else (1, *merged(left, 1))
     columns = right[-2 if transpose_b else -1]
-    kernel = _chosen("b" if transpose_b else None, flat[0], flat[1], columns)
+    variant = None
+    if differ(a, bias) or (scales is not None and dtype_name(scales) not in ("", "float32")):
+        if cast := autocast(a, b, bias, out=out):
+            a, b, bias = cast
+        elif (dtype := promoted(a, b, bias, scales)) in _WIDE:
+            variant = variant_for(a, dtype)
+    kernel = _chosen("b" if transpose_b else None, variant, flat[0], flat[1], columns)
     inputs = reshaped(a, flat), reshaped(b, merged(right, 2)), bias, scales, bool(gelu)
     return kernel(*inputs, out=out, shape=(*left[:-1], columns), flat=(*flat[:2], columns))
 
 
-def _chosen(transposed: str | None, batch: int, rows: int, columns: int) -> Operation:
+def _chosen(
+    transposed: str | None, variant: str | None, batch: int, rows: int, columns: int
+) -> Operation:
     if transposed == "b" and surely(rows == 1):
         size = "row by rows"
     elif transposed is None and surely(rows == 1):
@@ -68,31 +91,32 @@ def _chosen(transposed: str | None, batch: int, rows: int, columns: int) -> Oper
         size = "small"
     else:
         size = "large"
-    return _KERNELS[transposed][size]
+    return _KERNELS[transposed][variant][size]
 
 
-def _kernels(transposed: str | None, *sizes: str) -> dict[str, Operation]:
+def _kernels(transposed: str | None, variant: str | None, *sizes: str) -> dict[str, Operation]:
     """`transposed` names the operand that is stored with its last two dims swapped."""
     swaps_a, swaps_b = transposed == "a", transposed == "b"
+    result, _ = declared(variant)
 
     def matmul(
         a: tkl.InputBuffer[G, K, M, T] if swaps_a else tkl.InputBuffer[G, M, K, T],
         b: tkl.InputBuffer[G, N, K, W] if swaps_b else tkl.InputBuffer[G, K, N, W],
-        bias: tkl.InputBuffer[N, T] | None,
-        scales: tkl.InputBuffer[N, tkl.f32] | None,
+        bias: tkl.InputBuffer[N, U] | None,
+        scales: tkl.InputBuffer[N, V] | None,
         gelu: tkl.Const,
-        out: tkl.OutputBuffer[G, M, N, T],
+        out: tkl.OutputBuffer[G, M, N, result],
     ) -> None:
         m, n, g = tkl.program_id(0) * BM, tkl.program_id(1) * BN, tkl.program_id(2)
         rows, columns = tkl.s_[m : m + BM], tkl.s_[n : n + BN]
         total: Any = 0.0
         if swaps_b and BM == 1:
-            total = tkl.sum(wide(a[g, m, :]) * b[g, columns, :], axis=1)[None, :]
+            total = tkl.sum(wide(a[g, m, :], b, out) * b[g, columns, :], axis=1)[None, :]
         else:
             for k in range(0, K, BK):
                 inner = tkl.s_[k : k + BK]
                 right = b[g, columns, inner].T if swaps_b else b[g, inner, columns]
-                left = wide(a[g, inner, rows].T if swaps_a else a[g, rows, inner])
+                left = wide(a[g, inner, rows].T if swaps_a else a[g, rows, inner], b, out)
                 total = tkl.dot(left, tkl.to_dtype(right, left.dtype), total)
         if scales is not None:
             total = total * scales[columns]
@@ -108,41 +132,54 @@ def _kernels(transposed: str | None, *sizes: str) -> dict[str, Operation]:
     kernels = {}
     for size in ("small", "large", *sizes):
         blocks = (dict(zip((BM, BN, BK), x, strict=True)) for x in _BLOCKS[size])
-        kernels[size] = kernel.sized(*blocks).named(f"{stem}_{size.replace(' ', '_')}")
+        name = operator_name(f"{stem}_{size.replace(' ', '_')}", variant)
+        kernels[size] = kernel.sized(*blocks).named(name)
     return kernels
 
 
-def _product(transposed: str | None, a: Any, b: Any, bias: Any = None, scales: Any = None) -> Any:
+def _product(
+    dtype: str, transposed: str | None, a: Any, b: Any, bias: Any = None, scales: Any = None
+) -> Any:
+    """Its result has `dtype`, or f32 in place of a narrow float that is not that of `a`."""
     rows, columns = a.shape[2 if transposed == "a" else 1], b.shape[1 if transposed == "b" else 2]
-    return _chosen(transposed, a.shape[0], rows, columns).allocating(a, b, bias, scales, False)
+    variant = None if dtype == dtype_name(a) else dtype if dtype in _WIDE else "float32"
+    kernel = _chosen(transposed, variant, a.shape[0], rows, columns)
+    return kernel.allocating(a, b, bias, scales, False)
 
 
 def _gradients(
     transposed: str | None, a: Any, b: Any, bias: Any, scales: Any, gelu: bool, grad: Any
 ) -> tuple[Any, ...]:
-    """Each is a product again. What the forward fused away is computed a second time."""
+    """Each is a product again. What the forward fused away is computed a second time.
+
+    What lay between the forward's steps was wide, so it is here too: f16 could overflow. Autograd
+    rounds each gradient to its input's dtype. The `vmap` of a vectorised Jacobian can `reshape`,
+    but has no rule for `flatten` or `view_as`.
+    """
     da = db = dbias = dscales = None
     grad = grad.contiguous()
+    wide_dtype = "float64" if dtype_name(grad) == "float64" else "float32"
+    matrix = merged(grad.shape, 1)
     if gelu:
-        before = _product(transposed, a, b, bias, scales)
-        grad = gelu_backward(before.flatten()[None], grad.flatten()[None]).view_as(grad)
+        before, line = _product(wide_dtype, transposed, a, b, bias, scales), (1, math.prod(matrix))
+        grad = gelu_backward(before.reshape(line), grad.reshape(line)).reshape(before.shape)
     if needs_gradient(bias):
-        dbias = column_sums(grad.flatten(0, 1))
+        dbias = column_sums(grad.reshape(matrix))
     if needs_gradient(scales):
-        dscales = column_sums(grad.flatten(0, 1), _product(transposed, a, b).flatten(0, 1))
+        unscaled = _product(wide_dtype, transposed, a, b)
+        dscales = column_sums(grad.reshape(matrix), unscaled.reshape(matrix))
     if scales is not None:
-        grad = (grad * scales).to(grad.dtype)
+        grad = grad * (scales.double() if wide_dtype == "float64" else scales.float())
     if needs_gradient(a):
-        pair = (b.to(a.dtype), grad) if transposed == "a" else (grad, b)
-        da = _product(None if transposed == "b" else "b", *pair)
+        pair = (b, grad) if transposed == "a" else (grad, b)
+        da = _product(dtype_name(a), None if transposed == "b" else "b", *pair)
     if needs_gradient(b):
         pair = (grad, a) if transposed == "b" else (a, grad)
-        db = _product(None if transposed == "a" else "a", *pair)
+        db = _product(dtype_name(b), None if transposed == "a" else "a", *pair)
     return da, db, dbias, dscales, None
 
 
 _KERNELS = {
-    None: _kernels(None, "short row", "long row"),
-    "a": _kernels("a"),
-    "b": _kernels("b", "row by rows"),
+    transposed: {variant: _kernels(transposed, variant, *sizes) for variant in (None, *_WIDE)}
+    for transposed, sizes in [(None, ["short row", "long row"]), ("a", []), ("b", ["row by rows"])]
 }

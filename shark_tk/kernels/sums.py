@@ -7,7 +7,18 @@ from typing import Any
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from shark_tk.kernels.operation import T, helper, merged, named, operation, reshaped, shape_of, wide
+from shark_tk.kernels.operation import (
+    T,
+    U,
+    helper,
+    merged,
+    named,
+    operation,
+    reshaped,
+    shape_of,
+    wide,
+)
+from shark_tk.kernels.promotion import declared, operator_name, own_variant
 
 M, N, BN = tkl.sym.M, tkl.sym.N, tkl.sym.BN
 # These size the outputs, so they are the same on every target.
@@ -17,7 +28,7 @@ _ELEMENTS, ROWS = 16384, 64
 def sum(x: Any, *, out: Any = None) -> Any:
     """The sum of all elements, as an f32 array of rank 0. It is the same on every run."""
     flat = reshaped(x, merged(shape_of("x", x), 0))
-    parts = (_f64_parts if str(x.dtype).endswith(("float64", "f64")) else _f32_parts)(flat)
+    parts = (_f64_parts if own_variant(x) == "float64" else _f32_parts)(flat)
     return _sum_parts(parts, out=out, shape=(), flat=())
 
 
@@ -53,26 +64,32 @@ def _spread_total(inputs: Any, outputs: Any, grads: Any) -> Any:
 
 
 def column_sums(x: Any, factors: Any = None) -> Any:
-    """The sums down the columns of `x * factors`, in f32: the gradient of a vector."""
-    return sum_column_parts(_column_parts(x, factors))
+    """The sums down the columns of `x * factors`, in f32 or f64: the gradient of a vector."""
+    return sum_column_parts(_COLUMN_PARTS[own_variant(x)](x, factors))
 
 
-@helper("column_parts", tkl.cdiv(N, BN), tkl.cdiv(M, ROWS), cpu={BN: 128}, gpu={BN: 256})
-def _column_parts(
-    x: tkl.InputBuffer[M, N, T],
-    factors: tkl.InputBuffer[M, N, T] | None,
-    parts: tkl.OutputBuffer[tkl.cdiv(M, ROWS), N, tkl.f32],
-) -> None:
-    n, part = tkl.program_id(0) * BN, tkl.program_id(1)
-    terms = wide(tkl.load(x, (part * ROWS, n), (ROWS, BN)))
-    if factors is not None:
-        terms = terms * tkl.load(factors, (part * ROWS, n), (ROWS, BN))
-    parts[part, n : n + BN] = tkl.sum(terms, axis=0)
+def _column_parts(variant: str | None) -> Any:
+    (_, dtype), grid = declared(variant), (tkl.cdiv(N, BN), tkl.cdiv(M, ROWS))
+
+    @helper(operator_name("column_parts", variant), *grid, cpu={BN: 128}, gpu={BN: 256})
+    def _column_parts(
+        x: tkl.InputBuffer[M, N, T],
+        factors: tkl.InputBuffer[M, N, U] | None,
+        parts: tkl.OutputBuffer[tkl.cdiv(M, ROWS), N, dtype],
+    ) -> None:
+        n, part = tkl.program_id(0) * BN, tkl.program_id(1)
+        terms = wide(tkl.load(x, (part * ROWS, n), (ROWS, BN)))
+        if factors is not None:
+            terms = terms * tkl.load(factors, (part * ROWS, n), (ROWS, BN))
+        parts[part, n : n + BN] = tkl.sum(terms, axis=0)
+
+    return _column_parts
+
+
+_COLUMN_PARTS = {x: _column_parts(x) for x in (None, "float64")}
 
 
 @helper("sum_column_parts", tkl.cdiv(N, BN), cpu={BN: 128}, gpu={BN: 64})
-def sum_column_parts(
-    parts: tkl.InputBuffer[M, N, tkl.f32], out: tkl.OutputBuffer[N, tkl.f32]
-) -> None:
+def sum_column_parts(parts: tkl.InputBuffer[M, N, T], out: tkl.OutputBuffer[N, T]) -> None:
     n = tkl.program_id(0) * BN
     out[n : n + BN] = tkl.sum(parts[:, n : n + BN], axis=0)

@@ -191,7 +191,6 @@ def test_the_sum_of_f64_cancels_in_f64():
     [
         (lambda a: kernels.add(a, a.T), r"`b` must have shape \(2, 3\)"),
         (lambda a: kernels.add(a, a, out=a.T), r"`out` must have shape \(2, 3\)"),
-        (lambda a: kernels.add(a, a.astype(np.float16)), "`b`.*float16"),
         (lambda a: kernels.add(a, [1.0]), "`b` must be an array"),
         (lambda a: kernels.matmul(a, a), "`b`.*K"),
         (lambda a: kernels.matmul(a, np.stack([a.T, a.T])), "leading dims"),
