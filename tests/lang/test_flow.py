@@ -1,6 +1,7 @@
 """Python's control flow on traced values. Most tests run the same functions on Python's ints."""
 
 import collections
+import contextlib
 import functools
 import importlib.util
 import itertools
@@ -318,7 +319,9 @@ def test_numbers_take_the_types_that_the_body_gives_them(mode, rows):
         assert type(kept) is int
         out[0], out[1], out[2], out[3], out[4] = total, lagging, wrapped, count + scale, chosen
 
-    found = accumulate(np.tile([1.0, 2.0], (rows, 1)), np.full(rows, 10, np.int8))
+    warns = pytest.warns(tk.KernelWarning, match="`wrapped` began as a Python int")
+    with warns if rows and mode == "debugger" else contextlib.nullcontext():
+        found = accumulate(np.tile([1.0, 2.0], (rows, 1)), np.full(rows, 10, np.int8))
     expected = [[0.1] * 2, [0] * 2, [100] * 2, [1] * 2, [5] * 2]
     if rows:
         expected = [[3.1, 6.1], [6.3, 9.3], [-126] * 2, [3.125] * 2, [10] * 2]

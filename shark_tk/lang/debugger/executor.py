@@ -22,6 +22,7 @@ from shark_tk.ir.symbolic import Dim, Shape, Symbol
 from shark_tk.lang.builder import Builder, Scope, unstepped
 from shark_tk.lang.debugger import padding
 from shark_tk.lang.debugger.memory import Memory
+from shark_tk.lang.debugger.overflow import Shadows
 from shark_tk.lang.debugger.padding import Taint
 from shark_tk.lang.debugger.twins import Lookahead, Twin, Twins
 
@@ -67,6 +68,7 @@ class Executor(Builder):
         self._data: WeakKeyDictionary[Value, _Datum] = WeakKeyDictionary()
         self._origins: WeakKeyDictionary[Value, Location | None] = WeakKeyDictionary()
         self._twins = Twins(launch.lookahead)
+        self._shadows = Shadows()
 
     def size(self, dim: Dim) -> int:
         return int(symbolic.evaluate(dim, self._symbols, in_kernel=True))
@@ -96,6 +98,25 @@ class Executor(Builder):
         copy = Value(value.type)
         self._data[copy] = self._data[value]
         self._twins.carry(value, copy)
+        if shadow := self._shadows.of.get(value):
+            self._shadows.of[copy] = shadow
+        return copy
+
+    def has_shadow(self, value: Value) -> bool:
+        """Whether it is computed from a Python int that took a narrow dtype."""
+        return value in self._shadows.of
+
+    def carry_python_int(self, value: Value, subject: str) -> Value:
+        """The next value of a variable that began as a Python int. Warns if it has overflowed."""
+        if (shadow := self._shadows.of.get(value)) and shadow.overflow:
+            self._launch.warn(
+                f"{subject} began as a Python int, took the dtype {value.dtype} from what it met, "
+                "and has overflowed it. Start it as a tile of the dtype that you mean, as in "
+                f"`tkl.constant((), tkl.{'f32' if value.dtype.is_float else 'i64'}, 0)`.",
+                shadow.overflow,
+            )
+        copy = self.copy_of(value)
+        self._shadows.start(copy, self._data[copy].array)
         return copy
 
     def index_value(self, number: int) -> Value:
@@ -145,6 +166,7 @@ class Executor(Builder):
             self._scan_twins(op, kind)
         else:
             array = self._twins.evaluate(op, self, arrays)
+            self._shadows.follow(op, self, arrays, array)
             self._data[op.result] = _Datum(
                 array, padding.propagate(op, self, arrays, taints, array)
             )

@@ -54,8 +54,8 @@ def run_branch(
         )
     layouts = [carried.settle(layout, carried.Firmness.NUMBER) for layout in layouts]
     with executor.inside(scope):
-        values = carried.pack(layouts, after)
-    write(variables, layouts, map(executor.copy_of, values))
+        values = _carry(variables, layouts, entry, after)
+    write(variables, layouts, values)
 
 
 def run_loop(
@@ -69,21 +69,54 @@ def run_loop(
             return regions.trace_body(kind, body, variables, entry, Effects("loop", variables))[0]
 
         layouts = _with_traced_types(site, layouts, entry, variables, trace)
-    values = carried.pack(layouts, entry)
+    values = _carry(variables, layouts, entry, entry)
     goes_on, unrolled = [int(header[0])], executor.iterations
     for counters in _trips(kind, header, goes_on):
         scope, executor.iterations = Scope(path=site), unrolled  # a trace has just one trip
         with executor.inside(scope):
-            write(variables, layouts, map(executor.copy_of, values))
+            write(variables, layouts, values)
             goes_on[:] = map(int, body(*map(Tile, counters)))
             after = read(variables)
         layouts = regions.join_trip(variables, layouts, after)
         with executor.inside(scope):
-            values = carried.pack(layouts, after)
+            values = _carry(variables, layouts, entry, after)
     for position, variable in enumerate(variables):
         if isinstance(layout := layouts[position], Lost) and not layout.message:  # after no trips
             layouts[position] = regions.only_one_path(variable, is_loop=True)
-    write(variables, [carried.settle(x) for x in layouts], map(executor.copy_of, values))
+    write(variables, [carried.settle(x) for x in layouts], values)
+
+
+def _carry(
+    variables: Sequence[Variable],
+    layouts: Sequence[Layout],
+    entry: Sequence[Layout],
+    snapshots: Sequence[Layout],
+) -> list[Value]:
+    """The values that the snapshots put in the slots, each with no history."""
+    executor, values = _executor(), []
+    for variable, layout, before, taken in zip(variables, layouts, entry, snapshots, strict=True):
+        origins = carried.leaves([carried.map_leaves(_origin_of_slot, layout, before)])
+        were_ints = [_is_python_int(x.value) for x in origins if isinstance(x, Fixed)]
+        for value, was_int in zip(carried.pack([layout], [taken]), were_ints, strict=True):
+            values.append(
+                executor.carry_python_int(value, variable.subject)
+                if was_int
+                else executor.copy_of(value)
+            )
+    return values
+
+
+def _origin_of_slot(leaf: Layout, before: Layout) -> Layout:
+    if not isinstance(leaf, Slot):
+        return Lost()
+    return before if isinstance(before, Fixed) else Fixed(None)
+
+
+def _is_python_int(value: object) -> bool:
+    """A tile counts if it stands for one, since an outer loop or an earlier branch carried it."""
+    if not isinstance(value, Tile):
+        return type(value) is int
+    return _executor().has_shadow(value._value) or (value._is_weak and value.dtype.is_integer)
 
 
 def _trips(
