@@ -26,10 +26,15 @@ def reachable(roots: Iterable[Vertex], edges: Mapping[Vertex, Iterable[Vertex]])
 
 def backward_slice(body: Region, roots: Iterable[Item]) -> set[Item]:
     """The roots, and all that they need."""
+    return reachable(roots, dependence_graph(body))
+
+
+def dependence_graph(body: Region) -> dict[Item, list[Item]]:
+    """What each item needs directly."""
     needs: dict[Item, list[Item]] = {}
     for item, needed in _dependences(body, None):
         needs.setdefault(item, []).extend(needed)
-    return reachable(roots, needs)
+    return needs
 
 
 def _dependences(region: Region, parent: Op | None) -> Iterator[tuple[Item, list[Item]]]:

@@ -118,6 +118,23 @@ def test_a_recurrence_is_no_running_sum():
     np.testing.assert_array_equal(recur(x), [horner, average, mixed])
 
 
+def leapfrog(x, v, growth, rates, trips):
+    for i in trips:
+        v = v - rates[i] * x
+        x = x + 0.1 * v
+        growth = growth + rates[i] * growth * (1 - growth)
+    return x, v, growth
+
+
+def test_a_sum_that_feeds_its_own_terms_is_a_recurrence():
+    @tk.gen.kernel(1)
+    def integrate(rates: tkl.InputBuffer[M, 9], y: tkl.OutputBuffer[3, 9]):
+        y[0], y[1], y[2] = leapfrog(rates[0], rates[1], rates[2], rates, tkl.range(M))
+
+    rates = np.random.default_rng(0).random((30, 9), np.float32)
+    np.testing.assert_array_equal(integrate(rates), leapfrog(*rates[:3], rates, range(30)))
+
+
 def test_running_sums_of_products_keep_their_signs_and_conditions():
     @tk.gen.kernel(1)
     def sums(x: tkl.InputBuffer[M, 2, 5], y: tkl.OutputBuffer[2, 5]):

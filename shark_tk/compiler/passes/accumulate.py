@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 
-from shark_tk.ir import control_ops, ops, reducing_ops
+from shark_tk.ir import control_ops, dependence, ops, reducing_ops
 from shark_tk.ir.core import Op, Program, Region, Value
 
 _ADD, _SUB, _MUL = map(ops.Elementwise, ("add", "sub", "mul"))
@@ -65,21 +65,33 @@ def _matrix_totals(every: list[Op]) -> set[Value]:
 
 
 def _running_sum_steps(loop: Op) -> dict[Op, Value]:
-    """The additions by which a trip changes each carried sum, with the term of each."""
+    """The additions by which a trip changes each carried sum, with the term of each.
+
+    A value whose terms depend on it, as in `x += dt * x`, is a recurrence and no sum.
+    """
     steps: dict[Op, Value] = {}
     if not isinstance(loop.kind, control_ops.Loop):
         return steps
+    needs = dependence.dependence_graph(Region(ops=[loop]))
     for _, argument, following, _ in loop.kind.carried(loop):
-        # Each partial sum, and the ones that it continues.
-        partial: dict[Value, list[Value]] = {argument: []}
-        _find_partial_sums(loop.regions[0], partial)
-        pending = [following]
-        while pending:
-            earlier = partial.pop(value := pending.pop(), [])
-            pending += earlier
-            if earlier and value.op and value.kind in (_ADD, _SUB):
-                steps[value.op] = next(x for x in value.op.operands if x is not earlier[0])
+        found = _additions(loop.regions[0], argument, following)
+        if argument not in dependence.reachable(found.values(), needs):
+            steps |= found
     return steps
+
+
+def _additions(body: Region, argument: Value, following: Value) -> dict[Op, Value]:
+    """The chain of additions from a carried value to its next, with the term of each."""
+    # Each partial sum, and the ones that it continues.
+    partial: dict[Value, list[Value]] = {argument: []}
+    _find_partial_sums(body, partial)
+    additions, pending = {}, [following]
+    while pending:
+        earlier = partial.pop(value := pending.pop(), [])
+        pending += earlier
+        if earlier and value.op and value.kind in (_ADD, _SUB):
+            additions[value.op] = next(x for x in value.op.operands if x is not earlier[0])
+    return additions
 
 
 def _find_partial_sums(region: Region, partial: dict[Value, list[Value]]) -> None:
