@@ -74,20 +74,22 @@ class DefaultFloats:
         Those that compute in f64 do. So does a decision, if it affects something in f64 and is
         made on a value that is computed in f64 anyway. Otherwise the trips of `while t < 1.0`
         would not suit the twin of `t`, and `t - floor(t)` would not suit the index `floor(t)`.
+        Folding hides whether a constant is computed in f64, so it is taken to be.
         """
         every = list(_outside_scans(self._body))
         readers = {op for op in every if is_widening(op) and reads_only(op, self.values)}
         readers.update(filter(is_f64_scan, every))
-        if not readers:
-            return readers
         uses_f64 = [op for op in every if any(x.dtype is f64 for x in float_operands(op))]
         f64_values = [x for op in every for x in op.results if x.dtype is f64]
         affecting = dependence.backward_slice(self._body, [*uses_f64, *f64_values])
         derived = self._derived_from_twins(readers)
+
+        def reads_twins(op: Op) -> bool:
+            is_constant = all(isinstance(x.kind, ops.Constant) for x in op.operands)
+            return op in affecting and (is_constant or not derived.isdisjoint(op.operands))
+
         decisions = (op for op in every if is_decision(op) and reads_only(op, self.values))
-        return readers | {
-            op for op in decisions if op in affecting and not derived.isdisjoint(op.operands)
-        }
+        return readers | set(filter(reads_twins, decisions))
 
     def _derived_from_twins(self, readers: Iterable[Op]) -> set[Value]:
         """The values whose twins these operations need, and all that is computed from those."""

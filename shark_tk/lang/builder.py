@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -67,6 +67,7 @@ class Builder:
         self.polynomials = Polynomials()
         self.lost: dict[str, tuple[object, str]] = {}  # why a variable (this cell) has no value
         self.after_iteration: list[Callable[[], None]] = []
+        self.unfolded: dict[Value, ops.Constant] = {}  # known to Python, but left to the compiler
         self._workload = workload
         self._operations = 0
         self.iterations = 0
@@ -120,8 +121,11 @@ class Builder:
         op = Op(kind, operands, Location.of_caller(), regions)
         if any(len(result.shape) > limits.TILE_AXES for result in op.results):
             raise LimitError(f"this tile exceeds the limit of {limits.TILE_AXES} axes")
-        if folded := _fold(op):
-            return self.emit(folded, [])
+        if folded := _fold(op, self.unfolded):
+            constant, is_final = folded
+            if is_final:
+                return self.emit(constant, [])
+            self.unfolded[op.result] = constant
         self._record(op)
         if is_shared and not any(result.shape for result in op.results):
             self.scopes[-1].scalars[key] = op
@@ -209,14 +213,18 @@ def unstepped() -> Iterator[None]:
         sys.settrace(stepper)
 
 
-def _fold(op: Op) -> ops.Constant | None:
-    """Arithmetic on constants is constant, so `if BM % 2 == 0` picks its branch while tracing."""
+def _fold(op: Op, unfolded: Mapping[Value, ops.Constant]) -> tuple[ops.Constant, bool] | None:
+    """Arithmetic on constants is constant, so `if BM % 2 == 0` picks its branch while tracing.
+
+    It gives the constant, and whether that can replace the operation. It cannot where a decision
+    differs between default floats and their twins, since only the whole trace says which are read.
+    """
     if not isinstance(op.kind, ops.Pointwise):
         return None
     arrays, twins = [], []
     for operand in op.operands:
-        kind, number = operand.kind, ops.constant_of(operand.kind)
-        if number is None:
+        kind = unfolded.get(operand, operand.kind)
+        if (number := ops.constant_of(kind)) is None:
             return None
         arrays.append(np.array(number, operand.dtype.numpy))
         if not operand.dtype.is_float:
@@ -229,6 +237,8 @@ def _fold(op: Op) -> ops.Constant | None:
     if math.isnan(result):
         return None  # to keep its bits
     wide = default_floats.twin_kind(op) if is_default else None
-    return ops.Constant(
-        op.result.dtype, result, wide.evaluate(env, *twins).item() if wide else None
-    )
+    twin = wide.evaluate(env, *twins).item() if wide else None
+    is_final = not any(x in unfolded for x in op.operands)
+    if is_default and default_floats.is_decision(op):
+        is_final &= op.kind.evaluate(env, *twins).item() == result
+    return ops.Constant(op.result.dtype, result, twin), is_final

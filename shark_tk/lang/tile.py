@@ -112,6 +112,9 @@ class Tile(Operators):
         return int(self._python_number())
 
     def __float__(self) -> float:
+        kind = self._value.kind
+        if isinstance(kind, ops.Constant) and kind.twin is not None:
+            return kind.twin  # a Python float is an f64, and may go on to meet one
         return float(self._python_number())
 
     def __round__(self, digits: int | None = None) -> Any:
@@ -182,7 +185,7 @@ def value_of(tile: Tile) -> Value:
 
 def known_value(tile: Tile) -> Number | None:
     """The value of a scalar that is constant."""
-    return ops.constant_of(tile._value.kind)
+    return ops.constant_of(tile._builder.unfolded.get(tile._value, tile._value.kind))
 
 
 def require_scalar_condition(tile: Tile) -> None:

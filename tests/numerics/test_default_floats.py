@@ -1,6 +1,7 @@
 """A float that is f32 only by default is computed in f64 where it reaches f64, and only there."""
 
 import math
+import types
 
 import numpy as np
 import pytest
@@ -71,6 +72,28 @@ def branched(z, **_):
     return 1 / N
 
 
+def harmonic(**_):
+    total = 0
+    for i in range(N):
+        total += 1 / (i + 1)
+    return total
+
+
+def quadrature(x, **_):
+    state, total = types.SimpleNamespace(t=0.0), 0.0
+    for i in range(N):
+        total += tkl.sin(state.t) * x[i]
+        state.t += 0.1
+    return total
+
+
+def returned_early(x, **_):
+    for i in range(N):
+        if x[i] > 1.4:
+            return i * 0.1
+    return -0.1
+
+
 def recurrence(decay, terms):
     def combine(earlier, later):
         return earlier[0] * later[0], earlier[1] * later[0] * (N / N) + later[1]
@@ -92,6 +115,7 @@ def branching_scan(**_):
 WIDENED = {
     "reciprocal": (lambda x, **_: x[:] * (1 / N), X * (1 / SIZE)),
     "constant symbol": (lambda x, **_: x[:] * (1 / B), X * (1 / 3)),
+    "through Python": (lambda x, **_: x[:] * math.sqrt(1 / B), X * math.sqrt(1 / 3)),
     "root": (lambda x, **_: x[:] * tkl.sqrt(2.0), X * math.sqrt(2)),
     "power": (lambda x, **_: x[:] * N**-0.5 + B**1.5, X * SIZE**-0.5 + 3**1.5),
     "where": (
@@ -131,6 +155,13 @@ WIDENED = {
     "nested loops": (nested, 1.0 + 3.0**-21),
     "for_loop": (looped, TENTHS + 0.1 * (1.1**I).sum()),
     "branch": (branched, 0.1),
+    "from an int": (harmonic, (1 / (I + 1)).sum()),
+    "attribute": (quadrature, np.sin(TENTHS) @ X),
+    "returned": (returned_early, 3 * 0.1),
+    "narrow integers": (lambda **_: tkl.to_dtype(tkl.arange(SIZE), tkl.u8) / 255, I / 255),
+    "frequencies": (lambda **_: 100 ** (-tkl.arange(SIZE) / N), 100 ** (-I / SIZE)),
+    "remainder": (lambda **_: tenths() % 0.25, TENTHS % 0.25),
+    "below f32": (lambda **_: 1e-60 / N, 1e-60 / SIZE),
 }
 
 
@@ -277,6 +308,19 @@ def test_an_index_suits_the_fraction_that_goes_with_it(mode):
     positions = np.arange(100) * 0.7
     assert (np.floor(positions) != np.floor(np.arange(100, dtype=f32) * f32(0.7))).any()
     np.testing.assert_allclose(interpolate(np.arange(80.0)), positions, rtol=1e-15)
+
+
+def test_a_decision_on_constants_suits_the_fraction_too(mode):
+    @tk.gen.kernel(1, constants={B: 3})
+    def split(y: tkl.OutputBuffer[3, tkl.f64], z: tkl.OutputBuffer[1, tkl.f32]):
+        position, other = B * 0.9999999999, B * 1.9999999999  # both are whole in f32
+        y[0] = tkl.to_dtype(position, tkl.index) + (position - tkl.floor(position))
+        y[1] = tkl.where(position < 3, position, 0)
+        z[0] = tkl.to_dtype(other, tkl.index) + (other - tkl.floor(other))
+        y[2] = len(range(int(tkl.to_dtype(other, tkl.index) + 1)))  # Python still has a value
+
+    y, z = split()
+    assert y.tolist() == [3 * 0.9999999999] * 2 + [7] and z == 6
 
 
 def test_the_debugger_runs_the_python_once_where_nothing_is_in_doubt():
