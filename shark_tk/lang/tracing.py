@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Mapping
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,10 +52,13 @@ class Invocation:
         self.context = IndexingContext()
         for sym, value in variant.constants.items():
             self.context.bind_value(sym, value, "a constant")
-        with self.context:
-            self.grid: Shape = tuple(map(as_dim, variant.grid()))
+        self.grid = copy_context().run(self._grid)  # so that Ctrl-C cannot leave a context entered
         present = [p for p in variant.parameters if p.name not in variant.fixed]
         self.declared = {p.name: self._declare(p) for p in present}
+
+    def _grid(self) -> Shape:
+        with self.context:
+            return tuple(map(as_dim, self.variant.grid()))
 
     def _declare(self, parameter: Parameter) -> Buffer | Scalar:
         if parameter.buffer is None:

@@ -18,6 +18,8 @@ from shark_tk.lang.state.reachability import instructions_of
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
+_IGNORE_ALL = "ignore", None, Warning, None, 0  # a row of `warnings.filters`
+
 
 def find_definition(code: CodeType, module_globals: dict[str, Any]) -> Definition | None:
     """A copy of the function's tree, if its source is available and has not been edited since."""
@@ -52,10 +54,7 @@ def compile_definition(node: Definition, like: CodeType, extra: Sequence[str] = 
         innermost = innermost.body[0]
     innermost.body = [inner]
     flags = like.co_flags & __future__.annotations.compiler_flag
-    with warnings.catch_warnings(action="ignore"):  # Python gave them when it first read the file
-        code: CodeType = compile(
-            ast.fix_missing_locations(module), like.co_filename, "exec", flags, dont_inherit=True
-        )
+    code: CodeType = _compile_quietly(ast.fix_missing_locations(module), like.co_filename, flags)
     for _ in range(len(scopes) + 1):
         (code,) = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
@@ -69,8 +68,7 @@ def assigned_cells(code: CodeType) -> frozenset[str]:
 @functools.lru_cache(maxsize=32)
 def _definitions(source: str) -> dict[tuple[str, int], list[Definition]]:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source)
+        tree = _compile_quietly(source, "<unknown>", ast.PyCF_ONLY_AST)
     except (SyntaxError, ValueError):
         return {}
     found: dict[tuple[str, int], list[Definition]] = {}
@@ -81,6 +79,20 @@ def _definitions(source: str) -> dict[tuple[str, int], list[Definition]]:
         elif isinstance(node, ast.Lambda):
             found.setdefault(("<lambda>", node.lineno), []).append(node)
     return found
+
+
+def _compile_quietly(source: str | ast.Module, filename: str, flags: int) -> Any:
+    """Python gave its warnings when it first read the file.
+
+    With `catch_warnings`, Ctrl-C or a second thread could leave all warnings ignored for good.
+    """
+    filters: Any = warnings.filters
+    try:
+        filters.insert(0, _IGNORE_ALL)
+        return compile(source, filename, "exec", flags, dont_inherit=True)
+    finally:
+        if _IGNORE_ALL in filters:  # another thread may have reset them
+            filters.remove(_IGNORE_ALL)
 
 
 def _bare(arguments: ast.arguments) -> ast.arguments:
