@@ -10,14 +10,13 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from shark_tk.compiler import cancelling
+from shark_tk.compiler import cancelling, supervisor
 
 # With no site packages, and without this package's folder on the path.
-_SUPERVISOR = "-S", "-P", str(Path(__file__).with_name("supervisor.py"))
+_SUPERVISOR = "-S", "-P", supervisor.__file__
 
 
 class Outcome(NamedTuple):
@@ -26,17 +25,19 @@ class Outcome(NamedTuple):
 
 
 def run(
-    command: Sequence[str], variables: Mapping[str, str], files: Mapping[str, bytes], seconds: float
+    command: list[str], variables: dict[str, str], files: dict[str, bytes], seconds: float
 ) -> Outcome:
     """In a new folder that holds `files`. Raises OSError if the command cannot be started."""
+    if not _has_interpreter():
+        return _run_unsupervised(command, variables, files, seconds)
     folder = os.path.join(tempfile.gettempdir(), f"shark_tk-{os.urandom(8).hex()}")
-    request = os.getpid(), folder, list(command), dict(variables), dict(files), seconds
+    request = os.getpid(), folder, command, variables, files, seconds
     pipe = subprocess.PIPE
     # In a session of its own, it can still clean up after a signal to our whole process group.
     with subprocess.Popen(
         [sys.executable, *_SUPERVISOR], stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
-    ) as supervisor:
-        requests, replies, errors = supervisor.stdin, supervisor.stdout, supervisor.stderr
+    ) as process:
+        requests, replies, errors = process.stdin, process.stdout, process.stderr
         assert requests and replies and errors
         try:
             marshal.dump(request, requests)
@@ -44,17 +45,38 @@ def run(
             with cancelling.on_cancel(lambda: _ask_to_stop(requests)):
                 return Outcome(*marshal.load(replies))
         except (EOFError, BrokenPipeError):  # the supervisor itself has died
-            _kill_group(supervisor.pid)
+            _kill_group(process.pid)
             complaint = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
             shutil.rmtree(folder, ignore_errors=True)
             if complaint:
                 raise OSError(complaint) from None
-            if status := supervisor.wait():
+            if status := process.wait():
                 return Outcome(status, {"stdout": b"", "stderr": b""})
             raise OSError("its process was killed") from None  # SIGCHLD is ignored, so no status
         finally:
             with contextlib.suppress(OSError):  # what it did not read cannot be flushed
                 requests.close()
+
+
+def _has_interpreter() -> bool:
+    """In a frozen or embedded application, `sys.executable` is the application itself, or empty."""
+    is_python = Path(sys.executable or "").name.lower().startswith("python")
+    return is_python and not getattr(sys, "frozen", False) and os.path.isfile(supervisor.__file__)
+
+
+def _run_unsupervised(
+    command: list[str], variables: dict[str, str], files: dict[str, bytes], seconds: float
+) -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="shark_tk-", ignore_cleanup_errors=True) as folder:
+        with supervisor.start(command, folder, variables, files) as process:
+            try:
+                with cancelling.on_cancel(process.kill):
+                    status = process.wait(seconds)
+            except subprocess.TimeoutExpired:
+                status = None
+            finally:
+                process.kill()
+        return Outcome(status, supervisor.read_all(folder, skipped=set(files)))
 
 
 def _ask_to_stop(requests: IO[bytes]) -> None:

@@ -29,10 +29,7 @@ def main() -> None:
     _take_over_signals(stop)
     os.mkdir(folder, 0o700)
     try:
-        for name, content in files.items():
-            with open(os.path.join(folder, name), "wb") as file:
-                file.write(content)
-        process = _start(command, folder, variables)
+        process = start(command, folder, variables, files)
         try:
             threading.Thread(target=lambda: stop.put(process.wait()), daemon=True).start()
             threading.Thread(target=lambda: stop.put(os.read(0, 1)), daemon=True).start()
@@ -44,7 +41,7 @@ def main() -> None:
         finally:
             is_late = process.returncode is None and time.monotonic() >= deadline
             _kill(process)
-        reply = None if is_late else process.returncode, _read_all(folder, skipped=set(files))
+        reply = None if is_late else process.returncode, read_all(folder, skipped=set(files))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     marshal.dump(reply, sys.stdout.buffer)
@@ -64,7 +61,12 @@ def _is_child_of(parent: int) -> bool:
     return sys.platform == "win32" or os.getppid() == parent
 
 
-def _start(command: list[str], folder: str, variables: dict[str, str]) -> subprocess.Popen[bytes]:
+def start(
+    command: list[str], folder: str, variables: dict[str, str], files: dict[str, bytes]
+) -> subprocess.Popen[bytes]:
+    for name, content in files.items():
+        with open(os.path.join(folder, name), "wb") as file:
+            file.write(content)
     with (
         open(os.path.join(folder, "stdout"), "wb") as output,
         open(os.path.join(folder, "stderr"), "wb") as errors,
@@ -88,7 +90,7 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
         os.killpg(os.getpid(), signal.SIGTERM)
 
 
-def _read_all(folder: str, skipped: set[str]) -> dict[str, bytes]:
+def read_all(folder: str, skipped: set[str]) -> dict[str, bytes]:
     contents = {}
     for name in set(os.listdir(folder)) - skipped:
         # A linker that was stopped may still be removing its own files.

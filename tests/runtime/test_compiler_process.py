@@ -2,6 +2,8 @@
 
 import os
 import signal
+import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -9,6 +11,7 @@ import pytest
 
 import shark_tk as tk
 import shark_tk.lang as tkl
+from shark_tk import limits
 from shark_tk.compiler import iree_compiler
 from tests.launching import ROOT, N, output_of, ramp, run_python, start_python
 from tests.runtime.processes import eventually, is_alive, linux_only, script, stopped_compiler
@@ -199,6 +202,17 @@ def test_a_compile_that_goes_wrong_is_not_cached(tmp_path, monkeypatch, behaviou
     with pytest.raises(tk.CompileError, match=message):
         launch_a_new_kernel()
     assert not list(Path(tmp_path).glob("cache/*"))
+
+
+@pytest.mark.parametrize("executable", [None, "/bin/false"])
+def test_an_application_that_embeds_python(temporary, monkeypatch, executable):
+    monkeypatch.setattr(sys, "executable", executable)
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    with monkeypatch.context() as patch, pytest.raises(tk.LimitError, match="limit of 0 seconds"):
+        patch.setattr(limits, "COMPILE_SECONDS", 0)
+        launch_a_new_kernel()
+    assert launch_a_new_kernel() == [0, 2]
+    assert not list(temporary.iterdir())
 
 
 def test_the_linker_is_killed(tmp_path, monkeypatch):
