@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -32,6 +32,7 @@ from shark_tk.targets.gpu import GpuTarget
 if TYPE_CHECKING:
     from shark_tk.compiler.emit.module import Backend, Host
     from shark_tk.compiler.plan.statements import Plan
+    from shark_tk.lang.symbols import Relation
 
 _GENERATING = ProcessLock()  # the plan's interned nodes are shared by all threads
 
@@ -77,7 +78,6 @@ class Compilation:
         facts = print_program(self.program), repr(target), _toolchain()
         self.key = hashlib.sha256("\n".join(facts).encode()).hexdigest()
         self._planned: tuple[Plan, Backend] | None = None
-        self._test_ir = ""
         self._dump = Dump(self.program.name, self.key)
         self._dump.write("traced.tile", lambda: source.traced_text)
         self._dump.write("simplified.tile", lambda: print_program(self.program, locations=True))
@@ -86,11 +86,7 @@ class Compilation:
         """A module with the in-place entry point that launches use."""
         from shark_tk.compiler.emit.host import emit_launch
 
-        return self.compile_with(emit_launch, "launch")
-
-    def compile_with(self, emit_host: Host, stage: str) -> Compiled:
-        """A module with the executable, and the host functions that `emit_host` adds."""
-        module = self.emit(emit_host, stage).encode()
+        module = self.emit(emit_launch, "launch").encode()
         vmfb = iree_compiler.compile_module(
             self.program.name, module, self.target.flags, self._dump
         )
@@ -102,12 +98,14 @@ class Compilation:
         with _GENERATING:
             return self._plan()[1].scratch_bytes
 
-    def test_dispatch_ir(self) -> str:
-        """A module for IREE's stock tools, with the same executable."""
+    def test_dispatch_ir(self, requires: Sequence[Relation]) -> str:
+        """A module for IREE's stock tools, below the commands that compile and run it."""
+        from shark_tk.compiler import commands
         from shark_tk.compiler.emit.host import emit_benchmark
 
-        self._test_ir = self._test_ir or self.emit(emit_benchmark, "isolated_benchmark")
-        return self._test_ir
+        header = commands.header(self.program, requires, self.target, self.scratch_bytes)
+        emit_host = functools.partial(emit_benchmark, self.program)
+        return self.emit(emit_host, "isolated_benchmark", header)
 
     def _plan(self) -> tuple[Plan, Backend]:
         from shark_tk.compiler.plan.printer import print_plan
@@ -122,15 +120,13 @@ class Compilation:
             self._dump.write("plan.txt", lambda: print_plan(plan))
         return self._planned
 
-    def emit(self, emit_host: Host, stage: str) -> str:
-        with _GENERATING:
-            return self._generate(emit_host, stage)
-
-    def _generate(self, emit_host: Host, stage: str) -> str:
+    def emit(self, emit_host: Host, stage: str, header: str = "") -> str:
+        """A module with the executable, and the host functions that `emit_host` adds."""
         from shark_tk.compiler.emit.module import InvalidModuleError, emit_module
 
         try:
-            text = emit_module(*self._plan(), emit_host)
+            with _GENERATING:
+                text = header + emit_module(*self._plan(), emit_host)
         except InvalidModuleError as error:
             raise iree_compiler.compiler_fault(self.program.name, str(error), self._dump) from None
         self._dump.write(f"{stage}.mlir", lambda: text)

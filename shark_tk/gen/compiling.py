@@ -6,7 +6,7 @@ import functools
 import struct
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from shark_tk.compiler import cancelling, iree_compiler
 from shark_tk.compiler.dump import is_dumping
@@ -21,7 +21,6 @@ from shark_tk.runtime import cache, exiting, interrupts, loading
 from shark_tk.targets import Target
 
 if TYPE_CHECKING:
-    from shark_tk.compiler.plan.statements import Plan
     from shark_tk.runtime.executable import Executable
 
 _COMPILES_BEFORE_WARNING = 8
@@ -47,22 +46,7 @@ def with_compiler(work: Callable[[], _Result]) -> _Result:
 
 
 def dispatch_ir(compilation: Compilation, requires: Sequence[Relation]) -> str:
-    """Test dispatch IR, which starts with the commands that compile and run it."""
-
-    def generate() -> str:
-        from shark_tk.compiler import commands
-        from shark_tk.compiler.emit.host import emit_benchmark
-
-        program, target = compilation.program, compilation.target
-        header = commands.header(program, requires, target, compilation.scratch_bytes)
-
-        def emit_host(plan: Plan, callee: Any) -> str:
-            emit_benchmark(plan, callee, program)
-            return header
-
-        return compilation.emit(emit_host, "isolated_benchmark")
-
-    return with_compiler(generate)
+    return with_compiler(lambda: compilation.test_dispatch_ir(requires))
 
 
 class Build:

@@ -50,10 +50,11 @@ class LaunchContext(Scope):
         tensor_cores = outer.tensor_cores or self._tensor_cores
         key = self._mode(), frozenset(constants.items()), tensor_cores
         device = self._stream.device if self._stream else self._chosen()
-        return {
-            entered: Entered(self, constants, tensor_cores, key, outer),
-            streams.placement: streams.placed(device, self._stream),
-        }
+        settings: Settings = {entered: Entered(self, constants, tensor_cores, key)}
+        # Naming the current device again keeps the current stream. Another device has none.
+        if self._stream or (device and device != streams.placement.get().device):
+            settings[streams.placement] = streams.Placement(device, self._stream)
+        return settings
 
     def _chosen(self) -> Device | None:
         return self._device
@@ -173,7 +174,6 @@ class Entered(NamedTuple):
     constants: dict[Symbol, int]
     tensor_cores: bool
     key: Any
-    outer: Entered | None
 
     def site(self, definition: Definition, described: Sequence[Any], default: Device = CPU) -> Site:
         """Where a launch runs. `described` is as for `Resolved`."""
@@ -190,5 +190,5 @@ class Entered(NamedTuple):
         return site.with_tensor_cores() if self.tensor_cores else site
 
 
-_OUTERMOST = Entered(LaunchContext(), {}, False, None, None)
+_OUTERMOST = Entered(LaunchContext(), {}, False, None)
 entered: ContextVar[Entered] = ContextVar("shark_tk launch context", default=_OUTERMOST)

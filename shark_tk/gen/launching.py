@@ -48,7 +48,7 @@ class Launcher:
         if kwargs or len(args) != self._positional:
             args = self._in_order(args, kwargs)
         entered = contexts.entered.get()
-        device, stream, _ = placement.get()
+        device, stream = placement.get()
         timeline = stream._timeline() if stream else None
         described: list[Any] = [entered.key, device]
         arrays: list[Argument] = []

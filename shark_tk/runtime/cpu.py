@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import iree.runtime as rt
 
 from shark_tk.runtime.backends.host import Host
 from shark_tk.runtime.hal import Connection, Connections
-from shark_tk.runtime.threads import allowed_cpus, available_cpus
+from shark_tk.runtime.threads import allowed_cpus
 
 # Each worker's scratch is allocated and zeroed when its pool starts, so most kernels share one
 # small pool, and one that needs more gets a larger.
@@ -38,13 +39,19 @@ def calling_thread() -> CpuConnection:
 
 
 def pool(scratch_bytes: int, threads: int) -> CpuConnection:
+    cpus = allowed_cpus()
+    flags = _pool_flags(scratch_bytes, threads, len(cpus))
+    key: tuple[Hashable, ...] = *flags, cpus
+    return _connections.open(key, functools.partial(CpuConnection, flags))
+
+
+@functools.cache
+def _pool_flags(scratch_bytes: int, threads: int, cpus: int) -> tuple[str, ...]:
     # IREE's default is the L2 cache's size, which would make the limit vary by machine.
     scratch = _LEAST_WORKER_SCRATCH
     while scratch < scratch_bytes:
         scratch *= 2
     # 0 pins a worker to each physical core. A share of the machine is left unpinned, so that
     # processes that each take one do not crowd onto the same cores.
-    cpus = available_cpus()
     workers = 0 if 1 < cpus <= threads else min(threads, cpus)
-    flags = f"--task_worker_local_memory={scratch}", f"--task_topology_group_count={workers}"
-    return _connections.open((*flags, allowed_cpus()), functools.partial(CpuConnection, flags))
+    return f"--task_worker_local_memory={scratch}", f"--task_topology_group_count={workers}"

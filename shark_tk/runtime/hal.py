@@ -18,7 +18,7 @@ from shark_tk.ir.dtypes import Array
 from shark_tk.runtime import forking
 from shark_tk.runtime.backends import answers
 from shark_tk.runtime.backends.protocol import Backend, DriverDevice
-from shark_tk.runtime.failures import IREE_ERRORS, reason, translating
+from shark_tk.runtime.failures import IREE_ERRORS, Translating, reason
 from shark_tk.runtime.native_threads import confining_workers, demoting_spinners
 
 # Whatever outlives the interpreter, such as PyTorch's dispatcher, can still hold a kernel.
@@ -71,7 +71,7 @@ class Connection:
 
     def calling(self, action: str) -> contextlib.AbstractContextManager[None]:
         """Surrounds calls into IREE, and turns their failures into our errors."""
-        return translating(f"the CPU could not {action}")
+        return Translating(f"the CPU could not {action}")
 
 
 _Made = TypeVar("_Made", bound=Connection)
@@ -139,7 +139,7 @@ class DeviceConnection(Connection):
     @contextlib.contextmanager
     def calling(self, action: str) -> Iterator[None]:
         with (
-            translating(f"{self._name} could not {action}"),
+            Translating(f"{self._name} could not {action}"),
             self._backend.activated(self._device),
         ):
             yield

@@ -49,7 +49,7 @@ class Stream(Scope):
         self.sync()
 
     def _settings(self) -> Settings:
-        return {placement: placed(self._device, self)}
+        return {placement: Placement(self._device, self)}
 
     def __repr__(self) -> str:
         return f"<{'closed ' * self._is_closed}stream on {self._device}>"
@@ -77,16 +77,7 @@ def checked(stream: object, device: Device | None) -> Stream:
 class Placement(NamedTuple):
     device: Device | None  # None for wherever the arrays are
     stream: Stream | None
-    outer: Placement | None
 
 
-_NOWHERE = Placement(None, None, None)
+_NOWHERE = Placement(None, None)
 placement: ContextVar[Placement] = ContextVar("shark_tk device and stream", default=_NOWHERE)
-
-
-def placed(device: Device | None, stream: Stream | None) -> Placement:
-    """A missing device or stream is the current one. A new device does not keep the stream."""
-    outer = placement.get()
-    if stream is None and device in (None, outer.device):
-        device, stream = outer.device, outer.stream
-    return Placement(device, stream, outer)

@@ -16,6 +16,7 @@ from shark_tk.compiler.cpu.prefetch import Prefetcher
 from shark_tk.compiler.emit import control, mlir
 from shark_tk.compiler.emit.blocks import BlockEmitter
 from shark_tk.compiler.emit.numbers import Num, constant, from_index, lesser, select
+from shark_tk.compiler.emit.sizes import SizeEvaluator
 from shark_tk.compiler.plan import indices
 from shark_tk.compiler.plan import statements as st
 from shark_tk.compiler.plan.grid_order import fastest_first
@@ -59,9 +60,10 @@ class CpuBackend:
         group = mlir.value(
             "stream.dispatch.workgroup.id", [], mlir.index_type(), dimension=dimension
         )
-        with emitter.scope():
-            programs, stretch = emitter.values((self._programs, self._stretch))
-            sizes = emitter.values(indices.maximum(self._plan.grid[axis], 1) for axis in order)
+        grid = SizeEvaluator()
+        grid.variables.update(variables)
+        programs, stretch = grid.values((self._programs, self._stretch))
+        sizes = grid.values(indices.maximum(self._plan.grid[axis], 1) for axis in order)
         number = from_index(group)
         first = select(number % self._spacing == 0, number / self._spacing * stretch, programs)
         position, rest = [], first

@@ -17,7 +17,7 @@ _SYMBOLS = "stream.executable", "stream.executable.export", "func.func", "util.f
 
 def emit_entry_points(source: Program, plan: Plan, callee: Any) -> None:
     host.emit_launch(plan, callee)
-    host.emit_benchmark(plan, callee, source)
+    host.emit_benchmark(source, plan, callee)
 
 
 def bundle(modules: Sequence[str], suffixes: Sequence[str], reflection: dict[str, str]) -> str:

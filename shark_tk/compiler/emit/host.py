@@ -117,12 +117,11 @@ def _whole_words(size: Any, per_word: int) -> Any:
     return size
 
 
-def emit_benchmark(plan: Plan, callee: Any, source: Program | None = None) -> None:
+def emit_benchmark(program: Program, plan: Plan, callee: Any) -> None:
     """`isolated_benchmark(inputs..., scalars..., open symbols...)` returns the written buffers.
 
-    `source` is the program before planning, which changes its grid and drops some constants.
+    `program` is from before planning, which changes its grid and drops some constants.
     """
-    program = source or plan.program
     given = [plan.arrays[buffer.name] for buffer in arguments.inputs(program)]
     returned = [x for x in plan.arrays.values() if x.buffer.is_written]
     parameters = [(x.buffer.name, _tensor_type(x)) for x in given]

@@ -20,9 +20,8 @@ from shark_tk.compiler.plan.statements import Plan
 from shark_tk.ir import dtypes
 from shark_tk.targets import Target
 
-# Adds the host functions to the module, given the symbol of the dispatch function. It may return
-# comments to go above the module.
-Host: TypeAlias = Callable[[Plan, Any], str | None]
+# Adds the host functions to the module, given the symbol of the dispatch function.
+Host: TypeAlias = Callable[[Plan, Any], None]
 
 # A colon follows the executable's name, which would make one of these a directive in a lit test.
 _LIT_DIRECTIVES = "ALLOW_RETRIES", "CHECK", "DEFINE", "REQUIRES", "RUN", "UNSUPPORTED", "XFAIL"
@@ -68,14 +67,14 @@ def emit_module(plan: Plan, backend: Backend, emit_host: Host) -> str:
         module.operation.attributes["stream.resources"] = ir.Attribute.parse(_RESOURCES)
         with ir.InsertionPoint(module.body):
             _executable(plan, backend, executable, function)
-            comments = emit_host(plan, ir.SymbolRefAttr.get([executable, function]))
+            emit_host(plan, ir.SymbolRefAttr.get([executable, function]))
         try:
             module.operation.verify()
             passmanager.PassManager.parse(_FOLDING).run(module.operation)
         except ir.MLIRError as error:
             raise InvalidModuleError(str(error)) from None
         text = module.operation.get_asm(enable_debug_info=True, assume_verified=True)
-    return (comments or "") + _without_unknown_locations(text)
+    return _without_unknown_locations(text)
 
 
 def _without_unknown_locations(text: str) -> str:
