@@ -50,7 +50,8 @@ class LaunchContext(Scope):
         tensor_cores = outer.tensor_cores or self._tensor_cores
         key = self._mode(), frozenset(constants.items()), tensor_cores
         device = self._stream.device if self._stream else self._chosen()
-        settings: Settings = {entered: Entered(self, constants, tensor_cores, key)}
+        spelled = spell(constants)
+        settings: Settings = {entered: Entered(self, constants, tensor_cores, key, spelled)}
         # Naming the current device again keeps the current stream. Another device has none.
         if self._stream or (device and device != streams.placement.get().device):
             settings[streams.placement] = streams.Placement(device, self._stream)
@@ -174,6 +175,7 @@ class Entered(NamedTuple):
     constants: dict[Symbol, int]
     tensor_cores: bool
     key: Any
+    spelled: str = ""  # the constants. An older `torch.compile` cannot read a dict of symbols.
 
     def site(self, definition: Definition, described: Sequence[Any], default: Device = CPU) -> Site:
         """Where a launch runs. `described` is as for `Resolved`."""
@@ -188,6 +190,10 @@ class Entered(NamedTuple):
     def _site(self, homes: Mapping[str, Device], default: Device) -> Site:
         site = self.context._site(homes, default)
         return site.with_tensor_cores() if self.tensor_cores else site
+
+
+def spell(constants: Mapping[Symbol, int]) -> str:
+    return " ".join([f"{sym.name}={value}" for sym, value in constants.items()])
 
 
 _OUTERMOST = Entered(LaunchContext(), {}, False, None)

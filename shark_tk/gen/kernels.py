@@ -151,6 +151,6 @@ def _is_traced() -> bool:
 @functools.cache
 def _routing() -> Any:
     """An import statement would cost a launch more than all that the module does."""
-    from shark_tk.gen.operators import routing
+    from shark_tk.interop import torch_routing
 
-    return routing
+    return torch_routing

@@ -9,6 +9,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from shark_tk.errors import BadTypeError, BadValueError, DeviceError
+from shark_tk.interop.torch_private import vendor_device_type
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import Array, DType
 from shark_tk.runtime import device_arrays
@@ -17,7 +18,7 @@ from shark_tk.runtime.devices import Device, from_dlpack_device
 from shark_tk.runtime.dlpack import DeviceType
 from shark_tk.runtime.layouts import Layout
 
-_TO_TORCH = {numpy: getattr(torch, numpy.name) for numpy in dtypes.OF_NUMPY}
+_TO_TORCH = {x: getattr(torch, x.name) for x in dtypes.OF_NUMPY if hasattr(torch, x.name)}
 _TO_NUMPY = {dtype: numpy for numpy, dtype in _TO_TORCH.items()}
 
 
@@ -34,7 +35,7 @@ _OTHER_TYPES = {
 def _device_of(name: str, tensor: torch.Tensor) -> Device:
     where = tensor.device
     device_type = _GPU_TYPE if where.type == "cuda" else _OTHER_TYPES.get(where.type)
-    if where.type == torch._C._get_privateuse1_backend_name():  # a vendor's, under its own name
+    if where.type == vendor_device_type():
         device_type = DeviceType.ExtDev
     if device_type is None:
         raise DeviceError(

@@ -1,6 +1,8 @@
 """Kernels under `torch.compile`."""
 
+import collections
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -22,6 +24,10 @@ from tests.interop.kernels import (
     pairs_reference,
 )
 from tests.launching import copy, two_outputs
+
+TRACES_DICTS_OF_SYMBOLS = torch.__version__ >= (2, 10)
+# Later versions of PyTorch take this from `fullgraph=True`.
+with_dynamic_outputs = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 
 
 @pytest.fixture(autouse=True)
@@ -154,6 +160,7 @@ def test_a_context_inside_a_compiled_function():
     assert [x.tolist() for x in got] == [[14], [3, 3, 1]]
 
 
+@with_dynamic_outputs
 def test_autotuning_may_decide_a_size():
     tuned = tk.autotune({B: [3, 4]})(block_sums)
     function = compiled(lambda x: (tuned(x).sum(), tuned(x)), dynamic=True)
@@ -161,6 +168,7 @@ def test_autotuning_may_decide_a_size():
     assert (total, len(parts)) == (24, 24 // tuned.best_config[B])
 
 
+@with_dynamic_outputs
 def test_sizes_that_depend_on_data():
     function, x = compiled(lambda x: affine(x[x[:, 0] > 0])), normal(9, 5)
     assert_close(function(x), 2 * x[x[:, 0] > 0])
@@ -177,9 +185,15 @@ def test_a_wrong_shape_is_named():
 
 
 def test_bind_inside_a_compiled_function():
-    function = compiled(lambda x, size: block_sums.bind({B: 2}).bind({B: size})(x), dynamic=True)
+    function = compiled(
+        lambda x, size: block_sums.bind({B: 2}).bind({B: size})(x),
+        dynamic=True,
+        fullgraph=TRACES_DICTS_OF_SYMBOLS,
+    )
     assert [function(torch.ones(7), size).tolist() for size in (3, 4)] == [[3, 3, 1], [4, 3]]
-    _, kernel = compiled(lambda x: (x + 1, block_sums.bind({B: 3})))(torch.ones(1))
+    _, kernel = compiled(
+        lambda x: (x + 1, block_sums.bind({B: 3})), fullgraph=TRACES_DICTS_OF_SYMBOLS
+    )(torch.ones(1))
     assert kernel(torch.ones(7)).tolist() == [3, 3, 1]
 
 
@@ -199,8 +213,37 @@ def test_a_const_object_that_is_made_outside_or_inside():
         assert inside(x, 1)[0] == 5
 
 
+def closure(factor):
+    return lambda tile, unused=None: tile * factor
+
+
+Pair = collections.namedtuple("Pair", "function shift")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: (functools.partial(closure(n), unused=1), 0),
+        lambda n: (lambda tile, n=n: tile * n, 0),
+        lambda n: (Times(n).__call__, 0),
+        lambda n: Pair(closure(n), 0),
+        lambda n: Pair(tkl.abs, n - 1),
+    ],
+    ids=["partial", "default", "method", "named closure", "named number"],
+)
+def test_consts_that_share_their_code_do_not_share_a_graph(make):
+    function = compiled(lambda x, const: applied(x, const) + 1, "eager", fullgraph=False)
+    with tk.gen.DebugLaunchContext():
+        assert [function(torch.ones(1), const).item() for const in (make(2), make(3))] == [3, 4]
+
+
+def test_an_autotuned_size_breaks_the_graph_where_pytorch_allows_none():
+    tuned = tk.autotune({B: [3, 4]})(block_sums)
+    assert compiled(lambda x: tuned(x + 1).sum(), fullgraph=False)(torch.ones(24)) == 48
+
+
 def test_transforms_inside_a_compiled_function():
     x = normal(3, 5)
     assert_close(compiled(torch.func.grad(lambda x: affine(x).sum()))(x), torch.full_like(x, 2))
-    with pytest.raises(tk.Error, match="tangent"):
+    with pytest.raises(RuntimeError, match="`x` has a forward-mode tangent"):
         compiled(lambda x: torch.func.jvp(lambda x: affine(x), (x,), (x,)), fullgraph=False)(x)

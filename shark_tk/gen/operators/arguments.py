@@ -13,6 +13,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from shark_tk.errors import BadTypeError, BadValueError
@@ -20,11 +21,14 @@ from shark_tk.gen.definition import Definition
 from shark_tk.gen.operators import context
 from shark_tk.gen.operators.naming import Names, object_name
 from shark_tk.gen.resolving import ConstKey
+from shark_tk.interop.torch_private import VERSION
+from shark_tk.ir import dtypes
 from shark_tk.ir.core import Role
 from shark_tk.lang.signature import Parameter
 from shark_tk.lang.symbols import as_symbol_value
 
 _PLAIN_NAME = re.compile(r"(?!(self|Ellipsis|NoneType)$)[A-Za-z]\w*", re.ASCII)
+_SIGNED_SCALARS = VERSION < (2, 9)  # a Scalar of PyTorch 2.8 holds no more than an i64
 _OBJECTS: Names[ConstKey] = Names()  # the Const arguments that JSON cannot spell
 
 
@@ -67,6 +71,8 @@ def encode(
     encoded, stand_ins = [], []
     for parameter, value in zip(definition.passed, values, strict=True):
         if parameter.scalar is not None:
+            if _SIGNED_SCALARS and parameter.scalar is dtypes.u64 and _is_over_i64(value):
+                value = torch.tensor(int(value), dtype=torch.uint64)
             is_tensor = isinstance(value, torch.Tensor)
             stand_ins.append(value if is_tensor else None)
             value = 0 if is_tensor else _number(parameter.name, value)
@@ -77,6 +83,10 @@ def encode(
             value = spell(parameter.name, value)
         encoded.append(value)
     return *encoded, context.spell_current(), *stand_ins
+
+
+def _is_over_i64(value: Any) -> bool:
+    return isinstance(value, (int, np.integer)) and 2**63 <= int(value) < 2**64
 
 
 def _number(name: str, value: Any) -> Any:

@@ -10,8 +10,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch.compiler import is_dynamo_compiling
-
 from shark_tk.errors import BadValueError
 from shark_tk.gen import contexts
 from shark_tk.ir.symbolic import Symbol, symbol
@@ -29,17 +27,7 @@ _CURRENT = _Current()
 
 def spell_current() -> str:
     entered = _CURRENT.entered
-    if entered is _CURRENT:
-        return ""
-    return " ".join([f"{sym.name}={_fixed(value)}" for sym, value in entered.constants.items()])
-
-
-def _fixed(value: int) -> Any:
-    if not is_dynamo_compiling():
-        return value
-    from torch.fx.experimental.symbolic_shapes import guard_scalar
-
-    return guard_scalar(value)
+    return "" if entered is _CURRENT else entered.spelled
 
 
 def read(text: str) -> dict[Symbol, int]:
@@ -55,8 +43,9 @@ def applied(text: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         entered, placed = contexts.entered.get(), placement.get()
         if text and text != spell_current():
+            constants = entered.constants | read(text)
             changed = entered._replace(
-                constants=entered.constants | read(text), key=(entered.key, text)
+                constants=constants, spelled=contexts.spell(constants), key=(entered.key, text)
             )
             stack.callback(contexts.entered.reset, contexts.entered.set(changed))
         if placed.stream:

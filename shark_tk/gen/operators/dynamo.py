@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
-from shark_tk.gen.backward import Formula
 from shark_tk.gen.definition import Definition
 from shark_tk.gen.launching import Launcher
 from shark_tk.gen.operators import arguments, traced_consts
-from shark_tk.gen.operators.registry import OPERATORS, operator_of
+from shark_tk.gen.operators.registry import operator_of
+from shark_tk.interop.torch_private import handle_of, is_transformed, object_of
 from shark_tk.lang.symbols import Expr
 
 if TYPE_CHECKING:
@@ -47,14 +47,15 @@ def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], binds: B
     encoded = _encoded(definition, values)
     if encoded is None:
         return _call_untraced(kernel, args, kwargs, binds)
-    name = _operator_name(kernel, kernel._backward.formula(), *binds)
-    if torch._C._are_functorch_transforms_active():
-        return _transformed(name, *encoded)
-    if torch.is_grad_enabled():
-        for position, value in enumerate(encoded):
-            if isinstance(value, torch.Tensor) and value.requires_grad:
-                encoded[position] = _uncached(value)
-                break
+    handles = [x if n % 3 else handle_of(x) for n, x in enumerate(binds)]
+    name = _operator_name(handle_of(kernel), handle_of(kernel._backward.formula()), *handles)
+    # Under a transform, `requires_grad` does not tell whether the graph will hold a backward.
+    for position, value in enumerate(encoded):
+        if isinstance(value, torch.Tensor) and (
+            is_transformed() or (value.requires_grad and torch.is_grad_enabled())
+        ):
+            encoded[position] = _uncached(value)
+            break
     return getattr(torch.ops.shark_tk, name).default(*encoded)
 
 
@@ -94,15 +95,11 @@ def _encoded(definition: Definition, values: tuple[Any, ...]) -> list[Any] | Non
         return None
 
 
-@torch.compiler.allow_in_graph
-def _transformed(name: str, *encoded: Any) -> Any:
-    return OPERATORS[name](*encoded)
-
-
 @torch.compiler.assume_constant_result
-def _operator_name(kernel: Kernel, formula: Formula | None, *binds: Any) -> str:
+def _operator_name(kernel: Any, formula: Any, *handles: Any) -> str:
     """`formula` is there to be guarded: a graph holds the backward that it was traced with."""
-    return operator_of(_bound(kernel, binds)).name
+    binds = tuple(x if n % 3 else object_of(x) for n, x in enumerate(handles))
+    return operator_of(_bound(object_of(kernel), binds)).name
 
 
 @torch.compiler.allow_in_graph

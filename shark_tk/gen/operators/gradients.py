@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from shark_tk.errors import BadTypeError, BadValueError, Error
 from shark_tk.gen.backward import Formula
 from shark_tk.gen.definition import Definition
 from shark_tk.gen.operators import context
 from shark_tk.gen.operators.arguments import Decoder
+from shark_tk.interop import torch_private
 
 
 class GradientError(Error, RuntimeError):
@@ -28,6 +28,11 @@ def _raise_missing(grads: Sequence[Any], like: Any, problem: str) -> None:
     raise GradientError(problem)
 
 
+def _missing_in_batch(info: Any, dims: Any, *args: Any) -> tuple[Any, int | None]:
+    return torch.ops.shark_tk.missing_gradient(*args), dims[1]
+
+
+torch.library.register_vmap("shark_tk::missing_gradient", _missing_in_batch, lib=_LIBRARY)
 _LIBRARY.impl("missing_gradient", _raise_missing, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "shark_tk::missing_gradient", lambda grads, like, problem: torch.empty_like(like), lib=_LIBRARY
@@ -41,7 +46,21 @@ class Gradient:
         self._name, self._passed = definition.function.__name__, definition.passed
         self._formula, self._decoder = formula, decoder
 
-    def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    def function(self, overload: Any) -> type:
+        """The autograd function. It takes the dispatcher's key set and the operator's arguments."""
+
+        def forward(ctx: Any, keyset: Any, *encoded: Any) -> Any:
+            output = torch_private.call_from_forward(overload, keyset, encoded)
+            self._save(ctx, encoded, output)
+            return output
+
+        def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+            return None, *self._backward(ctx, ctx.needs_input_grad[1:], grads)
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        return type(self._name, (torch_private.SingleLevelFunction,), methods)
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         values, ctx.constants = self._decoder.decode(inputs)
         outputs = output if isinstance(output, tuple) else (output,)
         is_kept = self._formula is not None and self._formula.keeps_outputs
@@ -49,9 +68,7 @@ class Gradient:
         tensors = [x if isinstance(x, torch.Tensor) else None for x in values]
         ctx.save_for_backward(*tensors, *(x if is_kept else None for x in outputs))
 
-    def backward(self, ctx: Any, *grads: Any, skipped: int = 0) -> tuple[Any, ...]:
-        """The autograd function has `skipped` inputs of its own, ahead of the operator's."""
-        needed = ctx.needs_input_grad[skipped:]
+    def _backward(self, ctx: Any, needed: Sequence[bool], grads: tuple[Any, ...]) -> list[Any]:
         saved, count = ctx.saved_tensors, self._decoder.count
         inputs = tuple(x if t is None else t for x, t in zip(ctx.values, saved, strict=False))
         gradients: Sequence[Any] = [None] * count
@@ -64,7 +81,7 @@ class Gradient:
             slot = self._decoder.stand_ins.get(position, position)
             if slot < len(results) and needed[slot]:
                 results[slot] = self._checked(position, value, gradient, grads)
-        return tuple(results)
+        return results
 
     def _one_per_input(self, returned: Any) -> Sequence[Any]:
         gradients = returned if isinstance(returned, tuple | list) else [returned]
@@ -123,11 +140,24 @@ def refuse_gradients(definition: Definition, values: Sequence[Any]) -> None:
 
 def refuse_tangents(definition: Definition, values: Sequence[Any]) -> None:
     """PyTorch takes an operator with no forward-mode rule to give zeros."""
-    if forward_ad._current_level < 0:
-        return
     for parameter, value in zip(definition.passed, values, strict=True):
-        if isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+        if torch_private.has_tangent(value):
             raise GradientError(
                 f"`{parameter.name}` has a forward-mode tangent, which "
                 f"`{definition.function.__name__}` would drop. Kernels have reverse mode only."
             )
+
+
+def refuse_wrapped_scalars(definition: Definition, values: Sequence[Any]) -> None:
+    """For a call that no operator takes. A wrapper shows only its own transform's derivatives."""
+    for parameter, value in zip(definition.passed, values, strict=True):
+        if parameter.scalar is None or not isinstance(value, torch.Tensor):
+            continue
+        while (inner := torch.func.debug_unwrap(value, recurse=False)) is not value:
+            if inner.requires_grad or torch_private.is_forward_mode():
+                raise BadValueError(
+                    f"`{parameter.name}` is being differentiated, but the arrays of "
+                    f"`{definition.function.__name__}` are not all tensors, so it would drop the "
+                    f"gradient. Pass tensors, or `{parameter.name}.item()`."
+                )
+            value = inner

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import sys
 import threading
 import weakref
 from collections.abc import Hashable
@@ -12,14 +11,15 @@ from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._library.autograd import Info, make_autograd_impl
+from torch.autograd.graph import increment_version
 
 from shark_tk.gen.backward import Formula
 from shark_tk.gen.launching import Launcher
-from shark_tk.gen.operators import arguments, context, transforms
+from shark_tk.gen.operators import arguments, batching, context
 from shark_tk.gen.operators.gradients import Gradient, refuse_gradients, refuse_tangents
 from shark_tk.gen.operators.naming import Names, operator_name, spell_constants
 from shark_tk.gen.operators.shapes import fake_outputs
+from shark_tk.interop import torch_private
 from shark_tk.ir.core import Role
 
 if TYPE_CHECKING:
@@ -30,9 +30,8 @@ _TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
 _LIBRARY = torch.library.Library("shark_tk", "FRAGMENT")
 _NAMES: Names[Hashable] = Names()
 _LOCK = threading.Lock()
-_ALIASES = json.loads(
-    resources.files(__package__).joinpath("aliases.json").read_text()
-)  # to define
+# Each entry leaves this table as its aliases are defined.
+_ALIASES = json.loads(resources.files(__package__).joinpath("aliases.json").read_text())
 # An operator lasts as long as the process, since any graph may still name it.
 OPERATORS: dict[str, Operator] = {}
 _LATEST: weakref.WeakKeyDictionary[Kernel, Operator] = weakref.WeakKeyDictionary()
@@ -61,7 +60,7 @@ def define_aliases(operator: Operator) -> None:
     with _LOCK:
         for alias in _ALIASES.pop(operator.name, []):
             _LIBRARY.define(alias + operator.schema, tags=_TAGS)
-            _LIBRARY.impl(alias, operator, "CompositeImplicitAutograd")
+            _LIBRARY.impl(alias, operator.overload, "CompositeImplicitAutograd")
 
 
 class Operator:
@@ -71,33 +70,32 @@ class Operator:
         self._kernel, self._decoder = kernel, arguments.Decoder(definition)
         passed = [x.declaration for x in definition.passed]
         self._keywords = [x.name for x in passed if x.kind is x.KEYWORD_ONLY]
-        mutates = any(x.role not in (None, Role.INPUT) for x in definition.passed)
-        self._is_pure = not mutates and any(x.role is Role.OUTPUT for x in definition.provided)
+        roles = [x.role for x in definition.passed]
+        self._written = [n for n, role in enumerate(roles) if role not in (None, Role.INPUT)]
+        has_outputs = any(x.role is Role.OUTPUT for x in definition.provided)
+        self._is_pure = has_outputs and not self._written
         _LIBRARY.define(name + self.schema, tags=_TAGS)
         _LIBRARY.impl(name, self._launch, "CompositeExplicitAutograd")
         torch.library.register_fake(qualified, self._fake, lib=_LIBRARY)
         self.overload = getattr(torch.ops.shark_tk, name).default
-        self._gradient = gradient = Gradient(definition, formula, self._decoder)
-        # `register_autograd` does this too, but then nothing could look at the arguments first.
-        self._record = make_autograd_impl(
-            self.overload, Info(gradient.backward, gradient.setup_context)
-        )
+        self._function = Gradient(definition, formula, self._decoder).function(self.overload)
+        # `register_autograd` would not work under `torch.func`, nor let us check the arguments.
         _LIBRARY.impl(name, self._autograd, "Autograd", with_keyset=True)
-        if self._is_pure:
-            rule = functools.partial(transforms.launch_each, self.overload)
-            torch.library.register_vmap(qualified, rule, lib=_LIBRARY)
-
-    def __call__(self, *encoded: Any) -> Any:
-        if self._is_pure and torch._C._are_functorch_transforms_active():
-            return transforms.apply(self.overload, self._gradient, encoded)
-        return self.overload(*encoded)
+        rule = functools.partial(batching.launch_each, definition, self.overload)
+        torch.library.register_vmap(qualified, rule, lib=_LIBRARY)
 
     def _autograd(self, keyset: Any, *encoded: Any) -> Any:
-        values, _ = self._decoder.decode(encoded)
-        refuse_tangents(self._kernel._definition, values)
+        """PyTorch calls it once for each level of differentiation, with that level's tensors."""
+        definition, (values, _) = self._kernel._definition, self._decoder.decode(encoded)
+        refuse_tangents(definition, values)
         if not self._is_pure:
-            refuse_gradients(self._kernel._definition, values)
-        return self._record(keyset, *encoded)
+            refuse_gradients(definition, values)
+        elif torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in encoded):
+            return torch_private.apply_single_level(self._function, keyset, *encoded)
+        result = torch_private.call_below_autograd(self.overload, keyset, encoded)
+        # The launch sees only the innermost tensors, but any level may have saved its own.
+        increment_version([values[n] for n in self._written if values[n] is not None])
+        return result
 
     def _launch(self, *encoded: Any) -> Any:
         values, constants = self._decoder.decode(encoded)
@@ -117,7 +115,7 @@ class Operator:
 
 def _launcher() -> Any:
     """`torch.compile` must not trace a launch. Telling it so would import it, which is slow."""
-    if "torch._dynamo" not in sys.modules:
+    if not torch_private.is_compiler_imported():
         return Launcher.__call__
     from shark_tk.gen.operators.dynamo import launch_untraced
 

@@ -15,6 +15,7 @@ from shark_tk.errors import BadValueError
 from shark_tk.gen.definition import Definition
 from shark_tk.gen.resolving import ConstKey, Resolved
 from shark_tk.interop.pytorch import _TO_NUMPY, _TO_TORCH
+from shark_tk.interop.torch_private import example_of
 from shark_tk.ir import symbolic
 from shark_tk.ir.core import Role
 from shark_tk.ir.symbolic import Dim, Symbol
@@ -95,7 +96,7 @@ class _NoExampleError(Exception):
 
 
 def _example(size: Size) -> int:
-    example = size.node.hint if isinstance(size, torch.SymInt) else size
+    example = example_of(size) if isinstance(size, torch.SymInt) else size
     if example is None:
         raise _NoExampleError
     return int(example)
@@ -151,13 +152,14 @@ def _extent(dim: Dim, sizes: Mapping[Symbol, Size], undecided: set[Symbol]) -> S
     if not missing:
         return _evaluate(dim, sizes)
     try:
-        return torch.library.get_ctx().new_dynamic_size()
+        tracing = torch.library.get_ctx()
     except RuntimeError as error:
         names = " and ".join(map(str, symbolic.by_name(missing & undecided or missing)))
         raise BadValueError(
             f"an output has the dim `{symbolic.show(dim)}`, but {names} is not known until the "
             "launch. Give it one value with `kernel.bind`."
         ) from error
+    return tracing.new_dynamic_size()  # where PyTorch allows none, this breaks the graph
 
 
 def _evaluate(dim: Any, sizes: Mapping[Symbol, Size]) -> Size:

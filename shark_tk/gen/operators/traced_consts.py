@@ -12,9 +12,10 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from shark_tk.gen.operators import arguments
+from shark_tk.interop.torch_private import TAKES_OBJECTS, handle_of, object_of
 
 # The trace hands these over as they are, wherever they were made.
-_WHOLE = type(None), str, bytes, frozenset, enum.Enum, torch.dtype, functools.partial
+_WHOLE = str, bytes, frozenset, enum.Enum, torch.dtype
 
 
 class OpaqueError(Exception):
@@ -25,14 +26,19 @@ def spell(name: str, value: Any) -> Any:
     if type(value) is tuple:
         return arguments.spell_tuple([spell(name, item) for item in value])
     if type(value) in (bool, int, float):
-        text = _spell_leaf(name, guard_scalar(value), None)
-    elif isinstance(value, (types.FunctionType, type)):
-        id(value)  # guards the object, where two closures would pass for their one code
-        text = _spell_leaf(name, value, None)
-    elif isinstance(value, (np.ndarray, np.generic, torch.Tensor)):
+        text = _spell_plain(name, guard_scalar(value))
+    elif value is None or type(value) in (str, bytes, frozenset):
+        text = _spell_plain(name, value)
+    elif isinstance(value, (np.ndarray, np.generic, torch.Tensor, types.MethodType)):
         text = ""
+    elif isinstance(value, (types.FunctionType, type, functools.partial)):
+        if TAKES_OBJECTS:
+            id(value)  # guards the object, where two closures would pass for their one code
+        text = _spell_object(name, handle_of(value), None)
     else:
-        text = _spell_leaf(name, value, _size(value))
+        for item in value if isinstance(value, tuple) else ():
+            spell(name, item)  # for its guard
+        text = _spell_object(name, handle_of(value), _size(value) if TAKES_OBJECTS else None)
     if not text:
         raise OpaqueError
     return text
@@ -48,6 +54,13 @@ def _size(value: Any) -> int | None:
 
 
 @torch.compiler.assume_constant_result
-def _spell_leaf(name: str, value: Any, size: int | None) -> str:
+def _spell_plain(name: str, value: Any) -> str:
+    return arguments.spell_const(name, value)
+
+
+@torch.compiler.assume_constant_result
+def _spell_object(name: str, handle: Any, size: int | None) -> str:
     """An object that the trace itself made arrives empty, and so is not of the size seen there."""
-    return arguments.spell_const(name, value) if size in (None, _size(value)) else ""
+    value = object_of(handle)
+    is_whole = value is not None and size in (None, _size(value))
+    return arguments.spell_const(name, value) if is_whole else ""
