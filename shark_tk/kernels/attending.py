@@ -63,9 +63,10 @@ def attention(
     scale = max(shapes[0][-1], 1) ** -0.5 if scale is None else scale
     variant = own_variant(q)
     if differ(q, k) or differ(q, v):
-        if cast := autocast(q, k, v, out=out):
+        dtype = promoted(q, k, v)
+        if dtype != "float64" and (cast := autocast(q, k, v, out=out)):
             q, k, v = cast
-        elif (dtype := promoted(q, k, v)) in _WIDE:
+        elif dtype in _WIDE:
             variant = variant_for(q, dtype)
     inputs = (reshaped(x, merged(shape, 2)) for x, shape in zip((q, k, v), shapes, strict=True))
     shape = (*shapes[0][:-1], shapes[2][-1])

@@ -71,9 +71,10 @@ def matmul(
     columns = right[-2 if transpose_b else -1]
     variant = None
     if differ(a, bias) or (scales is not None and dtype_name(scales) not in ("", "float32")):
-        if cast := autocast(a, b, bias, out=out):
+        dtype = promoted(a, b, bias, scales)
+        if dtype != "float64" and (cast := autocast(a, b, bias, out=out)):
             a, b, bias = cast
-        elif (dtype := promoted(a, b, bias, scales)) in _WIDE:
+        elif dtype in _WIDE:
             variant = variant_for(a, dtype)
     kernel = _chosen("b" if transpose_b else None, variant, flat[0], flat[1], columns)
     inputs = reshaped(a, flat), reshaped(b, merged(right, 2)), bias, scales, bool(gelu)

@@ -138,9 +138,10 @@ def test_autocast_never_narrows_f64_or_an_f32_out(debugger):
     out, exact = torch.empty(3, 5), F.linear(a.double(), b.double(), bias.double())
     with torch.autocast("cpu", BF16):
         double = kernels.matmul(a, b, bias.double(), transpose_b=True)
+        scaled = kernels.matmul(a, b, bias, scales=torch.ones(5, dtype=F64), transpose_b=True)
         kernels.matmul(a, b, bias, transpose_b=True, out=out)
-    assert double.dtype == F64
-    assert_agree([double, out], [exact, exact])
+    assert double.dtype == scaled.dtype == F64
+    assert_agree([double, scaled, out], [exact] * 3)
 
 
 @pytest.mark.parametrize(("name", "sum_dtypes"), [("layernorm", []), ("add_rmsnorm", [BF16])])
