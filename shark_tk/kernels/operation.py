@@ -151,11 +151,12 @@ def _current_stream() -> tk.Stream | None:
 
 
 def shape_of(name: str, array: Any, least_rank: int = 0) -> Shape:
-    if not hasattr(array, "shape"):
+    shape = getattr(array, "shape", None)
+    if shape is None:
         raise ShapeError(f"`{name}` must be an array, but got {type(array).__name__}")
-    if len(array.shape) < least_rank:
-        raise ShapeError(f"`{name}` needs {least_rank} dims or more, but has {tuple(array.shape)}")
-    return tuple(array.shape)
+    if len(shape) < least_rank:
+        raise ShapeError(f"`{name}` needs {least_rank} dims or more, but has {tuple(shape)}")
+    return tuple(shape)
 
 
 def require_shape(name: str, array: Any, shape: Shape) -> None:
@@ -166,11 +167,11 @@ def require_shape(name: str, array: Any, shape: Shape) -> None:
 def merged(shape: Shape, kept: int) -> Shape:
     """All but the last `kept` dims as one."""
     split = len(shape) - kept
-    return math.prod(shape[:split]), *shape[split:]
+    return shape if split == 1 else (math.prod(shape[:split]), *shape[split:])
 
 
 def reshaped(array: Any, shape: Shape) -> Any:
-    if len(array.shape) == len(shape) and array.shape == shape:
+    if len(own := array.shape) == len(shape) and own == shape:
         return array
     if (stream := _current_stream()) and not _is_contiguous(array):
         stream.sync()

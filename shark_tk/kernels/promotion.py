@@ -7,8 +7,11 @@ The variant under None gives the first operand's dtype, and its scalars are f32.
 Dtypes go by their names, which NumPy and PyTorch share and `torch.compile` can trace.
 """
 
+import functools
 import sys
 from typing import Any
+
+import numpy as np
 
 import shark_tk.lang as tkl
 from shark_tk.kernels.operation import DTypeError, T, wait_for_stream
@@ -30,7 +33,7 @@ def operator_name(stem: str, variant: str | None) -> str:
 
 def own_variant(array: Any) -> str | None:
     """The variant that gives the dtype of its first operand, which this is."""
-    # NumPy takes microseconds to name a dtype. A kernel refuses the others of this size.
+    # A size is quicker to read than a name. A kernel refuses the other dtypes of this size.
     return "float64" if getattr(getattr(array, "dtype", None), "itemsize", 0) == 8 else None
 
 
@@ -42,7 +45,12 @@ def variant_for(first: Any, dtype: str) -> str | None:
 def dtype_name(array: Any) -> str:
     """It is empty for None, and for anything else that has no dtype."""
     dtype = getattr(array, "dtype", "")
-    return dtype.name if hasattr(dtype, "name") else str(dtype).rpartition(".")[2]
+    return _numpy_name(dtype) if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2]
+
+
+@functools.cache
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy takes microseconds over this
 
 
 def differ(first: Any, second: Any) -> bool:
@@ -77,7 +85,7 @@ def autocast(*arrays: Any, out: Any) -> tuple[Any, ...] | None:
     PyTorch ignores autocast for a call with `out=`. Here it holds if `out` has autocast's dtype.
     """
     device = _autocast_device(arrays[0])
-    if device is None or promoted(*arrays) == "float64":
+    if device is None:
         return None
     torch = sys.modules["torch"]
     dtype = torch.get_autocast_dtype(device)

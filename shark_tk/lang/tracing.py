@@ -24,6 +24,7 @@ from shark_tk.lang.indexing import IndexingContext
 from shark_tk.lang.memory import BufferRef
 from shark_tk.lang.signature import Parameter, definition_of
 from shark_tk.lang.state.guards import Guards
+from shark_tk.lang.state.provenance import is_ours
 from shark_tk.lang.state.recorder import OUTSIDE, IrreversibleError, Recorder, current
 from shark_tk.lang.state.storage import Address
 from shark_tk.lang.state.verification import audit, verified_trace
@@ -155,4 +156,7 @@ class Invocation:
 
 def trace(invocation: Invocation) -> tuple[Program, Guards]:
     """The program, and the Python state that it was made from."""
-    return verified_trace(invocation.record)
+    program, guards = verified_trace(invocation.record)
+    # The library's kernels read only our own constants, so their launches need not compare any.
+    is_library_kernel = is_ours(invocation.variant.function.__globals__.get("__name__"))
+    return program, Guards() if is_library_kernel else guards
