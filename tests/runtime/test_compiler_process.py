@@ -236,14 +236,15 @@ def test_too_little_memory_to_load_the_compiler(tmp_path, temporary, use):
         import psutil, resource
 
         before = resource.getrlimit(resource.RLIMIT_AS)
-        room = psutil.Process().memory_info().vms + (200 << 20)
-        resource.setrlimit(resource.RLIMIT_AS, (room, before[1]))
-        try:
-            {use}
-        except tk.Error as error:
-            print(error)
-        resource.setrlimit(resource.RLIMIT_AS, before)
+        for megabytes in 6, 8, 16, 200:  # with the first three, not even IREE's runtime fits
+            room = psutil.Process().memory_info().vms + (megabytes << 20)
+            resource.setrlimit(resource.RLIMIT_AS, (room, before[1]))
+            try:
+                {use}
+            except tk.Error as error:
+                print(error)
+            resource.setrlimit(resource.RLIMIT_AS, before)
         with tk.gen.LaunchContext():
             check()
     """)
-    assert "too little memory" in run_python(tmp_path, source)
+    assert run_python(tmp_path, source).count("too little memory") == 4
