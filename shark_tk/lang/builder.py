@@ -21,10 +21,7 @@ from shark_tk.ir.polynomials import Polynomials
 from shark_tk.ir.symbolic import Dim, Shape, Symbol
 
 _active: ContextVar[Builder | None] = ContextVar("shark_tk builder", default=None)
-
-
-def active_builder() -> Builder | None:
-    return _active.get()
+active_builder: Callable[[], Builder | None] = _active.get  # no wrapper: every launch asks
 
 
 def current_builder() -> Builder:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from threading import get_ident
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -34,7 +35,8 @@ _FUNCTIONS = "launch", "enqueue"
 Numbers = Sequence[int | float]
 
 
-class _Caller(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class _Caller:
     """One VM context. It is not thread-safe, so a launch has it to itself."""
 
     import_buffer: Any  # on the CPU
@@ -165,28 +167,29 @@ class Dispatch:
             caller = idle.pop()
         except IndexError:
             caller = self._executable.new_caller(self._connect(threads if threads > 1 else None))
-        import_buffer, context, function, _, no_results = caller
-        launch, (previous, arguments) = (import_buffer, addresses, scalars), self._packed
+        launch, (previous, arguments) = (caller.import_buffer, addresses, scalars), self._packed
+        is_timed = self._programs > 1 and not self.is_threaded
         busy, thread = exiting.busy, get_ident()  # `exiting.Awaited` is too slow for a small launch
         busy.append(thread)
         try:
             if exiting.has_begun:
                 exiting.halt()
             if launch != previous or 0 in scalars:  # 0.0 equals -0.0
-                buffers = map(import_buffer, addresses, self._sizes)
+                buffers = map(caller.import_buffer, addresses, self._sizes)
                 arguments = _pack(buffers, self._workload, scalars)
                 self._packed = launch, arguments
-            start = perf_counter()
+            start = perf_counter() if is_timed else 0.0
             if threads == 1:
-                context.invoke(function, arguments, no_results)
+                caller.context.invoke(caller.launch, arguments, caller.no_results)
             else:
-                without_preempting(context.invoke, function, arguments, no_results)
+                invoke = caller.context.invoke
+                without_preempting(invoke, caller.launch, arguments, caller.no_results)
         except IREE_ERRORS as error:
             raise DeviceError(f"the CPU could not run the kernel: {reason(error)}") from error
         finally:
             busy.remove(thread)
         idle.append(caller)
-        if self._programs > 1 and not self.is_threaded:
+        if is_timed:
             # One slow run may be noise, such as a page fault.
             seconds = perf_counter() - start
             self._slow_runs = self._slow_runs + 1 if seconds > _SHORT_SECONDS else 0
