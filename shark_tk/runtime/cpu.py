@@ -10,7 +10,7 @@ import iree.runtime as rt
 
 from shark_tk.runtime.backends.host import Host
 from shark_tk.runtime.hal import Connection, Connections
-from shark_tk.runtime.threads import allowed_cpus
+from shark_tk.runtime.threads import allowed_cpus, available_cpus
 
 # Each worker's scratch is allocated and zeroed when its pool starts, so most kernels share one
 # small pool, and one that needs more gets a larger.
@@ -39,9 +39,8 @@ def calling_thread() -> CpuConnection:
 
 
 def pool(scratch_bytes: int, threads: int) -> CpuConnection:
-    cpus = allowed_cpus()
-    flags = _pool_flags(scratch_bytes, threads, len(cpus))
-    key: tuple[Hashable, ...] = *flags, cpus
+    flags = _pool_flags(scratch_bytes, threads, available_cpus())
+    key: tuple[Hashable, ...] = *flags, allowed_cpus()
     return _connections.open(key, functools.partial(CpuConnection, flags))
 
 
