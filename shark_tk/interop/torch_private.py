@@ -7,9 +7,11 @@ Without one of the others, `require_operators` says so, and plain launches still
 from __future__ import annotations
 
 import contextlib
+import operator
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -19,7 +21,8 @@ from shark_tk.errors import Error
 
 VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 LEAST_VERSION = 2, 8
-_NEWEST_TESTED = "2.14"
+_LEAST = "{}.{}".format(*LEAST_VERSION)
+_ADVICE = f"Upgrade shark_tk, or use PyTorch {_LEAST} to 2.14"
 _missing: list[str] = []
 
 
@@ -41,14 +44,10 @@ def _required(path: str) -> Any:
 
 
 def require_operators() -> None:
-    least = "{}.{}".format(*LEAST_VERSION)
     if VERSION < LEAST_VERSION:
-        problem = f"needs PyTorch {least} or later, but this is {torch.__version__}"
+        problem = f"needs PyTorch {_LEAST} or later, but this is {torch.__version__}"
     elif _missing:
-        problem = (
-            f"needs `{_missing[0]}`, which PyTorch {torch.__version__} lacks. Upgrade shark_tk, or "
-            f"use PyTorch {least} to {_NEWEST_TESTED}"
-        )
+        problem = f"needs `{_missing[0]}`, which PyTorch {torch.__version__} lacks. {_ADVICE}"
     else:
         return
     raise PyTorchVersionError(
@@ -158,6 +157,67 @@ def example_of(size: torch.SymInt) -> int | None:
     return size.node.hint  # type: ignore[no-any-return]
 
 
+# What `torch.compile` knows of the function that it is tracing.
+
+_is_alias = _required("_C._is_alias_of")
+
+
+@contextlib.contextmanager
+def reading_the_trace() -> Iterator[None]:
+    """The parts below exist only during a trace, so `require_operators` cannot look for them."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        raise PyTorchVersionError(
+            f"a kernel under torch.compile needs a part that PyTorch {torch.__version__} lacks: "
+            f"{error}. {_ADVICE}."
+        ) from error
+
+
+def _translator() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx()
+
+
+def changed_objects() -> Iterator[tuple[Any, Collection[str]]]:
+    """Each object that the function has changed so far, with the attributes or globals it set."""
+    from torch._dynamo.variables import NewGlobalVariable
+
+    output = _translator().output
+    effects = output.side_effects
+    objects = {id(x): x for x in effects.keepalive}
+    for identity, variable in effects.id_to_variable.items():
+        if variable.source is not None and effects.is_modified(variable):
+            is_global = isinstance(variable, NewGlobalVariable)
+            owner = output.global_scope if is_global else objects.get(identity)
+            yield owner, effects.store_attr_mutations.get(variable, ())
+
+
+def changed_tensors() -> Iterator[torch.Tensor]:
+    """The graph's inputs that it has written to so far. A NumPy array shows as a tensor."""
+    graph = _translator().output.root_tracer.graph
+    # An older PyTorch leaves a tensor's version alone when it traces an assignment to an item.
+    assignments = graph.find_nodes(op="call_function", target=operator.setitem)
+    assigned = [getattr(x.args[0], "meta", {}).get("example_value") for x in assignments]
+    for node in graph.find_nodes(op="placeholder"):
+        argument = node.meta.get("grapharg")
+        fake = getattr(argument, "fake_tensor", None)
+        if isinstance(fake, torch.Tensor) and (
+            fake.is_inference()  # it has no version to tell by
+            or fake._version
+            or any(torch.is_tensor(x) and _is_alias(x, fake) for x in assigned)
+        ):
+            yield argument.example
+
+
+def traced_callers() -> Iterator[CodeType]:
+    frame = _translator().output.current_tx
+    while frame is not None:
+        yield frame.f_code
+        frame = frame.parent
+
+
 # What `torch.compile` needs before 2.13. Those releases will not change any more.
 
 TAKES_OBJECTS = VERSION >= (2, 13)
@@ -188,14 +248,18 @@ def object_of(handle: Any) -> Any:
 
 def _hold(context: Any) -> None:
     from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.variables import NestedUserFunctionVariable
 
     local = context.get_local("value")
     variable = local._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    is_made_here = variable.source is None
     try:
-        value = variable.as_python_constant()
+        is_function = is_made_here and isinstance(variable, NestedUserFunctionVariable)
+        value = variable.get_function() if is_function else variable.as_python_constant()
     except NotImplementedError:
-        value = None if variable.source is None else getattr(variable, "value", None)
-    if variable.source is not None and not isinstance(value, tuple):  # its items have guards
+        value = None if is_made_here else vars(variable).get("value")
+    # A tuple's items have guards of their own.
+    if not (is_made_here or value is None or isinstance(value, tuple)):
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
     _held.append(value)
 

@@ -25,7 +25,7 @@ from tests.interop.kernels import (
 )
 from tests.launching import copy, two_outputs
 
-TRACES_DICTS_OF_SYMBOLS = torch.__version__ >= (2, 10)
+TRACES_DICTS_OF_SYMBOLS = torch.__version__ >= (2, 12)
 # Later versions of PyTorch take this from `fullgraph=True`.
 with_dynamic_outputs = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 
@@ -247,3 +247,19 @@ def test_transforms_inside_a_compiled_function():
     assert_close(compiled(torch.func.grad(lambda x: affine(x).sum()))(x), torch.full_like(x, 2))
     with pytest.raises(RuntimeError, match="`x` has a forward-mode tangent"):
         compiled(lambda x: torch.func.jvp(lambda x: affine(x), (x,), (x,)), fullgraph=False)(x)
+
+
+@pytest.mark.thorough
+def test_launches_that_outlast_the_limit_on_recompiles():
+    """After a break, PyTorch compiles each of our frames by itself, until it gives up on them."""
+
+    @torch.compile(backend="eager")
+    def function(x, kernel, const):
+        return kernel(x + 1, const)
+
+    with torch._dynamo.config.patch(recompile_limit=2), tk.gen.DebugLaunchContext():
+        assert function(np.zeros(1, np.float32), applied, (tkl.abs, 0)) == 1
+        for n in [*range(5)] * 2:
+            for x in torch.zeros(1), np.zeros(1, np.float32):
+                assert function(x, applied.bind({B: n}), (Times(n).__call__, 0)) == n
+                assert function(x, applied, (Times(n), 0)) == n

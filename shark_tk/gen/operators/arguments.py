@@ -7,6 +7,7 @@ context's constants, and for each scalar a tensor of rank 0 that can stand in fo
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import re
@@ -25,6 +26,8 @@ from shark_tk.interop.torch_private import VERSION
 from shark_tk.ir import dtypes
 from shark_tk.ir.core import Role
 from shark_tk.lang.signature import Parameter
+from shark_tk.lang.state.reachability import is_stateless
+from shark_tk.lang.state.spelling import spelling
 from shark_tk.lang.symbols import as_symbol_value
 
 _PLAIN_NAME = re.compile(r"(?!(self|Ellipsis|NoneType)$)[A-Za-z]\w*", re.ASCII)
@@ -112,20 +115,37 @@ class Decoder:
         """The kernel's arguments, and the constants. PyTorch leaves out trailing defaults."""
         values = list(encoded[: self.count])
         for position in self._consts:
-            values[position] = _read_const(values[position])
+            values[position] = read_const(values[position])
         for position, stand_in in self.stand_ins.items():
             if stand_in < len(encoded) and encoded[stand_in] is not None:
                 values[position] = encoded[stand_in]
         return values, encoded[self.count] if len(encoded) > self.count else ""
 
 
-def spell_const(name: str, value: Any) -> str:
+def spell_const(name: str, value: Any, *, is_kept: bool = False) -> str:
+    """`is_kept` is for a graph, which passes the text again after the object may have changed."""
     if type(value) is tuple:
-        return spell_tuple([spell_const(name, item) for item in value])
+        return spell_tuple([spell_const(name, item, is_kept=is_kept) for item in value])
     if value is None or type(value) in (bool, int, float, str):
         return json.dumps(value)
     key = ConstKey.of(name, value)
-    return json.dumps({"object": _OBJECTS.name(key, lambda: object_name(value))})
+    describe = functools.partial(object_name, value)
+    label = _OBJECTS.name(key, describe)
+    # An equal object that came first stands in for this one, but only while the two are alike.
+    first = _OBJECTS.named[label].value
+    if first is not value and _may_change(value) and (is_kept or spelling(first) != key.spelling):
+        label = _OBJECTS.name(key._replace(spelling=id(value)), describe)
+    return json.dumps({"object": label})
+
+
+def _may_change(value: Any) -> bool:
+    """Whether two objects that are equal now could come to differ."""
+    cls: Any = type(value)
+    if isinstance(value, tuple | frozenset):
+        return any(map(_may_change, value))
+    if dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen:  # type: ignore[union-attr]
+        return any(_may_change(getattr(value, x.name, None)) for x in dataclasses.fields(cls))
+    return not (is_stateless(value) or cls.__eq__ is object.__eq__)
 
 
 def spell_tuple(items: list[str]) -> str:
@@ -133,7 +153,7 @@ def spell_tuple(items: list[str]) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _read_const(text: str) -> Any:
+def read_const(text: str) -> Any:
     try:
         return _from_json(json.loads(text))
     except (ValueError, KeyError, TypeError):

@@ -12,7 +12,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 from shark_tk.gen.definition import Definition
 from shark_tk.gen.launching import Launcher
 from shark_tk.gen.operators import arguments, traced_consts
-from shark_tk.gen.operators.registry import operator_of
+from shark_tk.gen.operators.deferred_changes import is_change_deferred
+from shark_tk.gen.operators.registry import OPERATORS, operator_of
 from shark_tk.interop.torch_private import handle_of, is_transformed, object_of
 from shark_tk.lang.symbols import Expr
 
@@ -24,13 +25,18 @@ launch_untraced = torch.compiler.disable(Launcher.__call__)
 _BREAK = (
     "a kernel needs tensors for all its arrays, and Const objects made before the compiled call"
 )
+_CHANGED = (
+    "a kernel may read a setting that the compiled function has changed, and a graph would run "
+    "before that change. Pass the value as a scalar or a tkl.Const, or change it outside"
+)
 
 
-@torch.compiler.disable(reason=_BREAK)
-def _call_untraced(
-    kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], binds: Binds
-) -> Any:
+def _call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], binds: Binds) -> Any:
     return _bound(kernel, binds)(*args, **kwargs)
+
+
+_call_untraced = torch.compiler.disable(_call, reason=_BREAK)
+_call_after_changes = torch.compiler.disable(_call, reason=_CHANGED)
 
 
 def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], binds: Binds = ()) -> Any:
@@ -44,11 +50,14 @@ def call(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], binds: B
         return _call_untraced(kernel, args, kwargs, binds)
     pairs = zip(definition.passed, values, strict=True)
     values = tuple(x if parameter.scalar is None else _scalar(x) for parameter, x in pairs)
-    encoded = _encoded(definition, values)
-    if encoded is None:
+    # After a graph break PyTorch may give up on this frame, and run it as plain Python.
+    encoded = _encoded(definition, values) if torch.compiler.is_dynamo_compiling() else None
+    if encoded is None or not torch.compiler.is_dynamo_compiling():
         return _call_untraced(kernel, args, kwargs, binds)
     handles = [x if n % 3 else handle_of(x) for n, x in enumerate(binds)]
     name = _operator_name(handle_of(kernel), handle_of(kernel._backward.formula()), *handles)
+    if _reads_changed_setting(name, *[x for x in encoded[: len(values)] if isinstance(x, str)]):
+        return _call_after_changes(kernel, args, kwargs, binds)
     # Under a transform, `requires_grad` does not tell whether the graph will hold a backward.
     for position, value in enumerate(encoded):
         if isinstance(value, torch.Tensor) and (
@@ -100,6 +109,12 @@ def _operator_name(kernel: Any, formula: Any, *handles: Any) -> str:
     """`formula` is there to be guarded: a graph holds the backward that it was traced with."""
     binds = tuple(x if n % 3 else object_of(x) for n, x in enumerate(handles))
     return operator_of(_bound(object_of(kernel), binds)).name
+
+
+@torch.compiler.assume_constant_result
+def _reads_changed_setting(name: str, *consts: str) -> bool:
+    function = OPERATORS[name].definition.function
+    return is_change_deferred([function, *map(arguments.read_const, consts)])
 
 
 @torch.compiler.allow_in_graph

@@ -67,6 +67,7 @@ class Operator:
     def __init__(self, name: str, kernel: Kernel, formula: Formula | None) -> None:
         definition, qualified = kernel._definition, f"shark_tk::{name}"
         self.name, self.formula, self.schema = name, formula, arguments.schema(definition)
+        self.definition = definition
         self._kernel, self._decoder = kernel, arguments.Decoder(definition)
         passed = [x.declaration for x in definition.passed]
         self._keywords = [x.name for x in passed if x.kind is x.KEYWORD_ONLY]
@@ -86,7 +87,7 @@ class Operator:
 
     def _autograd(self, keyset: Any, *encoded: Any) -> Any:
         """PyTorch calls it once for each level of differentiation, with that level's tensors."""
-        definition, (values, _) = self._kernel._definition, self._decoder.decode(encoded)
+        definition, (values, _) = self.definition, self._decoder.decode(encoded)
         refuse_tangents(definition, values)
         if not self._is_pure:
             refuse_gradients(definition, values)

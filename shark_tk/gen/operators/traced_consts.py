@@ -63,4 +63,4 @@ def _spell_object(name: str, handle: Any, size: int | None) -> str:
     """An object that the trace itself made arrives empty, and so is not of the size seen there."""
     value = object_of(handle)
     is_whole = value is not None and size in (None, _size(value))
-    return arguments.spell_const(name, value) if is_whole else ""
+    return arguments.spell_const(name, value, is_kept=True) if is_whole else ""
