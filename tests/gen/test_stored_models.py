@@ -58,6 +58,8 @@ PLAIN = types.SimpleNamespace(
 
 
 def program(name):
+    if torch.__version__ < (2, 9):
+        pytest.skip("this PyTorch cannot read the archives of a later one")
     tk.gen.register_operators()
     return torch.export.load(STORED / f"{name}.pt2").module()
 

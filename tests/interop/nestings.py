@@ -5,6 +5,7 @@ Each transform takes a function of two vectors and gives another, so any can go 
 """
 
 import collections
+import functools
 import random
 import sys
 import warnings
@@ -19,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk import kernels
+from tests.kernels import references
 
 N = tkl.sym.N
 Input, Output = tkl.InputBuffer[N, tkl.f64], tkl.OutputBuffer[N, tkl.f64]
@@ -81,6 +83,33 @@ SUBJECTS = {
 }
 
 
+def square(x):
+    return outer(x) + x.flip(0)
+
+
+def of_library(call):
+    return functools.partial(call, kernels), functools.partial(call, references)
+
+
+LIBRARY = {
+    "add": lambda lib, x, w: lib.add(x, w),
+    "swiglu": lambda lib, x, w: lib.swiglu(x, w),
+    "softmax": lambda lib, x, w: lib.softmax(square(x) * w)[0],
+    "layernorm": lambda lib, x, w: lib.layernorm(square(x), w, w.cos(), 0.5)[0],
+    "add_rmsnorm": lambda lib, x, w: torch.mul(*lib.add_rmsnorm(x, w, w.cos())),
+    "cross_entropy": lambda lib, x, w: lib.cross_entropy(square(x) * w, torch.arange(2)).double(),
+    "stencil": lambda lib, x, w: lib.stencil(square(x) * w)[0],
+    "transpose": lambda lib, x, w: lib.transpose(square(x) * w)[0],
+    "sum": lambda lib, x, w: lib.sum(x * w) * x,
+    "fused matmul": lambda lib, x, w: lib.matmul(x, square(w), w, scales=x.cos(), gelu=True),
+    "attention": lambda lib, x, w: lib.attention(square(x), square(w), outer(w), causal=True)[1],
+}
+GIVE_F32 = {"sum", "cross_entropy"}  # whatever they are given
+QUICK = tuple(SUBJECTS)
+TWICE_DIFFERENTIABLE = {*QUICK, "add", "stencil", "transpose", "sum"}
+SUBJECTS |= {name: of_library(call) for name, call in LIBRARY.items()}
+
+
 def batch(x, dim=0):
     return torch.stack([x, x.cos()], dim)
 
@@ -140,7 +169,7 @@ REVERSE = {"grad x", "grad w", "grad both", "vjp", "jacrev", "autograd", "jacobi
 COMPILERS = {"compile", "inductor"}
 
 
-def generate(seed, compilers=("compile",)):
+def generate(seed, compilers=("compile",), subjects=tuple(SUBJECTS)):
     """A subject, its transforms from the inside out, and which inputs require grad."""
     rng = random.Random(seed)
     names = [name for name in TRANSFORMS if name not in COMPILERS]
@@ -150,7 +179,7 @@ def generate(seed, compilers=("compile",)):
     if compilers and rng.random() < 0.5:
         place = rng.choice([len(nesting), rng.randint(0, len(nesting))])
         nesting.insert(place, rng.choice(compilers))
-    return rng.choice(list(SUBJECTS)), nesting, (rng.random() < 0.7, rng.random() < 0.5)
+    return rng.choice(subjects), nesting, (rng.random() < 0.7, rng.random() < 0.5)
 
 
 def run(function, nesting, wanted):
@@ -172,6 +201,9 @@ def run(function, nesting, wanted):
 def reasons_to_refuse(subject, nesting, wanted):
     if FORWARD.intersection(nesting):
         yield "has a forward-mode tangent"
+    order = any(wanted) + sum(name in REVERSE for name in nesting) + ("autograd" in nesting)
+    if subject not in TWICE_DIFFERENTIABLE and order > 1:
+        yield "has no backward"
     if subject == "written" and (any(wanted) or REVERSE.intersection(nesting)):
         yield "requires grad, but `product_into` writes"
     if subject == "written" and "functionalize" in nesting:
@@ -193,7 +225,8 @@ def check(subject, nesting, wanted):
         if any(reason in str(error) for reason in reasons_to_refuse(subject, nesting, wanted)):
             return "refused"
         raise
-    assert_close(got, want, rtol=1e-9, atol=1e-9)
+    tolerance = 1e-5 if subject in GIVE_F32 else 1e-9
+    assert_close(got, want, rtol=tolerance, atol=tolerance)
     return "equal"
 
 

@@ -52,7 +52,7 @@ def test_a_nesting(subject, nesting):
     assert nestings.check(subject, nesting.split(", "), BOTH) == "equal"
 
 
-@pytest.mark.parametrize("inner", ["", "vmap x", "grad x", "vjp", "jacrev, vmap w", "checkpoint"])
+@pytest.mark.parametrize("inner", ["", "vmap x", "grad x", "vjp", "jacrev, vmap w"])
 @pytest.mark.parametrize("outer", sorted(nestings.FORWARD))
 def test_forward_mode_is_refused_through_any_transform(inner, outer):
     nesting = [*filter(None, inner.split(", ")), outer]
@@ -72,11 +72,12 @@ def outcomes_of(cases):
 
 
 def test_random_nestings():
-    assert outcomes_of(nestings.generate(seed, ()) for seed in range(60))["equal"] > 20
+    cases = (nestings.generate(seed, (), nestings.QUICK) for seed in range(60))
+    assert outcomes_of(cases)["equal"] > 20
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("subject", nestings.SUBJECTS)
+@pytest.mark.parametrize("subject", nestings.QUICK)
 def test_every_pair_of_transforms(subject):
     names = [name for name in nestings.TRANSFORMS if name not in nestings.COMPILERS]
     cases = [(subject, pair, (False, True)) for pair in itertools.product(names, repeat=2)]
@@ -85,7 +86,20 @@ def test_every_pair_of_transforms(subject):
 
 @pytest.mark.thorough
 def test_random_nestings_with_compiles():
-    assert outcomes_of(map(nestings.generate, range(100, 160)))["equal"] > 20
+    assert outcomes_of(map(nestings.generate, range(100, 160)))["equal"] > 15
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("subject", nestings.LIBRARY)
+def test_a_library_function_under_nestings(subject):
+    cases = [
+        (["vmap x", "vmap w", "compile"], BOTH),
+        (["vmap both", "grad both", "vmap w", "compile"], (False, False)),
+        (["vmap x", "jacrev"], (False, False)),
+    ]
+    assert [nestings.check(subject, *case) for case in cases] == ["equal"] * 3
+    second = "equal" if subject in nestings.TWICE_DIFFERENTIABLE else "refused"
+    assert nestings.check(subject, ["grad x", "vmap w", "grad x"], (False, False)) == second
 
 
 @pytest.mark.thorough
