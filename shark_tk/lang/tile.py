@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -19,11 +20,13 @@ from shark_tk.lang.builder import current_builder
 from shark_tk.lang.operators import Operators
 from shark_tk.lang.symbols import Expr, as_dim, show_dim
 
+_SERIALS = itertools.count()
+
 
 class Tile(Operators):
     """An immutable block of values inside a kernel. A scalar is a tile of rank 0."""
 
-    __slots__ = ("_builder", "_is_weak", "_scope", "_value")
+    __slots__ = ("_builder", "_is_weak", "_scope", "_serial", "_value")
 
     def __init__(self, value: Value, *, is_weak: bool = False) -> None:
         self._value = value
@@ -31,6 +34,7 @@ class Tile(Operators):
         self._scope = self._builder.scopes[-1]
         # A weak tile stands for a Python number whose type a loop has yet to settle.
         self._is_weak = is_weak
+        self._serial = next(_SERIALS)  # `is` has to know which of two tiles was made first
 
     @property
     def shape(self) -> tuple[int | Expr, ...]:

@@ -90,7 +90,7 @@ class Invocation:
         except (Exception, IrreversibleError):  # a real mistake is raised again when the code runs
             return None
         finally:
-            recorder.spans[0].roll_back()
+            recorder.roll_back()
 
     def audit(self) -> Collection[Address]:
         """For the debugger: see `Builder.audit`."""

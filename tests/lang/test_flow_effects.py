@@ -6,18 +6,23 @@ refused, a comment marks the line that the error must name.
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import functools
+import hashlib
 import heapq
 import inspect
 import io
 import itertools
 import logging
 import operator
+import os
 import random
 import re
+import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -65,6 +70,11 @@ class Slotted:
         self.value += amount
 
 
+@dataclasses.dataclass(frozen=True)
+class Key:
+    size: int
+
+
 class Counted:
     """A setting that counts its uses."""
 
@@ -78,6 +88,8 @@ class Counted:
         Counted.uses += 1
         self.history.append(self.calls)
         return 2 * value
+
+    __mul__ = __rmul__ = scale
 
     @functools.cached_property
     def offset(self):
@@ -121,6 +133,92 @@ def counters_in_methods(x, n):
     total, own = x[0] * 0, Counted()
     for i in range(n):
         total += COUNTED.scale(x[i]) + own.scale(1)
+    return total
+
+
+def note(*values):
+    LOG.append(values)
+
+
+@kept
+def a_counter_that_a_helper_logs(x, n):
+    global COUNT
+    total = x[0] * 0
+    for i in range(n):
+        COUNT += 1
+        note(f"trip {COUNT}", len(LOG))
+        total += x[i]
+    return total
+
+
+@kept
+def reports_that_a_counter_limits(x, n):
+    global COUNT
+    total, first = x[0] * 0, []
+    for i in range(n):
+        COUNT += 1
+        if COUNT % 1000 == 0:
+            print(COUNT, "trips")
+        if len(first) < 3:
+            first.append(COUNT)
+        total += x[i]
+    return total
+
+
+@kept
+def a_counter_in_an_object_that_is_wrapped(x, n):
+    pair = collections.namedtuple("pair", "first second")
+    total = x[0] * 0
+    for i in range(n):
+        total += Slotted(COUNTED).value.scale(x[i]) + pair(COUNTED, 0).first.scale(1)
+        total += sum(map(COUNTED.scale, [x[i], 2])) + functools.partial(COUNTED.scale, 3)()
+    return total
+
+
+@kept
+def a_counter_in_an_operator(x, n):
+    total = x[0] * 0
+    for i in range(n):
+        total += COUNTED * x[i] + x[i] * COUNTED + 3 * COUNTED
+    return total
+
+
+@kept
+def a_timer_in_a_context_manager(x, n, spent=collections.defaultdict(float)):  # noqa: B006
+    @contextlib.contextmanager
+    def timed(name):
+        start = time.perf_counter()
+        yield
+        spent[name] += time.perf_counter() - start
+
+    total = x[0] * 0
+    for i in range(n):
+        with timed("sum"):
+            total += x[i]
+    return total
+
+
+@kept
+def a_table_that_many_branches_extend(x, n):
+    total, factorials = x[0] * 0, [1]
+
+    def factorial(k):
+        while len(factorials) <= k:
+            factorials.append(factorials[-1] * len(factorials))
+        return factorials[k]
+
+    for k in range(1, 8):
+        if x[0] > k:
+            total += factorial(k)
+    return total
+
+
+@kept
+def identity_with_a_later_tile(x, n):
+    total = x[0] * 1.0
+    for i in range(n):
+        term = x[i] * 1.0
+        total += 0 if term is total or None in (term, total) else term
     return total
 
 
@@ -535,6 +633,53 @@ def a_text_stream(x, n):
 
 
 @refused
+def an_event(x, n):
+    event = threading.Event()
+    if x[0] > 5:
+        event.set()  # here
+    return int(event.is_set())
+
+
+@refused
+def a_hash(x, n):
+    hasher = hashlib.sha256()
+    for _ in range(n):
+        hasher.update(b"x")  # here
+    return hasher.digest()[0]
+
+
+@refused
+def a_numpy_record(x, n):
+    table = np.zeros(2, [("count", int)])
+    row = table[0]
+    for _ in range(n):
+        row["count"] += 1  # here
+    return int(table["count"][0])
+
+
+@refused
+def a_counter_that_a_helper_returns(x, n):
+    def same(value):
+        return value
+
+    total, state = x[0] * 0, Slotted()
+    for _ in range(n):
+        state.add(1)
+        total += same(state.value)
+    return total
+
+
+@refused
+def a_log_that_a_counter_would_fill_later(x, n):
+    state, log = Slotted(), []
+    for _ in range(n):
+        state.add(1)
+        if state.value == 4:
+            log.append(1)
+    return len(log)
+
+
+@refused
 def an_operator_function(x, n):
     count = [0]
     for _ in range(n):
@@ -651,6 +796,21 @@ def the_hash_of_a_size(x, n):
 
 
 @refused
+def a_size_inside_a_key(x, n):
+    return {Key(5): 2}.get(Key(n), -1)  # here
+
+
+@refused
+def a_size_given_to_an_unbound_method(x, n):
+    return dict.get({5: 2}, n, -1)  # here
+
+
+@refused
+def the_length_of_a_dict_of_sizes_and_numbers(x, n):
+    return len(dict.fromkeys([n, 5]))  # here
+
+
+@refused
 def a_traced_key(x, n):
     return {1: 2}.get(x[0], -1)  # here
 
@@ -693,6 +853,7 @@ def test_compiled_code_gives_it_too(case):
         lambda b: {(8, "f32"): 2}[2 * b, "f32"],
         lambda b: (b in {4}) + (b in {4: 0}) + (b in {5}),
         lambda b: collections.defaultdict(int, {4: 2})[b],
+        lambda b: {Key(4): 2}[Key(b)],
         lambda b: hash(b) - 2,
         lambda b: (16, 8, 4).index(b),
     ],
@@ -738,3 +899,62 @@ def test_the_error_names_the_change_that_matters(context):
 
     with pytest.raises(tk.Error, match="`seen` changes inside the traced branch"), context():
         kernel_of(case)(np.array(INPUTS[0]))
+
+
+@CONTEXTS
+def test_a_torch_module_may_count_its_calls_but_not_draw_numbers(context):
+    torch = pytest.importorskip("torch")
+
+    class Doubler(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+        def forward(self, value):
+            self.calls += 1
+            return 2 * value
+
+    def summing(term):
+        def case(x, n):
+            total = x[0] * 0
+            for i in range(n):
+                total += term(x[i])
+            return total
+
+        return kernel_of(case)(np.array(INPUTS[0]))
+
+    with context():
+        assert summing(Doubler()) == 30
+        with pytest.raises(tk.Error, match="changes inside the traced loop"):
+            summing(lambda value: value * int(torch.randint(9, ())))
+
+
+@CONTEXTS
+def test_what_another_thread_writes_during_a_trace_is_kept(context):
+    state, table = SimpleNamespace(scale=2, batches=[]), {}
+    (requests, ask), (replies, answer) = os.pipe(), os.pipe()
+
+    def load():
+        count = 0
+        while os.read(requests, 1):
+            state.batches.append(count := count + 1)
+            os.write(answer, b"x")
+        return count
+
+    def case(x, n):
+        total = x[0] * copy.copy(state).scale  # a library could change all that it reaches
+        os.write(ask, b"x")
+        os.read(replies, 1)
+        if x[0] > 0:
+            total += table.setdefault("bias", 3)  # a cache takes traces on the side
+        return total + table.setdefault("bias", 3)
+
+    with ThreadPoolExecutor(1) as pool, context():
+        loaded = pool.submit(load)
+        try:
+            assert kernel_of(case)(np.array(INPUTS[0])) == 8
+        finally:
+            os.close(ask)
+    for end in (requests, replies, answer):
+        os.close(end)
+    assert len(state.batches) == loaded.result() > 1

@@ -24,9 +24,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import sympy
 
 import shark_tk as tk
 import shark_tk.lang as tkl
+from shark_tk.lang.state.reachability import Reach
 from tests.lang.tracing import traced_constant
 
 SCALE = 2
@@ -531,6 +533,64 @@ def cache_that_the_trace_fills():
 
 
 @way
+def attribute_of_a_dict():
+    class Attributes(dict):
+        __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+    config = Attributes(scale=2)
+    return (lambda: config.scale), setting(config)
+
+
+@way
+def object_that_the_trace_caches():
+    get = functools.cache(Config)
+    return (lambda: get().scale), lambda: setattr(get(), "scale", 3)
+
+
+@way
+def event():
+    flag = threading.Event()
+    return (lambda: 2 + flag.is_set()), flag.set
+
+
+@way
+def numpy_record():
+    row = np.array([(2,)], [("scale", int)])[0]
+    return (lambda: int(row["scale"])), storing_item(row, "scale")
+
+
+@way
+def sympy_matrix():
+    matrix = sympy.Matrix([2])
+    return (lambda: int(matrix[0])), storing_item(matrix, 0)
+
+
+@way
+def many_elements_of_an_array():
+    table = np.array([1, 1, 0, 0])
+    return (lambda: int(sum(table[i] for i in range(3)))), lambda: table.fill(1)
+
+
+@way
+def last_of_a_list():
+    scales = [1, 2]
+    return (lambda: scales[-1]), lambda: scales.append(3)
+
+
+@way
+def module_with_a_standard_name():
+    names = {"__name__": "wave", "SCALE": 2}
+    exec("def read(): return SCALE", names)
+    return names["read"], storing_item(names, "SCALE")
+
+
+@way
+def beside_an_object_with_no_state_to_save():
+    table = {"scale": 2, "source": random.SystemRandom()}
+    return (lambda: copy.copy(table)["scale"]), storing_item(table, "scale")
+
+
+@way
 def context_manager():
     config = Config()
 
@@ -652,9 +712,38 @@ def test_training_a_model_causes_no_new_trace():
     assert len(traces) == 1
 
 
+def test_the_size_of_a_tensor_is_guarded_without_its_elements():
+    weight, traces = pytest.importorskip("torch").ones(2, 3), []
+
+    def read():
+        traces.append(1)
+        return weight.size(0) + weight.numel() + len(weight) + (weight.device.type == "cpu")
+
+    kernel = storing(read)
+    for _ in range(2):
+        assert traced_constant(kernel) == 11
+        weight += 1
+    assert len(traces) == 1
+    weight.resize_(1, 3)
+    assert traced_constant(kernel) == 6
+
+
+def test_an_installed_package_is_not_searched_for_settings():
+    config = pytest.importorskip("transformers").GPT2Config(n_head=2)
+    kernel = storing(lambda: copy.copy(config).n_head)
+    assert traced_constant(kernel) == 2
+    config.n_head = 3
+    assert traced_constant(kernel) == 3
+    assert len(Reach([config]).read) < 100
+
+
 @pytest.mark.parametrize("has_source", [True, False])
 def test_logs_and_counters_cause_no_new_trace(has_source):
     counts, log, state, ticks = {"traces": 0}, [], SimpleNamespace(traces=0), itertools.count()
+
+    def report(number):
+        if number > 1000:
+            print("too many traces")
 
     def count():
         counts["traces"] += 1
@@ -662,6 +751,7 @@ def test_logs_and_counters_cause_no_new_trace(has_source):
         log.append(f"trace {state.traces} after {len(log)}")
         logging.getLogger(__name__).debug("%d traces", state.traces)
         print(counts)
+        report(state.traces)
         next(ticks)
 
     if not has_source:

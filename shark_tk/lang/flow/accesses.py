@@ -7,8 +7,9 @@ deferred reads of a statement, and is None where reads count at once.
 from __future__ import annotations
 
 import importlib.util
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType, TracebackType
 from typing import Any
 
@@ -17,11 +18,11 @@ import numpy as np
 from shark_tk.errors import BadTypeError
 from shark_tk.ir import dtypes
 from shark_tk.lang.flow import identity, keys, objects, statements
-from shark_tk.lang.flow.calls import call, callee
+from shark_tk.lang.flow.calls import call, callee, is_output
 from shark_tk.lang.operators import Operators
 from shark_tk.lang.state.reachability import builtins_of, global_entries, is_stateless
 from shark_tk.lang.state.recorder import OUTSIDE, Flow, Recorder, current
-from shark_tk.lang.state.storage import CONTAINERS, MISSING, Entry, Storage, cell_storage
+from shark_tk.lang.state.storage import CONTAINERS, MISSING, Contents, Entry, Storage, cell_storage
 from shark_tk.lang.tile import Tile
 
 __all__ = ["call", "callee"]
@@ -30,10 +31,14 @@ __all__ = ["call", "callee"]
 def enter(own: FunctionType, shared: FunctionType) -> None:
     """A function starts, with new variables of its own, and some of others' that it assigns."""
     if recorder := current.get():
+        arguments, recorder.arguments = recorder.arguments, None
         for cell in own.__closure__ or ():
             recorder.age(cell)
+            if arguments and arguments.causes and not arguments.is_committed:
+                recorder.overwrite(cell_storage(cell), arguments)
         for storage in _variables(recorder, shared):
             recorder.touch(storage)
+            recorder.note_written(storage)
 
 
 def variable(handle: FunctionType, flow: Flow | None) -> None:
@@ -81,6 +86,22 @@ def updating(target: FunctionType) -> Flow | None:
         recorder.read(storage, flow)
         objects.update_in_place(storage.load(), flow)
         flow.is_in_place = type(storage.load()) in (*CONTAINERS, np.ndarray)
+    return flow
+
+
+def reporting(callees: Callable[[], tuple[Any, ...]]) -> Flow | None:
+    """The condition of an `if` starts, whose arms only call these. It matters only if they do."""
+    if current.get() is None:
+        return None
+    try:
+        logs = [x for x in callees() if not is_output(x)]
+    except Exception:  # the condition may be what keeps the arms from failing
+        return None
+    if not all(type(getattr(x, "__self__", None)) in CONTAINERS for x in logs):
+        return None
+    flow = Flow()
+    for method in logs:
+        objects.update(Contents(method.__self__), flow)
     return flow
 
 
@@ -169,6 +190,17 @@ def used(value: Any, flow: Flow | None) -> Any:
         keys.note_operand(value)
         objects.read_deeply([value], flow)
     return value
+
+
+def binary(name: str, a: Any, b: Any, flow: Flow | None) -> Any:
+    """Applies an operator such as `mul`. A method that the user wrote runs instrumented."""
+    if not (is_stateless(a) and is_stateless(b)):
+        if type(a) is type(b) is list and name == "add":
+            return spread(a, flow) + spread(b, flow)
+        for method, *operands in objects.operator_methods(name, a, b):
+            if (result := objects.run(method, flow, *operands)) is not NotImplemented:
+                return result
+    return getattr(operator, f"__{name}__")(used(a, flow), used(b, flow))
 
 
 def formatted(value: Any, flow: Flow | None) -> Any:

@@ -5,7 +5,10 @@ Its control flow works on traced values, and it reports the Python state that it
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
+import inspect
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -19,6 +22,7 @@ from shark_tk.lang.state.storage import Contents
 
 _MAX_CACHED = 4096
 _UNSEEN: Any = object()
+_CONTEXT_MANAGER = contextlib.contextmanager(lambda: iter(())).__code__
 
 _rewritten: dict[tuple[CodeType, str], CodeType | None] = {}
 
@@ -37,6 +41,11 @@ def instrumented(function: Any) -> Any:
     from shark_tk.lang.flow import objects
 
     cls = type(function)
+    if cls is FunctionType and function.__code__ is _CONTEXT_MANAGER:
+        if recorder := current.get():
+            recorder.meet(function.__wrapped__, recorder.age(function))
+        generator = instrumented(function.__wrapped__)
+        return generator and contextlib.contextmanager(generator)
     if cls is FunctionType:
         return _instrumented_function(function)
     if is_stateless(function):
@@ -66,8 +75,27 @@ def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     new = objects.get_attribute(cls, "__new__", None)
     instance = (new if new is object.__new__ else traceable(new))(cls, *args, **kwargs)
     if isinstance(instance, cls):
-        traceable(objects.member_of(instance, "__init__"))(instance, *args, **kwargs)
+        init = objects.member_of(instance, "__init__")
+        if _only_sets_fields(init, type(instance)):
+            objects.read_deeply([init], None, may_write=True)  # for its default factories
+        else:
+            init = traceable(init)
+        init(instance, *args, **kwargs)
     return instance
+
+
+def _only_sets_fields(init: Any, cls: type) -> bool:
+    """Whether it is a dataclass's own `__init__`, and runs no other code on its arguments."""
+    is_generated = isinstance(init, FunctionType) and init.__code__.co_filename == "<string>"
+    if not (is_generated and dataclasses.is_dataclass(cls)) or hasattr(cls, "__post_init__"):
+        return False
+    # A class that was given to `exec` has the same file name, but its own qualified names.
+    if not init.__code__.co_qualname.startswith("__create_fn__"):
+        return False
+    members = (inspect.getattr_static(cls, x.name, None) for x in dataclasses.fields(cls))
+    has_setters = any(hasattr(x, "__set__") for x in members if not inspect.ismemberdescriptor(x))
+    is_frozen = cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
+    return not has_setters and (is_frozen or cls.__setattr__ is object.__setattr__)
 
 
 def _instrumented_function(function: FunctionType) -> FunctionType | None:

@@ -32,7 +32,10 @@ def is_(a: Any, b: Any) -> bool:
     tile = as_tile(traced)
     if isinstance(other, Tile | Expr):
         rival = as_tile(other)
-        is_unknown = carried.is_carried(tile) or carried.is_carried(rival)
+        older, newer = sorted((tile, rival), key=lambda x: x._serial)
+        # What is made after a value was carried is another object, unless Python shares integers.
+        may_be_shared = not newer.ndim and not newer.dtype.is_float
+        is_unknown = carried.is_carried(newer) or (carried.is_carried(older) and may_be_shared)
         is_unknown &= tile._value.type == rival._value.type or tile._is_weak or rival._is_weak
     elif type(other) in (bool, int, float):
         known, kind = known_value(tile), default_dtype(other).kind
@@ -68,6 +71,8 @@ def contains(item: Any, container: Any) -> Any:
     if is_searched and is_traced:
         numbers = (x for x in container if isinstance(x, Tile | Expr) or as_literal(x) is not None)
         return statements.quantified(any, (item == other for other in numbers))
+    if isinstance(container, tuple | list) and any(map(statements.is_traced, container)):
+        return item in [x for x in container if not statements.is_traced(x)]  # it is no number
     if isinstance(container, keys.KEYED):
         item = keys.looked_up(container, item)
     return item in container

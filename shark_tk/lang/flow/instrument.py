@@ -21,6 +21,12 @@ _FLOW = PREFIX + "flow"  # the deferred reads of the statement that is running
 # Their results are new, or else their operands have been reported.
 _COMPUTED = ast.Constant, ast.BinOp, ast.UnaryOp, ast.Compare, ast.JoinedStr
 
+_OPERATORS = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul", ast.Pow: "pow"},
+    **{ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.BitXor: "xor"},
+    **{ast.BitAnd: "and", ast.BitOr: "or", ast.LShift: "lshift", ast.RShift: "rshift"},
+}
+
 Comprehension = TypeVar("Comprehension", ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -40,7 +46,10 @@ def instrument(node: Definition) -> Definition:
 
 
 def _hook(name: str, at: ast.AST, *args: ast.expr) -> ast.Call:
-    return placed(ast.Call(ast.Attribute(load(ACCESSES), name, ast.Load()), list(args), []), at)
+    function = placed(ast.Attribute(load(ACCESSES), name, ast.Load()), at)
+    # Python puts a method call on the last line of its attribute, and errors belong on the first.
+    function.end_lineno, function.end_col_offset = function.lineno, function.col_offset
+    return placed(ast.Call(function, list(args), []), at)
 
 
 def _handle(names: Iterable[str]) -> ast.Lambda:
@@ -262,7 +271,9 @@ class _Instrumenter(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if (name := _runtime_name(node)) is not None:
+        if (name := _runtime_name(node)) == "reporting":
+            return self._reporting(*node.args)
+        if name is not None:
             kept = 2 if name == "variables_of" else 0  # those only mention variables
             node.args[kept:] = [self._now(x) for x in node.args[kept:]]
             return node
@@ -273,6 +284,12 @@ class _Instrumenter(ast.NodeTransformer):
         call.args += [self.visit(x) for x in node.args]
         call.keywords = [self.visit(x) for x in node.keywords]
         return placed(ast.Call(call, [], []), node)
+
+    def _reporting(self, test: ast.expr, callees: ast.expr) -> ast.expr:
+        start = ast.NamedExpr(ast.Name(_FLOW, ast.Store()), _hook("reporting", test, callees))
+        with self._within(is_deferred=True):
+            steps = tuple_of([start, self.visit(test)])
+        return placed(ast.Subscript(steps, ast.Constant(1), ast.Load()), test)
 
     def visit_keyword(self, node: ast.keyword) -> ast.AST:
         node.value = self.visit(node.value) if node.arg else self._operand(node.value, "spread")
@@ -288,10 +305,11 @@ class _Instrumenter(ast.NodeTransformer):
         chain = [node]
         while isinstance(chain[-1].left, ast.BinOp):
             chain.append(chain[-1].left)
-        chain[-1].left = self._operand(chain[-1].left)
-        for link in chain:
-            link.right = self._operand(link.right)
-        return node
+        result: ast.expr = self.visit(chain[-1].left)
+        for link in reversed(chain):
+            name = ast.Constant(_OPERATORS[type(link.op)])
+            result = _hook("binary", link, name, result, self.visit(link.right), self._flow())
+        return result
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         node.operand = self._operand(node.operand, "tested" if type(node.op) is ast.Not else "used")
@@ -309,7 +327,7 @@ class _Instrumenter(ast.NodeTransformer):
             is_negated = ast.Constant(isinstance(op, ast.IsNot | ast.NotIn))
             return _hook(hook, node, *map(self._now, operands), is_negated)
         is_equality = all(isinstance(x, ast.Eq | ast.NotEq) for x in node.ops)
-        visited = (self._now(x, "compared" if is_equality else "used") for x in operands)
+        visited = (self._operand(x, "compared" if is_equality else "used") for x in operands)
         node.left, *node.comparators = visited
         return node
 

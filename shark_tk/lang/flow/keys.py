@@ -9,6 +9,7 @@ value a later store may have replaced.
 from __future__ import annotations
 
 import collections.abc
+import dataclasses
 import enum
 from collections.abc import Iterable
 from types import MappingProxyType
@@ -77,7 +78,7 @@ def _shadow(table: dict[Any, Any], key: Any, earlier: Iterable[Any]) -> None:
         recorder.shadowed_keys.update(((id(table), x), (table, key)) for x in rivals)
 
 
-def check_distinct(table: Any, other: Any = ()) -> None:
+def check_distinct(table: Any, other: Any = (), *, is_counted: bool = False) -> None:
     """Before keys are counted, or combined with another set's.
 
     A dict may have a symbol beside numbers, as a cache does, unless they are known to be equal.
@@ -85,7 +86,7 @@ def check_distinct(table: Any, other: Any = ()) -> None:
     if not isinstance(table, KEYED) or active_builder() is None:
         return
     everything = [*_keys(table), *other]
-    least = _Match.MAYBE if isinstance(table, SETS) else _Match.YES
+    least = _Match.MAYBE if is_counted or isinstance(table, SETS) else _Match.YES
     for key in _symbolic(everything):
         for rival in everything:
             if _match(key, rival) >= least and not _is_alike(key, rival):
@@ -108,8 +109,11 @@ def note_operand(value: Any) -> None:
 def hash_of(value: Any) -> int:
     if active_builder() is None or not _has_symbols(value):
         return hash(value)
-    if isinstance(value, tuple):
-        return hash(tuple(_Hashed(hash_of(x)) for x in value))
+    if isinstance(value, frozenset):
+        return hash(frozenset(_Hashed(hash_of(x)) for x in value))
+    if (parts := _parts(value)) is not None:
+        hashed = parts if isinstance(value, tuple) else parts[1:]
+        return hash(tuple(_Hashed(hash_of(x)) for x in hashed))
     if (number := _value_of(value)) is None:
         raise BadVariableError(
             f"the hash of `{value!r}` is not known while tracing. Use the symbol itself as a key, "
@@ -135,7 +139,7 @@ def _closest(table: Any, key: Any) -> tuple[Any, _Match]:
 
 
 def _is_numeric(key: Any) -> bool:
-    is_number = isinstance(key, Expr | tuple) or as_literal(key) is not None
+    is_number = isinstance(key, Expr) or _parts(key) is not None or as_literal(key) is not None
     return is_number and isinstance(key, collections.abc.Hashable)
 
 
@@ -149,20 +153,35 @@ def _symbolic(keys: Iterable[Any]) -> list[Any]:
     return [key for key in keys if _has_symbols(key)]
 
 
+def _parts(key: Any) -> tuple[Any, ...] | None:
+    """What a compound key is compared by. None for any other key."""
+    if isinstance(key, tuple):
+        return key
+    if isinstance(key, frozenset):
+        return frozenset, *sorted(key, key=repr)
+    cls: Any = type(key)
+    if hasattr(cls, "__dataclass_fields__") and cls.__hash__ is not object.__hash__:
+        return type(key), *(getattr(key, x.name) for x in dataclasses.fields(key) if x.compare)
+    return None
+
+
 def _has_symbols(key: Any) -> bool:
-    return isinstance(key, Expr) or (isinstance(key, tuple) and any(map(_has_symbols, key)))
+    return isinstance(key, Expr) or any(map(_has_symbols, _parts(key) or ()))
 
 
 def _is_alike(a: Any, b: Any) -> bool:
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(map(_is_alike, a, b))
+    if (first := _parts(a)) is not None and (second := _parts(b)) is not None:
+        return len(first) == len(second) and all(map(_is_alike, first, second))
     return hash(a) == hash(b)
 
 
 def _match(a: Any, b: Any) -> _Match:
     """Two different expressions are two names, and never match."""
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return min(map(_match, a, b), default=_Match.YES) if len(a) == len(b) else _Match.NO
+    if isinstance(a, frozenset) and isinstance(b, frozenset) and not _is_alike(a, b):
+        return _Match.MAYBE if _has_symbols(a) != _has_symbols(b) else _Match.NO
+    if (first := _parts(a)) is not None and (second := _parts(b)) is not None:
+        is_comparable = len(first) == len(second)
+        return min(map(_match, first, second), default=_Match.YES) if is_comparable else _Match.NO
     if isinstance(a, Expr) and isinstance(b, Expr):
         return _Match.YES if as_dim(a) == as_dim(b) else _Match.NO
     if not (isinstance(a, Expr) or isinstance(b, Expr)):

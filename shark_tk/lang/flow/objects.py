@@ -10,7 +10,7 @@ import functools
 import gc
 import io
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import (
     FunctionType,
     GeneratorType,
@@ -29,6 +29,7 @@ from shark_tk.lang.state import provenance
 from shark_tk.lang.state.reachability import (
     CLASS,
     DTYPE,
+    METADATA,
     MRO,
     SHAPE,
     Reach,
@@ -46,6 +47,7 @@ from shark_tk.lang.state.storage import (
     Element,
     Entry,
     Field,
+    Length,
     Position,
     Storage,
     is_same,
@@ -65,18 +67,21 @@ def commit(flow: Flow | None) -> None:
         recorder.commit(flow)
 
 
-def read_deeply(values: Any, flow: Flow | None, *, may_write: bool = False) -> None:
-    """For values that are handed to code which does not report what it reads."""
+def read_deeply(
+    values: Any, flow: Flow | None, *, may_write: bool = False
+) -> Callable[[], None] | None:
+    """For values that go to code which reports nothing. The result is as for `read_all`."""
     if (recorder := current.get()) is None:
-        return
+        return None
     roots = [x for x in values if type(x) not in ATOMS]
     if roots and not all(issubclass(type(x), Operators) for x in roots):
         reach = Reach(roots)
         if reach.has_traced_values or reach.has_user_code:  # either can add to the program
             recorder.commit(flow)
-        recorder.read_all(reach, flow, may_write=may_write)
-    elif roots:
+        return recorder.read_all(reach, flow, may_write=may_write)
+    if roots:
         recorder.commit(flow)
+    return None
 
 
 def member_of(value: Any, name: str, flow: Flow | None = None) -> Any:
@@ -107,6 +112,25 @@ def run(method: FunctionType, flow: Flow | None, *args: Any) -> Any:
     return functions.traceable(method)(*args)
 
 
+def operator_methods(name: str, a: Any, b: Any) -> list[tuple[FunctionType, Any, Any]]:
+    """The user's method that Python would call first for `a <name> b`, with its arguments."""
+    if type(a) is not type(b) and isinstance(b, type(a)):  # a subclass may go first
+        return []
+    declines = type(a) in (bool, int, float) or issubclass(type(a), Operators)
+    owner, other, special = (b, a, f"__r{name}__") if declines else (a, b, f"__{name}__")
+    method = MISSING if is_stateless(owner) else member_of(owner, special)
+    is_users = isinstance(method, FunctionType) and provenance.is_users(method)
+    return [(method, owner, other)] if is_users and not isinstance(owner, int | float) else []
+
+
+def _call_hook(hook: Any, flow: Flow | None, owner: Any, *args: Any) -> Any:
+    """A special method that is not a Python function, as in `__getattr__ = dict.get`."""
+    from shark_tk.lang.flow.calls import call
+
+    bound = hook.__get__(owner, type(owner)) if hasattr(hook, "__get__") else hook
+    return call(flow, bound, *args)()
+
+
 def get_attribute(owner: Any, name: str, flow: Flow | None) -> Any:
     cls = type(owner)
     if is_stateless(owner):
@@ -127,11 +151,17 @@ def get_attribute(owner: Any, name: str, flow: Flow | None) -> Any:
     try:
         if isinstance(hook, FunctionType):
             return run(hook, flow, owner, name)
+        if _is_borrowed(hook, "__getattribute__"):
+            return _call_hook(hook, flow, owner, name)
         return get_plainly(owner, name, flow)
     except AttributeError:
-        if not isinstance(fallback := lookup(cls, "__getattr__", flow), FunctionType):
+        if (fallback := lookup(cls, "__getattr__", flow)) is MISSING:
             raise
-    return run(fallback, flow, owner, name)
+    return _call_hook(fallback, flow, owner, name)
+
+
+def _is_borrowed(hook: Any, special: str) -> bool:
+    return getattr(hook, "__name__", None) != special
 
 
 def get_plainly(owner: Any, name: str, flow: Flow | None) -> Any:
@@ -191,6 +221,8 @@ def _field(field: Field, flow: Flow | None) -> Any:
     if current.get() is not None:
         if is_same(field.load(), field.load()):
             read(field, flow)
+        elif field.key.__name__ == "device" and hasattr(type(field.owner), "__dlpack__"):
+            read(Field(field.owner, METADATA), flow)
         else:  # it is made afresh each time, as an array's `.T` is
             read_deeply([field.owner], flow)
     return field.key.__get__(field.owner)
@@ -214,9 +246,15 @@ def _is_data_descriptor(member: Any) -> bool:
 
 def attribute_storage(owner: Any, name: str) -> Storage | None:
     """Where an assignment to the attribute goes. None if that is up to code, as for a property."""
-    if isinstance(member_of(owner, "__setattr__"), FunctionType):
-        return None
-    return _plain_storage(owner, name)
+    hook = member_of(owner, "__setattr__")
+    is_code = isinstance(hook, FunctionType) or _is_borrowed(hook, "__setattr__")
+    return None if is_code and not _only_stores(hook, owner, name) else _plain_storage(owner, name)
+
+
+def _only_stores(hook: Any, owner: Any, name: str) -> bool:
+    """That of PyTorch's modules does no more than that with a number that it already has."""
+    is_known = provenance.is_container_library(getattr(hook, "__module__", None))
+    return is_known and type(getattr(owner, "__dict__", {}).get(name)) in (int, float)
 
 
 def _plain_storage(owner: Any, name: str) -> Storage | None:
@@ -235,9 +273,10 @@ def _plain_storage(owner: Any, name: str) -> Storage | None:
 
 def set_attribute(owner: Any, name: str, value: Any, flow: Flow | None) -> None:
     """A value of MISSING deletes it."""
-    hook = member_of(owner, "__delattr__" if value is MISSING else "__setattr__")
-    if isinstance(hook, FunctionType):
-        run(hook, flow, owner, name, *_unless_missing(value))
+    hook = member_of(owner, special := "__delattr__" if value is MISSING else "__setattr__")
+    is_plain = type(value) in (int, float) and _only_stores(hook, owner, name)
+    if not is_plain and (isinstance(hook, FunctionType) or _is_borrowed(hook, special)):
+        _call_hook(hook, flow, owner, name, *_unless_missing(value))
     else:
         set_plainly(owner, name, value, flow, hook)
 
@@ -245,7 +284,7 @@ def set_attribute(owner: Any, name: str, value: Any, flow: Flow | None) -> None:
 def set_plainly(owner: Any, name: str, value: Any, flow: Flow | None, native: Any) -> None:
     """As `native` does, which is `object.__setattr__` or the like."""
     if (storage := _plain_storage(owner, name)) is not None:
-        _note_store(storage, value, flow)
+        note_store(storage, value, flow)
     else:
         member = lookup(type(owner), name)
         if type(member) is property:
@@ -257,7 +296,7 @@ def set_plainly(owner: Any, name: str, value: Any, flow: Flow | None, native: An
             run(setter, flow, *arguments, *_unless_missing(value))
             return
         if isinstance(member, GetSetDescriptorType):
-            _note_store(Field(owner, member, name), value, flow)
+            note_store(Field(owner, member, name), value, flow)
         read_deeply([owner, value], flow, may_write=True)
     native(owner, name, *_unless_missing(value))
 
@@ -266,7 +305,7 @@ def _unless_missing(value: Any) -> list[Any]:
     return [] if value is MISSING else [value]
 
 
-def _note_store(storage: Storage, value: Any, flow: Flow | None) -> None:
+def note_store(storage: Storage, value: Any, flow: Flow | None) -> None:
     if recorder := current.get():
         recorder.age(value)
         if isinstance(storage, Contents):
@@ -320,6 +359,9 @@ def get_item_plainly(owner: Any, key: Any, flow: Flow | None) -> Any:
     get = next(native, None)
     if isinstance(owner, keys.KEYED):
         key = keys.looked_up(owner, key)
+    if type(owner) is list and type(key) is int and -len(owner) <= key < 0:
+        read(Length(owner), flow)
+        key += len(owner)
     storage = _item_storage(owner, key) if current.get() else None
     if storage is None:
         read_deeply(() if isinstance(owner, tuple) else [owner], flow)
@@ -362,7 +404,7 @@ def set_item(owner: Any, key: Any, value: Any, flow: Flow | None) -> None:
         if storage is None:
             read_deeply([owner], flow, may_write=True)
         else:
-            _note_store(storage, value, flow)
+            note_store(storage, value, flow)
     if value is MISSING:
         del owner[key]
     else:
@@ -392,7 +434,7 @@ def read_truth(value: Any, flow: Flow | None) -> None:
     if any(isinstance(hook, FunctionType) for hook in hooks):
         read_deeply([value], flow)
     elif isinstance(value, CONTAINERS):
-        read(Contents(value), flow)
+        read(Length(value) if type(value) is list else Contents(value), flow)
     elif any(hook is not MISSING for hook in hooks):
         read_items(value, flow)
 

@@ -128,10 +128,14 @@ class _Rewriter(ast.NodeTransformer):
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         arms = node.body, node.orelse
         variables = self._variables([*node.body, *node.orelse])
+        reports = syntax.report_callees([*node.body, *node.orelse])
         defined = tuple_of(map(self._defined_by, arms))
         functions = [self._define("arm", self._block(arm), node.test) for arm in arms]
         names = tuple_of(load(function.name) for function in functions)
-        call = _call("if_", self._test(node.test), names, variables, defined)
+        test = self._test(node.test)
+        if reports:  # instrument.py replaces this call
+            test = _call("reporting", test, thunk(tuple_of(map(syntax.load_path, reports))))
+        call = _call("if_", test, names, variables, defined)
         return [*functions, placed(ast.Expr(call), node.test)]
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:

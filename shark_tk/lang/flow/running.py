@@ -168,7 +168,7 @@ def _leaving_no_mark(trace: Callable[[], list[Layout]]) -> list[Layout] | None:
     except IrreversibleError:
         return None
     finally:
-        recorder.spans[0].roll_back()
+        recorder.roll_back()
 
 
 def _needs_a_type(leaf: Layout) -> bool:

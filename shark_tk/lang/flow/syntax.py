@@ -11,6 +11,8 @@ Node = TypeVar("Node", bound=ast.AST)
 Path: TypeAlias = tuple[str, ...]  # a dotted name
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+LOGGING = "debug", "info", "warning", "error", "exception", "critical", "log"
+_REPORTS = *LOGGING, "print", "warn", "write", "flush", "append", "add", "pop", "popleft", "clear"
 
 
 def walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -82,6 +84,21 @@ def updated_by_closures(function: ast.FunctionDef) -> set[Place]:
             found = updated_places(node.body) | updated_by_closures(node)
             places |= {place for place in found if place.path[0] not in own}
     return places
+
+
+def report_callees(statements: Iterable[ast.stmt]) -> list[Path]:
+    """The functions that they call, if all look like `print(...)` or `log.append(...)`."""
+    paths = []
+    for statement in statements:
+        if not (isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call)):
+            return []
+        path, parts = _path_of(call.func), list(ast.walk(call))[1:]
+        inner = {_path_of(x.func) for x in parts if isinstance(x, ast.Call)}
+        has_effects = inner - {("len",)} or any(isinstance(x, ast.NamedExpr) for x in parts)
+        if has_effects or not path or path[-1] not in _REPORTS:
+            return []
+        paths.append(path)
+    return paths
 
 
 def argument_names(function: ast.FunctionDef | ast.Lambda) -> set[str]:

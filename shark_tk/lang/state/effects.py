@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from shark_tk.errors import BadVariableError, Error, Location, is_users
 from shark_tk.lang.state import provenance
 from shark_tk.lang.state.reachability import Reach
-from shark_tk.lang.state.recorder import OUTSIDE, Effect, Recorder, Saved, Span, current, restore
+from shark_tk.lang.state.recorder import OUTSIDE, Effect, Recorder, Saved, Span, current
 from shark_tk.lang.state.storage import (
     MISSING,
     WHOLE,
@@ -79,9 +79,9 @@ class Effects:
 
     def repeated(self, trace: Callable[[Effects], Result]) -> Result:
         """Trace a loop's body. If the choice is its second trip, the first is thrown away."""
-        if self.choice == SECOND_TRIP:
+        if self._recorder is not None and self.choice == SECOND_TRIP:
             trace(self)
-            restore(self._paths[-1].changes)
+            self._recorder.restore(self._paths[-1].changes)
             self._paths.clear()
         result = trace(self)
         self.finish()
@@ -99,6 +99,7 @@ class Effects:
             for variable in self._variables:
                 if variable.storage is not None:
                     recorder.touch(variable.storage)
+                    recorder.note_written(variable.storage)
             entry = [(x, x.get()) for x in self._variables if x.is_shared]
             try:
                 yield
@@ -121,9 +122,9 @@ class Effects:
         else:
             self._publish(recorder, self._paths)
         if recorder.choices is not None and self.kind == "branch":
-            restore(self._paths[self.choice].changes)
+            recorder.restore(self._paths[self.choice].changes)
         elif recorder.choices is not None and self.kind != "iteration" and self.choice != NO_TRIP:
-            restore(self._paths[-1].changes)
+            recorder.restore(self._paths[-1].changes)
         if self.effects() and not recorder.is_rehearsal:
             _read_from_opaque_frames(recorder)
 
@@ -144,7 +145,7 @@ class Effects:
         """The other choices that a run could make here. None if no choices cover them all."""
         conflicts = self.conflicts()
         is_between_trips = any(x.is_between_trips for x in conflicts)
-        if self.kind == "iteration" or not all(x.effect.storage.is_restorable for x in conflicts):
+        if self.kind == "iteration" or not all(self._can_undo(x.effect) for x in conflicts):
             return None
         if self.kind == "branch":
             return [1]
@@ -154,11 +155,14 @@ class Effects:
 
     def innocence(self, effect: Effect) -> tuple[bool, bool]:
         """A sort key. An iterator is the likeliest culprit, and a new key in a dict the least."""
-        return effect.storage.is_restorable, self.is_insertion(effect)
+        storage = effect.storage
+        befores = (path.span.before.get(storage.address) for path in self._paths)
+        is_new = any(saved is not None and saved.state is MISSING for saved in befores)
+        return self._can_undo(effect), is_new
 
-    def is_insertion(self, effect: Effect) -> bool:
-        befores = (path.span.before.get(effect.storage.address) for path in self._paths)
-        return any(saved is not None and saved.state is MISSING for saved in befores)
+    def _can_undo(self, effect: Effect) -> bool:
+        assert self._recorder is not None
+        return effect.storage.is_restorable and self._recorder.has_written(effect.storage.owner)
 
     def refusal(self, effect: Effect, consequence: str) -> Error:
         place = "after the traced exit from the loop" if self.kind == "iteration" else None
@@ -208,7 +212,7 @@ class Effects:
             variable.put_back(value)
         changes = _uncarried(span, [x.storage for x in self._variables if x.storage is not None])
         if recorder.choices is not None and self.kind != "iteration":
-            restore(span.before[x.storage.address] for x in reversed(changes))
+            recorder.restore(span.before[x.storage.address] for x in reversed(changes))
         for variable, value in exits:
             variable.put_back(value)
         effects = [

@@ -57,6 +57,8 @@ _FUNCTION = vars(FunctionType)
 _MEMOIZED = type(functools.cache(int))
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
+# All that `size()`, `len`, `device` and the like tell of an array from any library.
+METADATA = property(lambda x: (tuple(x.shape), x.dtype, str(getattr(x, "device", None))))
 _INSTANCE_DICT = property(lambda x: object.__getattribute__(x, "__dict__"))
 _THREAD_DICT = property(lambda x: threading.local.__getattribute__(x, "__dict__"))
 _CONTEXT_VALUE = property(contextvars.ContextVar.get)
@@ -64,7 +66,7 @@ _REFERENT = property(weakref.ref.__call__)
 
 _CONSTANTS = np.generic, np.dtype, np.ufunc, CodeType, FrameType, TracebackType
 # Loggers and threads reach much of the process, and none of it is a setting.
-_STATELESS_PACKAGES = "shark_tk", "sympy", "logging", "threading", "typing", "_abc", "_pytest"
+_STATELESS_PACKAGES = "shark_tk", "logging", "typing", "_abc", "_pytest"
 _REFLECTION = {"getattr", "vars", "globals", "eval", "exec", "__dict__", "attrgetter"}
 _APPENDING = "append", "appendleft", "extend", "add"
 
@@ -78,8 +80,10 @@ def is_stateless(value: Any) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _is_stateless_type(cls: type) -> bool:
     package = str(cls.__module__).partition(".")[0]
-    if issubclass(cls, (*_CONSTANTS, Operators)):
-        return True
+    if issubclass(cls, (*_CONSTANTS, Operators, threading.Thread)):
+        return cls is not np.void  # a record is a view of its array
+    if package == "sympy":
+        return not hasattr(cls, "__setitem__")
     # A `tk.Array` has elements, and the class of a buffer's annotation is an ordinary type.
     return package in _STATELESS_PACKAGES and not hasattr(cls, "__dlpack__")
 
@@ -128,6 +132,7 @@ class Reach:
         self.read: list[Storage] = []
         self.updated: list[Storage] = []  # logs and counters, which are only added to
         self.steps: list[Storage | Held] = []  # what is read, and what else was followed
+        self.caches: list[dict[Any, Any]] = []  # those of `functools.cache`
         self.has_traced_values = self.has_user_code = False
         self._pending = list(roots)
         self._seen: dict[int, Any] = {}
@@ -183,7 +188,7 @@ class Reach:
     def _class(self, cls: type) -> None:
         for base in cls.__mro__:
             module = vars(base).get("__module__")
-            is_foreign = provenance.is_library(module) or provenance.is_ours(module)
+            is_foreign = provenance.is_dependency(module) or provenance.is_ours(module)
             if is_mutable_class(base) and not is_foreign:
                 namespace = namespace_of(base)
                 self.steps.append(Held(None, namespace))
@@ -210,6 +215,8 @@ class Reach:
         elif issubclass(cls, np.ndarray):
             self._note(Field(value, SHAPE), Field(value, DTYPE))
             self._add(ArrayBytes(value))
+        elif cls is np.void:
+            self._hold(value, [value.base])
         elif cls is GeneratorType:
             self._note(Position(value))
             if value.gi_frame is not None and not provenance.is_instrumented(value.gi_code):
@@ -235,6 +242,7 @@ class Reach:
         for cache in gc.get_referents(function):
             if type(cache) is dict and cache is not vars(function):
                 self.steps.append(Held(function, cache))
+                self.caches.append(cache)
                 for key in cache:
                     entry = Entry(cache, key)
                     entry.is_restorable = False
@@ -250,17 +258,20 @@ class Reach:
         self._hold(value, gc.get_referents(value))
         if hasattr(base, "__next__") and not issubclass(base, io.IOBase):
             self._note(Position(value))
+        elif hasattr(base, "hexdigest"):
+            self._note(Snapshot(value, _digest, None))
         elif _bytes_of(value) is not None:
             self._note(Snapshot(value, _bytes_of, _set_bytes))
         elif hasattr(type(value), "__setstate__") and not callable(value):
             self._note(Snapshot(value, _pickled_state, _set_pickled_state))
 
     def _function(self, function: FunctionType) -> None:
-        code, is_users = function.__code__, provenance.is_users(function)
+        code, module = function.__code__, function.__globals__.get("__name__")
+        is_users = provenance.is_users(function) and not provenance.is_dependency(module)
         self.has_user_code |= is_users
         if provenance.is_instrumented(code):
             return
-        if not is_users and provenance.is_ours(function.__globals__.get("__name__")):
+        if not is_users and provenance.is_ours(module):
             self._hold(function, [getattr(function, "__wrapped__", None)])
             return
         for storage in definition_of(function) if is_users else ():
@@ -310,7 +321,7 @@ class Reach:
                     self._add(Entry(vars(module), name))
 
     def _whole_module(self, module: ModuleType) -> None:
-        if not (provenance.is_library(module.__name__) or provenance.is_ours(module.__name__)):
+        if not (provenance.is_dependency(module.__name__) or provenance.is_ours(module.__name__)):
             self._whole_namespace(vars(module))
 
     def _whole_namespace(self, names: dict[str, Any]) -> None:
@@ -406,6 +417,10 @@ def _set_bytes(value: Any, state: bytes) -> None:
         view.cast("B")[:] = state
 
 
+def _digest(hasher: Any) -> Any:
+    return hasher.digest() if hasher.digest_size else hasher.digest(32)  # SHAKE needs a length
+
+
 def _elements(array: Any) -> Any:
     """Those of a PyTorch tensor, a `tk.Array` or the like. None if it has none, as on `meta`."""
     torch = sys.modules.get("torch")
@@ -424,7 +439,7 @@ def _pickled_state(value: Any) -> bytes | None:
     """As of a random generator."""
     try:
         return pickle.dumps(value.__reduce_ex__(2)[2])
-    except (TypeError, IndexError, AttributeError, pickle.PicklingError):
+    except Exception:  # a type refuses in its own way
         return None
 
 

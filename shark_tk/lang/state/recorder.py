@@ -29,7 +29,15 @@ import numpy as np
 from shark_tk.errors import Error, Location
 from shark_tk.lang.state.provenance import is_instrumented
 from shark_tk.lang.state.reachability import Reach, is_stateless
-from shark_tk.lang.state.storage import WHOLE, Address, Position, Storage, is_same, memory_owner
+from shark_tk.lang.state.storage import (
+    WHOLE,
+    Address,
+    ArrayBytes,
+    Position,
+    Storage,
+    is_same,
+    memory_owner,
+)
 
 if TYPE_CHECKING:
     from shark_tk.lang.state.aliases import Copy
@@ -64,15 +72,6 @@ class Span:
         """Each storage that has changed, with its state now."""
         states = (Saved(x.storage, x.storage.load()) for x in self.before.values())
         return [x for x in states if not is_same(x.state, self.before[x.storage.address].state)]
-
-    def roll_back(self) -> None:
-        restore(reversed(self.before.values()))
-
-
-def restore(states: Iterable[Saved]) -> None:
-    for storage, state in states:
-        if storage.is_restorable and not is_same(storage.load(), state):
-            storage.store(state)
 
 
 @dataclass(eq=False)
@@ -123,19 +122,24 @@ class Recorder:
         self, choices: Mapping[Hashable, int] | None = None, is_aside: bool = False
     ) -> None:
         """With `choices`, each region keeps the changes of just the path that they give it."""
-        self.choices, self._is_aside = choices, is_aside
+        self.choices, self.is_aside = choices, is_aside
         self.regions: list[Effects] = []  # those with changes that they do not carry
         self.checks: list[Callable[[], Error | None]] = []  # for when the trace has ended
         self.copies: dict[int, Copy] = {}  # the lists and dicts that regions have rebuilt
         self.uncarried: set[Address] = set()  # counters from outside, which stay Python's
         self.missed_keys: set[Address] = set()  # which a symbol among the keys might have matched
         self.shadowed_keys: dict[Address, tuple[Any, Any]] = {}  # the dict, and a later key
+        self.cache_sizes: dict[int, tuple[dict[Any, Any], int]] = {}  # as first found
+        self.arguments: Flow | None = None  # the deferred reads of the call that is starting
         self.last_set: Any = ()  # the latest set to be an operand
         self.root: FrameType | None = None  # the frame that called the kernel
         self.time = OUTSIDE + 1
         self.spans = [Span(self.time)]
         self._ages: dict[int, tuple[int, Any]] = {}  # with the object, so that no id is reused
         self._histories: dict[int, History] = {}
+        # Other threads change state too, so only what the kernel wrote is ever put back.
+        self._written: dict[int, set[Hashable]] = {}  # the keys, by owner
+        self._exposed: dict[object, list[Saved]] = {}  # to each piece of opaque code that may run
 
     @property
     def is_rehearsal(self) -> bool:
@@ -190,14 +194,22 @@ class Recorder:
         age = self.age(storage.owner)
         spans = [span for span in self.spans if age < span.start]
         if new := [span for span in spans if storage.address not in span.before]:
-            if self._is_aside and isinstance(storage, Position) and new[0] is self.spans[0]:
+            if self.is_aside and isinstance(storage, Position) and new[0] is self.spans[0]:
                 self._check_advance()
             saved = Saved(storage, storage.load())
             for span in new:
-                span.before[storage.address] = saved
+                span.before[storage.address] = self._at_start(span, saved)
             for value in storage.held(saved.state):
                 self.meet(value, new[0].start - 1)
         return spans
+
+    def _at_start(self, span: Span, now: Saved) -> Saved:
+        """A part of a list or dict may be met only after all of it has been changed."""
+        storage = now.storage
+        whole = span.before.get((id(storage.owner), WHOLE))
+        if whole is None or WHOLE not in self._written.get(id(storage.owner), ()):
+            return now
+        return Saved(storage, storage.within(whole.state))
 
     def _check_advance(self) -> None:
         """Under a traced region, a whole trace goes on: if the items matter, it is refused."""
@@ -229,17 +241,56 @@ class Recorder:
         is_certain = not is_old or len(self.spans) == 1
         self._note_write(storage, [flow] if flow and flow.causes else [], replaces=is_certain)
 
-    def read_all(self, reach: Reach, flow: Flow | None = None, *, may_write: bool = False) -> None:
-        """For code that could touch all of this."""
+    def read_all(
+        self, reach: Reach, flow: Flow | None = None, *, may_write: bool = False
+    ) -> Callable[[], None]:
+        """For code that could touch all of this. The result may be called once that has run."""
         for step in reach.steps:
             if isinstance(step, Storage):
                 self.touch(step)
             else:
                 self.meet(step.value, OUTSIDE if step.holder is None else self.age(step.holder))
+        for cache in reach.caches:
+            self.cache_sizes.setdefault(id(cache), (cache, len(cache)))
         for storage in reach.read:
             self.read(storage, flow)
         for storage in [*reach.updated, *(reach.read if may_write else ())]:
-            self.update(storage, flow)
+            causes = [x for x in (self._read(storage), flow) if x is not None]
+            self._note_causes(storage, causes, replaces=True)
+        exposed = [*reach.updated, *(reach.read if may_write or reach.has_user_code else ())]
+        outside = (x for x in exposed if self.age(x.owner) == OUTSIDE)
+        self._exposed[reach] = [Saved(x, x.load()) for x in outside]
+        return functools.partial(self._settle, reach)
+
+    def _settle(self, reach: object) -> None:
+        for storage, state in self._exposed.pop(reach, ()):
+            if not storage.has(state):
+                self.note_written(storage)
+
+    def note_written(self, storage: Storage) -> None:
+        self._written.setdefault(id(storage.owner), set()).add(storage.key)
+
+    def has_written(self, owner: Any) -> bool:
+        """Whether the kernel has changed some part of an object."""
+        for reach in list(self._exposed):
+            self._settle(reach)
+        return id(owner) in self._written or self.age(owner) != OUTSIDE
+
+    def restore(self, states: Iterable[Saved]) -> None:
+        for storage, state in states:
+            if storage.is_restorable and self._is_own(storage) and not storage.has(state):
+                storage.store(state)
+
+    def roll_back(self) -> None:
+        """Undoes the whole trace."""
+        self.restore(reversed(self.spans[0].before.values()))
+
+    def _is_own(self, storage: Storage) -> bool:
+        if not self.has_written(storage.owner):
+            return False
+        keys = self._written.get(id(storage.owner))
+        is_overlapped = keys is None or WHOLE in keys or isinstance(storage, ArrayBytes)
+        return is_overlapped or storage.key in (keys or ())
 
     def commit(self, flow: Flow | None) -> None:
         pending = [flow] if flow else []
@@ -286,6 +337,10 @@ class Recorder:
         return read
 
     def _note_write(self, storage: Storage, causes: list[Flow], *, replaces: bool) -> None:
+        self.note_written(storage)
+        self._note_causes(storage, causes, replaces=replaces)
+
+    def _note_causes(self, storage: Storage, causes: list[Flow], *, replaces: bool) -> None:
         owner = storage.owner
         if storage.is_variable and not causes and self.is_private(owner):
             return
@@ -304,7 +359,7 @@ def _fixed_parts(value: Any) -> Iterable[Any]:
     cls = type(value)
     if issubclass(cls, tuple | frozenset):
         return (tuple if issubclass(cls, tuple) else frozenset).__iter__(value)
-    if issubclass(cls, np.ndarray):
+    if issubclass(cls, np.ndarray | np.void):
         return (memory_owner(value),)
     if cls is functools.partial:
         return value.func, value.args, value.keywords

@@ -65,6 +65,10 @@ class Storage:
     def store(self, state: Any) -> None:
         raise NotImplementedError
 
+    def within(self, contents: tuple[Any, ...]) -> Any:
+        """Its state when its owner, a list or a dict, had this state of `Contents`."""
+        return self.load()
+
     def has(self, state: Any) -> bool:
         return is_same(self.load(), state)
 
@@ -105,6 +109,9 @@ class Entry(Storage):
         else:
             _base_of(self.owner).__setitem__(self.owner, self.key, state)
 
+    def within(self, contents: tuple[Any, ...]) -> Any:
+        return _entries(contents).get(self.key, MISSING)
+
     def describe(self) -> str:
         return f"`{self.key}`"
 
@@ -121,6 +128,25 @@ class Element(Storage):
     def store(self, state: Any) -> None:
         if state is not MISSING and self.load() is not MISSING:  # else `Contents` restores it
             list.__setitem__(self.owner, self.key, state)
+
+    def within(self, contents: tuple[Any, ...]) -> Any:
+        return contents[self.key] if self.key < len(contents) else MISSING
+
+
+class Length(Storage):
+    """That of a list. `Contents` restores it."""
+
+    def __init__(self, owner: list[Any]) -> None:
+        super().__init__(owner, len)
+
+    def load(self) -> int:
+        return len(self.owner)
+
+    def store(self, state: Any) -> None:
+        pass
+
+    def within(self, contents: tuple[Any, ...]) -> int:
+        return len(contents)
 
 
 class Contents(Storage):
@@ -148,7 +174,7 @@ class Contents(Storage):
             base.clear(owner)
             (base.update if base is set else base.extend)(owner, state)
             return
-        entries = dict(zip(state[: len(state) // 2], state[len(state) // 2 :], strict=True))
+        entries = _entries(state)
         if self._cls is None:
             base.clear(owner)
         for key in [*entries, *(owner.keys() - entries.keys())]:
@@ -266,9 +292,13 @@ def namespace_of(cls: type) -> dict[str, Any]:
 
 
 def memory_owner(array: Any) -> Any:
-    while isinstance(array, np.ndarray) and array.base is not None:
+    while isinstance(array, np.ndarray | np.void) and array.base is not None:
         array = array.base
     return array
+
+
+def _entries(state: tuple[Any, ...]) -> dict[Any, Any]:
+    return dict(zip(state[: len(state) // 2], state[len(state) // 2 :], strict=True))
 
 
 def _base_of(container: Any) -> Any:
@@ -279,5 +309,7 @@ def _base_of(container: Any) -> Any:
 def _progress(iterator: Any) -> Any:
     if type(iterator) is itertools.count:
         return repr(iterator)
+    if type(iterator) is itertools.repeat:
+        return operator.length_hint(iterator)
     is_counted = type(iterator).__module__ == "builtins" and hasattr(iterator, "__length_hint__")
     return iterator.__length_hint__() if is_counted else object()

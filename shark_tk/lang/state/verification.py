@@ -18,7 +18,7 @@ from shark_tk.ir.core import Program, Region, Value
 from shark_tk.ir.printer import print_program
 from shark_tk.lang.state.guards import Guards
 from shark_tk.lang.state.reachability import Reach
-from shark_tk.lang.state.recorder import IrreversibleError, Recorder, Saved, restore
+from shark_tk.lang.state.recorder import IrreversibleError, Recorder, Saved
 from shark_tk.lang.state.storage import Address
 
 _MAX_TRACES = 64  # on the side, for one kernel
@@ -52,7 +52,10 @@ def verified_trace(tracer: Tracer) -> tuple[Program, Guards]:
     if not isinstance(run.outcome, Program):
         raise run.outcome
     guards = Guards(run.inputs.values())
-    return run.outcome, guards if guards.is_current() else _settled(tracer, run) or guards
+    has_filled = any(len(cache) != size for cache, size in run.recorder.cache_sizes.values())
+    if has_filled or not guards.is_current():
+        guards = _settled(tracer, run) or guards
+    return run.outcome, guards
 
 
 def audit(tracer: Tracer) -> Run:
@@ -66,7 +69,7 @@ def audit(tracer: Tracer) -> Run:
                 _settled(tracer, run)
         except Error as refusal:
             run.refusal = refusal
-    run.recorder.spans[0].roll_back()
+    run.recorder.roll_back()
     return run
 
 
@@ -75,7 +78,7 @@ def _settled(tracer: Tracer, first: Run) -> Guards | None:
     second = _verified(tracer, is_aside=True)
     guards = Guards(second.inputs.values())
     is_settled = guards.is_current()
-    second.recorder.spans[0].roll_back()
+    second.recorder.roll_back()
     if second.refusal is None and second.meaning() == first.meaning():
         return guards if is_settled else None
     for region in first.recorder.regions:
@@ -127,13 +130,12 @@ def _verified(tracer: Tracer, is_aside: bool) -> Run:
 
 @contextlib.contextmanager
 def _from_the_start(run: Run) -> Iterator[None]:
-    span = run.recorder.spans[0]
-    changes = span.changes()
+    changes = run.recorder.spans[0].changes()
     try:
-        span.roll_back()
+        run.recorder.roll_back()
         yield
     finally:
-        restore(changes)
+        run.recorder.restore(changes)
 
 
 def _sites_that_matter(tracer: Tracer, first: Run) -> list[Hashable] | None:
@@ -144,13 +146,11 @@ def _sites_that_matter(tracer: Tracer, first: Run) -> list[Hashable] | None:
     for count in itertools.count():
         if count == _MAX_TRACES and pending:
             pending, is_exhaustive = _sweeps(first), False
-            if not pending:
-                return []
         if not pending:
             break
         choices = pending.pop()
         run = _run(tracer, choices, is_aside=True)
-        run.recorder.spans[0].roll_back()
+        run.recorder.roll_back()
         if run.refusal is not None or run.meaning() != meaning:
             return [site for site, choice in choices.items() if choice]
         first.inputs = run.inputs | first.inputs
@@ -166,13 +166,11 @@ def _sites_that_matter(tracer: Tracer, first: Run) -> list[Hashable] | None:
 
 
 def _sweeps(first: Run) -> list[Choices]:
-    """For too many regions to combine, if all only fill caches: each prefix and suffix of them.
+    """For too many regions to combine in every way: each prefix and suffix of them.
 
     Those give every pair of regions all of its combinations.
     """
     contested = [region for region in first.recorder.regions if region.conflicts()]
-    if not all(x.is_insertion(conflict.effect) for x in contested for conflict in x.conflicts()):
-        return []
     changes: list[tuple[Hashable, int]] = [
         (region.site, choice) for region in contested for choice in region.alternatives() or ()
     ]
