@@ -8,6 +8,8 @@ The request comes on standard input, and the reply goes to standard output. Any 
 its end, stops the command.
 """
 
+from __future__ import annotations
+
 import contextlib
 import marshal
 import os
