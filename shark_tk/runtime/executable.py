@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from threading import get_ident
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -35,8 +34,7 @@ _FUNCTIONS = "launch", "enqueue"
 Numbers = Sequence[int | float]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class _Caller:
+class _Caller(NamedTuple):
     """One VM context. It is not thread-safe, so a launch has it to itself."""
 
     import_buffer: Any  # on the CPU
