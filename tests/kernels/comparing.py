@@ -72,7 +72,9 @@ def _scaled_product(library, a, b, bias, scales):
 
 
 def _loss(library, logits):
-    return library.cross_entropy(logits, torch.tensor([4, -100, 0]))
+    rows, classes = logits.shape
+    labels = torch.arange(4, rows + 4) % classes
+    return library.cross_entropy(logits, labels.where(torch.arange(rows) != 1, -100))
 
 
 # Each function, and the shapes of its float operands. No size is a multiple of a vector's.
