@@ -129,7 +129,7 @@ def _add_rmsnorm(name: str, variant: str | None, sum_variant: str | None) -> Ope
         total[here] = row
         normalise(row, _unrounded_sum(x, residual, here), eps, False, store)
 
-    _add_rmsnorm.backward()(_add_rmsnorm_gradient)
+    _add_rmsnorm.backward(keep_outputs=True)(_add_rmsnorm_gradient)
     return _add_rmsnorm
 
 
@@ -194,6 +194,8 @@ def _layernorm_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
 
 def _add_rmsnorm_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
     x, residual, weight, eps = inputs
+    if outputs[1].dtype.itemsize >= 4:  # the stored sum was not narrowed, and is less to read
+        x, residual = outputs[1], None
     dx, dweight = _norm_gradients(x, residual, weight, grads[0].contiguous(), grads[1], eps, False)
     return dx, dx, dweight, None
 
