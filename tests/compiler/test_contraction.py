@@ -100,3 +100,17 @@ def test_cuda_rounds_square_roots_and_quotients_correctly(tmp_path):
     code = code_of(roots, "cuda:sm_80", tmp_path)
     assert "sqrt.rn.f32" in code and "div.rn.f32" in code
     assert not re.search(r"\.(approx|full)", code)
+
+
+@pytest.mark.parametrize(
+    "target", ["hip:gfx942", pytest.param("hip:gfx1100", marks=pytest.mark.thorough)]
+)
+def test_products_that_are_the_same_in_every_thread_compile_for_amd(tmp_path, target):
+    @tk.gen.kernel(1)
+    def uniform(x: Rows, y: Results):
+        size = tkl.to_dtype(N, tkl.f32)
+        y[0] = x[0, 0] * tkl.exp2(-tkl.ceil(tkl.log2(size))) + size * size
+        y[1] = x[0, 1] * tkl.minimum(size * 1.5, 100.0)
+        y[2] = tkl.to_dtype(size, tkl.f64) * 0.1 + x[0, 2]
+
+    assert "v_mul_f32" in code_of(uniform, target, tmp_path)

@@ -227,6 +227,10 @@ def intrinsic(name: str, *operands: Num) -> Num:
 
 def fence(x: Num) -> Num:
     """The same float, which LLVM cannot fuse into its readers. It costs no instruction."""
+    if mlir.current_target().kind == "hip":
+        # AMD's back end crashes on LLVM's fence of a value that is the same in every thread.
+        code = {"asm_string": mlir.text(""), "constraints": mlir.text("=v,0")}
+        return from_lanes([make("llvm.inline_asm", [y], x.dtype, 0, **code) for y in x.each_lane()])
     return x if mlir.is_spirv() else make("llvm.intr.arithmetic.fence", [x], x.dtype, x.lanes)
 
 
