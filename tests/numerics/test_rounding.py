@@ -26,6 +26,10 @@ EXPRESSIONS = {
     "factored": lambda lib, a, b, c: a * b + a * c,
     "by a constant": lambda lib, a, b, c: a / 3 + b / 3,
     "by a root": lambda lib, a, b, c: a / lib.sqrt(abs(b)),
+    "interpolated": lambda lib, a, b, c: a * (1 - c) + b * c,
+    "less a maximum": lambda lib, a, b, c: lib.maximum(a * b, c) - a * b,
+    "fraction": lambda lib, a, b, c: a * 7 - lib.floor(a * 7),
+    "by a reciprocal": lambda lib, a, b, c: a * (1 / b),
     "twice divided": lambda lib, a, b, c: a / b / c,
 }
 
@@ -61,6 +65,19 @@ def test_a_product_overflows_before_it_is_added():
         "exp2": Case(lambda x: tkl.exp2(x / x * 128) - x, big * 2),
     }
     check([big], cases)
+
+
+def test_a_conversion_rounds_between_operators():
+    a, b, wide = (random_values(x, 37, n) for n, x in enumerate([tkl.f32, tkl.f32, tkl.f64]))
+    cases = {
+        "to f32 and back": Case(
+            lambda a, b, w: tkl.to_dtype(w, tkl.f32) - w, np.float32(wide) - wide
+        ),
+        "to f16 and back": Case(lambda a, b, w: tkl.to_dtype(a, tkl.f16) - a, np.float16(a) - a),
+        "widened": Case(lambda a, b, w: a * b + w, a * b + wide),
+        "narrowed": Case(lambda a, b, w: tkl.to_dtype(w * w, tkl.f32) + a, np.float32(wide**2) + a),
+    }
+    check([a, b, wide], cases)
 
 
 def test_only_a_sum_fuses_with_its_own_products():
