@@ -4,7 +4,7 @@ import random
 
 from hypothesis import strategies
 
-from tests.fuzz import control, rounding, scalars, tiles, writes
+from tests.fuzz import control, identities, rounding, scalars, tiles, writes
 from tests.fuzz.writer import Extent, Writer, static
 
 _SMALL = [2, 3, 4, 5, 7, 8]
@@ -14,6 +14,8 @@ _BLOCKS = [8, 16, 24, 32, 48, 64, 65, 72, 80, 96, 128, 136, 150]
 _ROWS = [0, 1, 2, 7, 16, 31, 64, 65, 127, 128, 129, 150, 193, 256, 300]
 # Round the capacity of the row cache, for elements of 8 and of 4 bytes.
 _LONG_ROWS = [16_384, 16_385, 32_767, 32_768, 32_769, 33_000, 40_000]
+# The steps that show a wrong rule of arithmetic. Half of the kernels end with one.
+_NUMBER_STEPS = rounding.STEPS | identities.STEPS
 
 _SCRIPT = """\
 import shark_tk as tk
@@ -106,11 +108,13 @@ def _write_body(w, dims, is_matrices):
     role = w.pick(["KernelBuffer"] * 6 + ["OutputBuffer", "TemporaryBuffer"])
     w.states.append(w.buffer("y", role, buffer_shape(), w.dtype(), is_private=True))
     # Each kernel leans on a few kinds of step, so that they meet each other often.
-    weights = tiles.STEPS | writes.STEPS | control.STEPS | rounding.STEPS
+    weights = tiles.STEPS | writes.STEPS | control.STEPS | _NUMBER_STEPS
     w.weights = {step: weight * w.pick([0.3, 1, 1, 4]) for step, weight in weights.items()}
     if is_matrices:
         w.weights |= {tiles.dot: 20, tiles.rearrange: 20, control.for_loop: 6}
     tiles.load(w)
     control.observe_unused(w, control.steps(w, w.pick([2, 2, 3, 3, 4, 5])) - 1)
+    if w.chance(0.5):
+        w.random.choices(list(_NUMBER_STEPS), list(_NUMBER_STEPS.values()))[0](w)
     if role == "TemporaryBuffer" or not any("out" in line for line in w.lines):
         writes.observe(w, tiles.load(w, buffer=w.states[0]))

@@ -29,7 +29,7 @@ def _expression(w, leaves, depth):
 def _carry(w, start, terms):
     """Through a loop or a branch. No trip only adds a product, which could be fused."""
     name, fraction = _let(w, start), w.pick(_FRACTIONS)
-    w.line(w.pick([f"for _ in tkl.range({w.offset()} % 4):", f"if {tiles.mask(w, ())}:"]))
+    w.line(w.pick([f"for _ in tkl.range(({w.offset()}) % 4):", f"if {tiles.mask(w, ())}:"]))
     with w.block():
         w.line(f"{name} = {name} * {fraction} + {w.pick(terms)}")
     return name
@@ -73,7 +73,7 @@ def default_floats(w):
     shape = w.shape(w.between(0, 2))
     whole = tiles.convert(tiles.fit(w, tiles.tile(w), shape), tkl.i32)
     first, second = w.random.sample(_FRACTIONS, 2)
-    scalars = ["1 / (N + 3)", "tkl.sqrt(G + 1)", "tkl.sqrt(2.0)", f"{w.offset()} % 5 * {first}"]
+    scalars = ["1 / (N + 3)", "tkl.sqrt(G + 1)", "tkl.sqrt(2.0)", f"({w.offset()}) % 5 * {first}"]
     texts = [
         w.pick([f"{whole} % 11 / 7", f"{whole} % 5 * {second} + 0.1"]),
         w.pick(scalars),
@@ -90,7 +90,9 @@ def default_floats(w):
 def python_floats(w):
     """A carried Python float that reaches f64 has the value that Python gives it."""
     name, step = _let(w, w.pick(_FRACTIONS)), w.pick(_FRACTIONS[:3])
-    w.line(w.pick([f"for _ in tkl.range({w.offset()} % 9):", f"while {name} < {w.between(1, 4)}:"]))
+    w.line(
+        w.pick([f"for _ in tkl.range(({w.offset()}) % 9):", f"while {name} < {w.between(1, 4)}:"])
+    )
     with w.block():
         w.line(f"{name} += {step}")
     writes.observe(w, Value(name, (), tkl.f64))

@@ -100,6 +100,22 @@ def test_the_oracle_notices_a_fault_that_the_debugger_shares(plant, kind):
         assert kind_of(worker.compare(_NUMBERS)) == kind
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("plant", "detail"),
+    [
+        (planted.start_maxima_at_zero, "unlike NumPy"),
+        (planted.promote_to_the_narrower, "unlike NumPy"),
+        (planted.keep_default_floats_in_f32, "unlike NumPy"),
+        (planted.fuse_every_product, "wrong values"),
+    ],
+)
+def test_random_kernels_soon_meet_a_wrong_rule_of_arithmetic(plant, detail):
+    with Worker(plant) as worker:
+        kinds = (kind_of(worker.compare(script)) for script in distinct_scripts(60, 0))
+        assert ("failed", detail) in kinds
+
+
 def test_a_fused_multiply_add_is_reported():
     with Worker(planted.fuse_every_product) as worker:
         assert kind_of(worker.compare(_NUMBERS)) == ("failed", "wrong values")
