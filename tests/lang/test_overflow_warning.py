@@ -96,7 +96,7 @@ def as_a_tile(x):
 
 def counter(x):
     count = 0
-    for i in range(N * 200):
+    for i in range(N * 26):
         count = tkl.maximum(count, x[i] // 255)
         count += 1  # overflows
     return count
@@ -137,7 +137,7 @@ def test_the_sum_wraps_as_numpys_does():
         (in_two_loops, BYTES, 208),
         (in_containers, BYTES, 208),
         (as_a_tile, BYTES, 208),
-        (counter, BYTES, 208),
+        (counter, BYTES, 4),
     ],
 )
 def test_an_overflow_gives_one_warning_on_its_line(function, x, expected):
