@@ -16,6 +16,10 @@ class Holder(Protocol):
 _holders: weakref.WeakSet[Holder] = weakref.WeakSet()
 register = _holders.add
 
+# Whether a GPU driver was open at a fork. Lavapipe joins its dead threads as the child exits, and
+# crashes if a thread has ended there since: the C library then frees the dead threads' stacks.
+has_inherited_driver = False
+
 
 def _leak_all() -> None:
     inherited = [holder.abandon() for holder in list(_holders)]

@@ -120,6 +120,7 @@ class Connections(dict[Hashable, _Made]):
 
     def abandon(self) -> object:
         held = dict(self), self._instance
+        forking.has_inherited_driver |= any(isinstance(x, DeviceConnection) for x in self.values())
         self.clear()
         self._lock, self._instance = threading.Lock(), None
         return held

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from shark_tk.runtime import exiting
+from shark_tk.runtime import exiting, forking
 
 _Result = TypeVar("_Result")
 _WAIT_SECONDS = 0.1  # on Windows, Ctrl-C does not end a wait for a lock
@@ -19,7 +19,8 @@ def shielded(work: Callable[[], _Result], cancel: Callable[[], object] = lambda:
 
     When one raises, `cancel` is called, and the exception goes on once the work has ended.
     """
-    if exiting.has_begun or threading.get_ident() != threading.main_thread().ident:
+    is_main = threading.get_ident() == threading.main_thread().ident
+    if not is_main or exiting.has_begun or forking.has_inherited_driver:
         return work()
     results: list[_Result] = []
     errors: list[BaseException] = []

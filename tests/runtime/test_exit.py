@@ -6,7 +6,7 @@ import pytest
 
 from tests.devices import vulkan_device
 from tests.launching import run_python
-from tests.runtime.processes import script
+from tests.runtime.processes import linux_only, script
 
 thorough = pytest.mark.thorough
 
@@ -90,3 +90,19 @@ def test_a_kernel_that_never_ends_does_not_hold_up_the_exit(tmp_path):
         print("running")
     """)
     assert run_python(tmp_path, source) == "running"
+
+
+@thorough
+@linux_only
+def test_a_fork_of_a_vulkan_process_compiles_and_exits(tmp_path):
+    vulkan_device()
+    source = script("""
+        check()
+        kept = add(tk.asarray(np.int32([1]), "vulkan"), 1)
+        if not (child := os.fork()):
+            check(2)
+            sys.exit(3)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """)
+    quiet = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}
+    assert run_python(tmp_path, source, SHARK_TK_CACHE_DIR=tmp_path, **quiet) == "3"
