@@ -56,7 +56,7 @@ def awkward_rows(length, dtype=F32):
 
 
 @pytest.mark.parametrize("value", [30000.1, -1e10, 1e30, 3.3e38, 1e-30, 0.0])
-@pytest.mark.parametrize("length", [1, 1000, 40001])
+@pytest.mark.parametrize("length", [1, 1000, pytest.param(40001, marks=thorough)])
 def test_layernorm_of_a_constant_row(value, length):
     weight, bias = normal(F32, length, length)
     x = torch.full((2, length), value)
