@@ -117,7 +117,9 @@ def has_tangent(value: Any) -> bool:
 
 # What only operators use.
 
-is_transformed = _is_transformed
+is_transformed, dispatch_modes = _is_transformed, _dispatch_modes
+# A batch of gradients, as `jacobian(vectorize=True)` makes. It takes few operators.
+is_legacy_batch = _required("_C._functorch.is_legacy_batchedtensor")
 # An autograd function that records at one level of `torch.func`, as PyTorch's own operators do.
 SingleLevelFunction = _required("autograd.function._SingleLevelFunction")
 _allow_single_level = _required("_functorch.utils.enable_single_level_autograd_function")

@@ -25,7 +25,7 @@ from tests.interop.kernels import (
 )
 from tests.launching import copy, two_outputs
 
-TRACES_DICTS_OF_SYMBOLS = torch.__version__ >= (2, 12)
+TRACES_DICTS_OF_SYMBOLS = torch.__version__ >= (2, 13)
 # Later versions of PyTorch take this from `fullgraph=True`.
 with_dynamic_outputs = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 

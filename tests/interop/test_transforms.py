@@ -132,7 +132,11 @@ def test_a_traced_graph_takes_transforms_too():
 
 def test_a_missing_backward_is_named_under_transforms():
     x = normal(2, 4)
-    for transform in func.jacrev, lambda f: func.grad(lambda x: torch.vmap(f)(x[None]).sum()):
+    for transform in [
+        func.jacrev,
+        lambda f: func.grad(lambda x: torch.vmap(f)(x[None]).sum()),
+        lambda f: lambda x: torch.autograd.functional.jacobian(f, x, vectorize=True),
+    ]:
         with pytest.raises(tk.Error, match="`pairs` has no backward"):
             transform(lambda x: pairs(x, 0)[0])(x)
 

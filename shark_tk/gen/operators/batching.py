@@ -13,6 +13,7 @@ import torch
 
 from shark_tk.errors import BadValueError
 from shark_tk.gen.definition import Definition
+from shark_tk.interop import torch_private
 from shark_tk.ir.core import Role
 
 Dims = Sequence[int | None]
@@ -30,12 +31,23 @@ def launch_each(
             )
     count = int(info.batch_size)
     if count:
-        columns = [[x] * count if dim is None else x.unbind(dim) for x, dim in pairs]
+        columns = [[x] * count if dim is None else _items(x, dim) for x, dim in pairs]
         results = [_outputs(overload(*item)) for item in zip(*columns, strict=True)]
         stacked = [torch.stack(items) for items in zip(*results, strict=True)]
     else:
         stacked = _of_empty_batch(overload, pairs)
     return (stacked[0] if len(stacked) == 1 else tuple(stacked), 0) if stacked else (None, None)
+
+
+def _items(batch: torch.Tensor, dim: int) -> Sequence[torch.Tensor]:
+    """`unbind` has the cheaper backward, but a graph must not use it.
+
+    A graph saves those items beside their batch, and Inductor's backward then overwrites the batch
+    while it still needs them. What `select` gives is taken from the batch again.
+    """
+    if torch_private.dispatch_modes():
+        return [batch.select(dim, n) for n in range(batch.shape[dim])]
+    return batch.unbind(dim)
 
 
 def _outputs(result: Any) -> tuple[torch.Tensor, ...]:

@@ -120,6 +120,8 @@ class Gradient:
                 shapes = f"{tuple(value.shape)}, but has {tuple(gradient.shape)}"
                 raise BadValueError(f"{what} must have shape {shapes}")
             return gradient
+        if any(x is not None and torch_private.is_legacy_batch(x) for x in grads):
+            raise GradientError(problem)
         given = [x.detach() for x in grads if x is not None]
         return torch.ops.shark_tk.missing_gradient(given, value.detach(), problem)
 
