@@ -110,8 +110,11 @@ def calls_made_by(body):
     """Counts the Python calls that tracing makes: unlike time, it is the same on every run."""
     counter = itertools.count()
 
+    def count(*event):
+        next(counter)
+
     def counted(row, i):
-        sys.setprofile(lambda *_: next(counter))
+        sys.setprofile(count)
         try:
             body(row, i)
         finally:

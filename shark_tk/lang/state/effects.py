@@ -71,9 +71,10 @@ class Effects:
         self._globals: dict[str, Any] = {}
         self.choice, self.location = 0, Location.of_caller()
         if recorder is not None:
-            parent = recorder.spans[-1]
-            parent.regions[self.location] += 1
-            self.site = (*parent.site, self.location, parent.regions[self.location])
+            # Not the whole location, whose code object is slow to hash.
+            parent, line = recorder.spans[-1], self.location and self.location.line
+            parent.regions[line] += 1
+            self.site = (*parent.site, line, parent.regions[line])
             self.choice = (recorder.choices or {}).get(self.site, 0)
             self._use_variables(recorder)
 

@@ -60,7 +60,7 @@ class Span:
     start: int
     repeats: bool = False
     site: tuple[Hashable, ...] = ()  # names its loop or branch alike in every trace of the kernel
-    regions: Counter[Location | None] = field(default_factory=Counter)
+    regions: Counter[int | None] = field(default_factory=Counter)  # so far, by line
     # The storages that are older than the span and were touched in it, as it first found them.
     before: dict[Address, Saved] = field(default_factory=dict)
     overwritten: set[Address] = field(default_factory=set)
