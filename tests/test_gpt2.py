@@ -14,6 +14,8 @@ from tests.launching import count_compiles, run_python
 PROMPT = "In a distant future, the city of"
 CONTEXT = 1024
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def published():

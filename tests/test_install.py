@@ -84,6 +84,7 @@ def clean_environment(folder):
     return folder / "bin/python"
 
 
+@pytest.mark.thorough
 def test_a_kernel_runs_on_the_device_of_an_installed_plugin(tmp_path):
     python = clean_environment(tmp_path / "environment")
     wheels = built_wheel(tmp_path), built_wheel(tmp_path, ROOT / "examples/plugin")

@@ -59,7 +59,13 @@ TARGET = None
 """
 
 
-@pytest.mark.parametrize(("target", "seed"), [(None, 0), (None, 1), ("vulkan", 2)])
+@pytest.mark.parametrize(
+    ("target", "seed"),
+    [
+        (None, 0),
+        *(pytest.param(*x, marks=pytest.mark.thorough) for x in [(None, 1), ("vulkan", 2)]),
+    ],
+)
 def test_compiled_kernels_agree_with_the_debugger_and_numpy(target, seed):
     if target:
         vulkan_device()
@@ -72,6 +78,7 @@ def test_compiled_kernels_agree_with_the_debugger_and_numpy(target, seed):
     assert counts["agreed"] - counts["changed nothing"] >= _KERNELS - 3, counts
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("plant", "seconds", "kind"),
     [
@@ -86,6 +93,7 @@ def test_a_planted_fault_is_reported(plant, seconds, kind):
         assert kind_of(worker.compare(_SHIFT)) == kind
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("plant", "kind"),
     [

@@ -87,6 +87,7 @@ def check_rows_and_columns():
         assert_array_equal(running[1], x)
 
 
+@pytest.mark.thorough
 def test_reductions_and_scans_cross_subgroups():
     check_rows_and_columns()
 
@@ -105,7 +106,8 @@ def test_the_portable_target_needs_no_shuffle_and_no_f64(retarget):
     x = np.float32([base, rng.uniform(-120, 120, 5000) / np.log2(base)])
     with tk.gen.TestLaunchContext() as context:
         assert_allclose(power(x), np.float64(x[0]) ** x[1], rtol=4 * 2.0**-23)
-    assert "f64" not in context.launches[0].mlir
+    _, module = context.launches[0].mlir.split("\nmodule ")  # a flag above it names f64
+    assert "f64" not in module
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, np.bool_])

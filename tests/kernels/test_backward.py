@@ -12,6 +12,8 @@ from tests.kernels.cases import CASES, plain, with_gradients
 # Of the largest element. A narrow backward reads what the forward has rounded, and rounds again.
 TOLERANCE = {torch.float32: 4e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
+LARGE = "matmul large", "attention 128", "attention 256"
+
 
 def check(case, dtype=torch.float32, inputs=None):
     inputs = inputs or case.inputs(dtype)
@@ -23,7 +25,9 @@ def check(case, dtype=torch.float32, inputs=None):
         assert_close(got.double(), want, rtol=0, atol=TOLERANCE[dtype] * scale)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.thorough) if x in LARGE else x for x in CASES]
+)
 def test_every_kernel(name, device):
     check(CASES[name])
 
@@ -32,6 +36,7 @@ def test_the_cases_cover_the_library():
     assert {name.split()[0] for name in CASES} == set(kernels.__all__)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
@@ -45,9 +50,7 @@ def test_narrow_floats(name, dtype):
     check(CASES[name], dtype)
 
 
-@pytest.mark.parametrize(
-    "name", [x for x in CASES if x not in ("matmul large", "attention 128", "attention 256")]
-)
+@pytest.mark.parametrize("name", [x for x in CASES if x not in LARGE])
 def test_no_backward_has_a_race_or_a_missing_mask(name):
     with tk.gen.DebugLaunchContext():
         check(CASES[name])

@@ -23,6 +23,7 @@ def check(call, inputs):
         assert (got - want).abs().max() <= bound
 
 
+@pytest.mark.thorough
 def test_ragged_lengths(name):
     call, shapes = SMALL[name]
     for rows, length, columns in (2, 7, 2), (17, 33, 15), (63, 127, 65), (65, 257, 129):

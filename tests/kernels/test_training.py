@@ -56,6 +56,7 @@ def train(model, steps):
     return torch.stack(losses).detach()
 
 
+@pytest.mark.thorough
 def test_the_loss_follows_pytorchs():
     ours, theirs = Transformer(kernels), Transformer(references)
     losses = train(ours, 40)

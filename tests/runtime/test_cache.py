@@ -123,6 +123,7 @@ STORES_A_GLOBAL = """
 """
 
 
+@pytest.mark.thorough
 def test_processes_share_the_cache(folder, tmp_path):
     together = [start_python(tmp_path, STORES_A_GLOBAL, 3, 2) for _ in range(8)]
     printed = [output_of(process) for process in together]

@@ -313,10 +313,8 @@ def test_exiting_with_work_queued(tmp_path):
     assert run_python(tmp_path, source) == "queued"
 
 
-@pytest.mark.parametrize(
-    ("kind", "launches"),
-    [("cpu", 100_000), pytest.param("vulkan", 3_000, marks=pytest.mark.thorough)],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize(("kind", "launches"), [("cpu", 100_000), ("vulkan", 3_000)])
 def test_memory_stays_flat(kind, launches, request, tmp_path):
     request.getfixturevalue(kind)
     width = (16 << 20) // launches  # so that all the outputs would take 64 MiB
