@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal -rfEs
 
-.PHONY: demo test test-thorough lint fuzz fuzz-python bench bench-gpu clean
+.PHONY: demo test test-thorough lint fuzz fuzz-python replay bench bench-gpu clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,9 @@ fuzz: $(VENV)/.installed-test
 
 fuzz-python: $(VENV)/.installed-test
 	$(BIN)/python -m tests.lang.random_python $(FUZZ)
+
+replay: $(VENV)/.installed-test
+	$(BIN)/python -m tests.replay $(REPLAY)
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(BENCH)

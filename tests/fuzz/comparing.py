@@ -57,6 +57,12 @@ def compare(script):
     return outcome
 
 
+def first_launch(script):
+    """Launches its kernel at its first sizes, in the current context, and checks nothing."""
+    module = _execute(script)
+    module["kernel"](**_arguments(script, module["SIZES"][0], np.random.default_rng(0)))
+
+
 def replay(path):
     outcome = compare(Path(path).read_text())
     print(outcome.verdict, outcome.detail)
