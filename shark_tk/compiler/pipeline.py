@@ -159,9 +159,8 @@ def _plan_for_gpu(program: Program, target: GpuTarget) -> tuple[Plan, Backend]:
 
 @functools.cache
 def _toolchain() -> str:
-    """Changes whenever IREE or our own code generation does."""
-    package = Path(__file__).parents[1]
+    """IREE's version, and a digest of the whole package, since any module may shape the code."""
     digest = hashlib.sha256()
-    for path in sorted([*package.glob("compiler/**/*.py"), *package.glob("ir/*.py")]):
+    for path in sorted(Path(__file__).parents[1].rglob("*.py"), key=str):
         digest.update(path.read_bytes())
     return f"{iree_compiler.version()} {digest.hexdigest()}"

@@ -1,6 +1,7 @@
 """The disk cache, alone and behind launches."""
 
 import os
+import shutil
 import time
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.runtime import cache
-from tests.launching import count_compiles, output_of, run_python, start_python
+from tests.launching import ROOT, count_compiles, output_of, run_python, start_python
 
 
 @pytest.fixture
@@ -121,6 +122,19 @@ STORES_A_GLOBAL = """
 
     print(fill(int(sys.argv[2])), *sorted({"torch", "iree.compiler", "tqdm"} & set(sys.modules)))
 """
+
+
+def test_an_edit_anywhere_in_the_package_is_a_miss(folder, tmp_path):
+    package = shutil.copytree(ROOT / "shark_tk", tmp_path / "copy" / "shark_tk")
+
+    def entries_after_a_launch(root):
+        assert run_python(tmp_path, STORES_A_GLOBAL, 3, 2, PYTHONPATH=root).startswith("[3 3]")
+        return len(names_in(folder))
+
+    assert (entries_after_a_launch(ROOT), entries_after_a_launch(package.parent)) == (1, 1)
+    with (package / "limits.py").open("a") as file:
+        file.write("# edited\n")
+    assert entries_after_a_launch(package.parent) == 2
 
 
 @pytest.mark.thorough
