@@ -83,7 +83,7 @@ class Tile(Operators):
         return iter([self[i] for i in range(len(self))])
 
     def __hash__(self) -> NoReturn:
-        raise BadTypeError(
+        raise BadVariableError(
             f"a traced {self._value.type} cannot be a key of a dict or a set, because its value "
             "is not known while tracing. Choose with `if` or tkl.where."
         )

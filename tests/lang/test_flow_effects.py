@@ -815,6 +815,25 @@ def a_traced_key(x, n):
     return {1: 2}.get(x[0], -1)  # here
 
 
+@kept
+def an_unread_attribute_that_only_the_inner_loop_carries(x, n):
+    last, total = Slotted(x[0]), x[0] * 0
+    for i in range(n):
+        for j in range(n):
+            last.value = x[j]
+            total += x[i]
+        last = last
+    return total
+
+
+@refused
+def a_traced_key_in_a_branch_not_taken(x, n):
+    total = x[0]
+    if x[0] > 100:
+        total += {1: 2}.get(x[0], 3)  # here
+    return total
+
+
 @CONTEXTS
 @pytest.mark.filterwarnings("ignore:slow")
 @pytest.mark.parametrize("case", KEPT)
@@ -885,6 +904,71 @@ def test_a_change_in_a_for_loop_body_or_a_scan_is_refused(context):
     for case in (looping, scanning):
         with pytest.raises(tk.Error, match="changes inside the traced"), context():
             kernel_of(case)(np.array(INPUTS[0]))
+
+
+def put(table, key, value):
+    table[key] = value
+
+
+def in_a_loop(x, n, change):
+    for _ in range(n):
+        change(0)
+
+
+def in_both_arms(x, n, change):
+    if x[0] > 1:
+        change(1)
+    else:
+        change(0)
+
+
+def in_two_branches(x, n, change):
+    if x[0] > 1:
+        change(0)
+    if x[0] > 2:
+        change(1)
+
+
+@CONTEXTS
+@pytest.mark.parametrize(
+    ("state", "read", "change", "region"),
+    [
+        ([], len, list.append, in_a_loop),
+        ([], lambda s: len(s) > 20, list.append, in_a_loop),
+        ([5], lambda s: s[0], lambda s, v: s.insert(0, v), in_a_loop),
+        ({}, lambda s: s.get(0, 7), lambda s, v: s.update({v: 1}), in_a_loop),
+        ({0: 0}, lambda s: sum(s.values()), lambda s, v: put(s, 0, 4), in_a_loop),
+        (np.zeros(3, int), lambda s: int(s[1]), lambda s, v: s.fill(1), in_a_loop),
+        ([0], lambda s: s[0], lambda s, v: put(s, 0, v), in_both_arms),
+        ([0, 0], lambda s: s[0] != s[1], lambda s, v: put(s, v, 1), in_two_branches),
+    ],
+)
+def test_a_change_that_the_next_launch_reads_is_refused(state, read, change, region, context):
+    state = copy.copy(state)
+
+    def case(x, n):
+        result = x[0] + read(state)
+        region(x, n, lambda value: change(state, value))
+        return result
+
+    with pytest.raises(tk.Error, match="the next launch reads it"), context():
+        kernel_of(case)(np.array(INPUTS[0]))
+
+
+@CONTEXTS
+def test_a_kernel_that_counts_its_launches_may_fill_a_cache_in_a_loop(context):
+    state, table = SimpleNamespace(launches=0), {}
+
+    def case(x, n):
+        state.launches += 1
+        total = x[0] * 0 + state.launches
+        for i in range(n):
+            total += table.setdefault("scale", 3) * x[i]
+        return total
+
+    kernel = kernel_of(case)
+    with context():
+        assert [kernel(np.array([1, 2])) for _ in range(3)] == [10, 11, 12]
 
 
 @CONTEXTS

@@ -32,7 +32,7 @@ def run_branch(
     defined: Sequence[Collection[str] | None],
 ) -> None:
     """`defined` has the names that each arm may define, or None where that does not matter."""
-    executor, site, entry = _executor(), _next_site(), read(variables)
+    executor, site, entry = _executor(), _next_site(), _read_entry(variables)
     side = 0 if int(condition) else 1
     scope = Scope(path=(site, side))
     with executor.inside(scope):
@@ -61,7 +61,7 @@ def run_branch(
 def run_loop(
     kind: control_ops.Loop, header: Sequence[Tile], body: Body, variables: Sequence[Variable]
 ) -> None:
-    executor, site, entry = _executor(), _next_site(), read(variables)
+    executor, site, entry = _executor(), _next_site(), _read_entry(variables)
     layouts = [carried.map_leaves(carried.as_slot, taken) for taken in entry]
     if any(map(_needs_a_type, carried.leaves(entry))):
 
@@ -84,6 +84,27 @@ def run_loop(
         if isinstance(layout := layouts[position], Lost) and not layout.message:  # after no trips
             layouts[position] = regions.only_one_path(variable, is_loop=True)
     write(variables, [carried.settle(x) for x in layouts], values)
+
+
+def _read_entry(variables: Sequence[Variable]) -> list[Layout]:
+    """An item or attribute may hold a tile from an outer loop's last trip, which a trace never has.
+
+    Carrying that tile is no leak, since the audit refuses any use of it.
+    """
+    entry = read(variables)
+    for position, variable in enumerate(variables):
+        revived = carried.map_leaves(_revive, entry[position]) if variable.is_shared else None
+        if revived is not None and revived != entry[position]:
+            entry[position] = revived
+            write([variable], [revived])
+    return entry
+
+
+def _revive(leaf: Layout) -> Layout:
+    tile = leaf.value if isinstance(leaf, Fixed) else None
+    if isinstance(tile, Tile) and tile._builder is _executor() and not tile._scope.is_open:
+        return Fixed(Tile(tile._value, is_weak=tile._is_weak))
+    return leaf
 
 
 def _carry(

@@ -72,7 +72,7 @@ class Effects:
         self.choice, self.location = 0, Location.of_caller()
         if recorder is not None:
             # Not the whole location, whose code object is slow to hash.
-            parent, line = recorder.spans[-1], self.location and self.location.line
+            parent, line = recorder.spans[-1], self.location.line if self.location else None
             parent.regions[line] += 1
             self.site = (*parent.site, line, parent.regions[line])
             self.choice = (recorder.choices or {}).get(self.site, 0)

@@ -51,6 +51,8 @@ def verified_trace(tracer: Tracer) -> tuple[Program, Guards]:
         raise run.refusal
     if not isinstance(run.outcome, Program):
         raise run.outcome
+    if refusal := _next_launch_refusal(tracer, run):
+        raise refusal
     guards = Guards(run.inputs.values())
     has_filled = any(len(cache) != size for cache, size in run.recorder.cache_sizes.values())
     if has_filled or not guards.is_current():
@@ -64,11 +66,7 @@ def audit(tracer: Tracer) -> Run:
     if run.refusal is None and isinstance(run.outcome, BadVariableError):
         run.refusal = run.outcome
     elif run.refusal is None and isinstance(run.outcome, Program):
-        try:
-            if not Guards(run.inputs.values()).is_current():
-                _settled(tracer, run)
-        except Error as refusal:
-            run.refusal = refusal
+        run.refusal = _next_launch_refusal(tracer, run)
     run.recorder.roll_back()
     return run
 
@@ -79,13 +77,35 @@ def _settled(tracer: Tracer, first: Run) -> Guards | None:
     guards = Guards(second.inputs.values())
     is_settled = guards.is_current()
     second.recorder.roll_back()
-    if second.refusal is None and second.meaning() == first.meaning():
-        return guards if is_settled else None
-    for region in first.recorder.regions:
-        for effect in region.effects():
-            if effect.storage.address in first.recorder.spans[0].inputs:
-                raise region.refusal(effect, "the next launch reads it")
-    return None
+    is_same = second.refusal is None and second.meaning() == first.meaning()
+    return guards if is_same and is_settled else None
+
+
+def _next_launch_refusal(tracer: Tracer, first: Run) -> Error | None:
+    """A region may change the kernel's own inputs. Then two launches are verified as one trace."""
+    inputs: dict[int, dict[Hashable, Address]] = {}
+    for owner, key in first.recorder.spans[0].inputs:
+        inputs.setdefault(owner, {})[key] = owner, key
+    suspects = [
+        (region, effect)
+        for region in first.recorder.regions
+        for effect in region.effects()
+        if effect.storage.overlapping(inputs.get(id(effect.storage.owner), {}))
+    ]
+    if not suspects:
+        return None
+
+    def two_launches(recorder: Recorder, is_silent: bool) -> Program:
+        tracer(recorder, is_silent)
+        return tracer(recorder, is_silent)
+
+    with _from_the_start(first):
+        both = _verified(two_launches, is_aside=True)
+        both.recorder.roll_back()
+    if both.refusal is None and not isinstance(both.outcome, IrreversibleError):
+        return None
+    region, effect = min(suspects, key=lambda x: x[0].innocence(x[1]))
+    return region.refusal(effect, "the next launch reads it")
 
 
 def _run(tracer: Tracer, choices: Choices | None, is_aside: bool) -> Run:

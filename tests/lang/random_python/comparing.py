@@ -24,7 +24,9 @@ def verdict(path, traced=InterpretingContext):
         if any(x not in (y, "refused") for x, y in zip(found, expected, strict=False)):
             return f"{name} gave {found}, and Python gave {expected}"
     # Later, only the debugger runs the Python again. It cannot try out an outside iterator.
-    if compiled[0] != debugged[0] and "ITERATOR" not in path.read_text():
+    # Its check starts in mid-launch, so it may see what compiled code refuses one launch later.
+    is_early = debugged == compiled[1:] == ["refused"]
+    if compiled[0] != debugged[0] and not is_early and "ITERATOR" not in path.read_text():
         return f"compiled code gave {compiled}, and the debugger gave {debugged}"
     return "refused" if "refused" in (*compiled, *debugged) else "equal"
 
