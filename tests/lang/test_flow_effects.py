@@ -826,6 +826,22 @@ def an_unread_attribute_that_only_the_inner_loop_carries(x, n):
     return total
 
 
+@kept
+def a_count_of_dims_that_is_not_read(x, n):
+    counts = {}
+    for dim in (5, n):
+        counts[dim] = counts.get(dim, 0) + 1
+    return x[0]
+
+
+@refused
+def a_count_of_equal_dims(x, n):
+    counts = {}
+    for dim in (5, n):
+        counts[dim] = counts.get(dim, 0) + 1  # here
+    return counts[n]
+
+
 @refused
 def a_traced_key_in_a_branch_not_taken(x, n):
     total = x[0]
@@ -953,6 +969,61 @@ def test_a_change_that_the_next_launch_reads_is_refused(state, read, change, reg
 
     with pytest.raises(tk.Error, match="the next launch reads it"), context():
         kernel_of(case)(np.array(INPUTS[0]))
+
+
+@CONTEXTS
+def test_a_change_to_a_carried_copy_that_the_next_launch_would_miss_is_refused(context):
+    scales = [1]
+
+    def case(x, n):
+        result, chosen = x[0] * scales[0], scales
+        if x[0] > 100:
+            chosen = [3]
+        chosen[0] = 2
+        return result
+
+    with pytest.raises(tk.Error, match="may be read through another name"), context():
+        kernel_of(case)(np.array(INPUTS[0]))
+
+
+@CONTEXTS
+@pytest.mark.parametrize(
+    "read", [lambda t, n: t.get(n, -1), lambda t, n: n in t, lambda t, n: t[1]]
+)
+def test_a_symbol_that_may_replace_a_key_for_the_next_launch_is_refused(read, context):
+    table = {1: 7}
+
+    def case(x, n):
+        result = x[0] + read(table, n)
+        table[n] = 0
+        return result
+
+    with pytest.raises(tk.Error, match="their values may be equal"), context():
+        kernel_of(case)(np.array([9]))
+
+
+@CONTEXTS
+def test_a_log_that_is_first_met_under_a_condition_is_from_outside(context):
+    scales, log, is_verbose = [2], [], True
+
+    def scaled(x, n):
+        if not is_verbose:
+            scales.append(1)
+        return x[0] * scales[0]
+
+    def counted(x, n):
+        for _ in range(n):
+            if is_verbose:
+                log.append(1)
+        return len(log)
+
+    kernel, x = kernel_of(scaled), np.array([1, 1])
+    with context():
+        assert kernel(x) == 2
+        scales[0] = 3
+        assert kernel(x) == 3
+        with pytest.raises(tk.Error, match="changes inside the traced loop"):
+            kernel_of(counted)(x)
 
 
 @CONTEXTS

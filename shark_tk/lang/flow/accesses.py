@@ -89,17 +89,17 @@ def updating(target: FunctionType) -> Flow | None:
     return flow
 
 
-def reporting(callees: Callable[[], tuple[Any, ...]]) -> Flow | None:
+def reporting(callees: Callable[[Flow], tuple[Any, ...]]) -> Flow | None:
     """The condition of an `if` starts, whose arms only call these. It matters only if they do."""
     if current.get() is None:
         return None
+    flow = Flow()
     try:
-        logs = [x for x in callees() if not is_output(x)]
+        logs = [x for x in callees(flow) if not is_output(x)]
     except Exception:  # the condition may be what keeps the arms from failing
         return None
     if not all(type(getattr(x, "__self__", None)) in CONTAINERS for x in logs):
         return None
-    flow = Flow()
     for method in logs:
         objects.update(Contents(method.__self__), flow)
     return flow

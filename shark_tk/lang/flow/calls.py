@@ -324,7 +324,7 @@ def _container_method(
         if name in ("setdefault", "add", "__setitem__"):
             args[0] = keys.stored(owner, args[0])
         elif name in (*_KEYED_BY_ARGUMENT, "remove", "discard"):
-            args[0] = keys.looked_up(owner, args[0])
+            args[0] = keys.looked_up(owner, args[0], args[1] if args[1:] else None, flow)
         elif isinstance(owner, keys.SETS) and isinstance(args[0], (*keys.KEYED, list, tuple)):
             keys.check_distinct(owner, args[0])
     if type(owner) is dict and name == "update" and not args:

@@ -286,8 +286,11 @@ class _Instrumenter(ast.NodeTransformer):
         return placed(ast.Call(call, [], []), node)
 
     def _reporting(self, test: ast.expr, callees: ast.expr) -> ast.expr:
+        assert isinstance(callees, ast.Lambda)
         start = ast.NamedExpr(ast.Name(_FLOW, ast.Store()), _hook("reporting", test, callees))
         with self._within(is_deferred=True):
+            callees.args = placed(syntax.parameters(_FLOW), test)
+            callees.body = self.visit(callees.body)
             steps = tuple_of([start, self.visit(test)])
         return placed(ast.Subscript(steps, ast.Constant(1), ast.Load()), test)
 

@@ -11,15 +11,16 @@ from __future__ import annotations
 import collections.abc
 import dataclasses
 import enum
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import MappingProxyType
 from typing import Any
 
 from shark_tk.errors import BadVariableError, Error, Location
 from shark_tk.ir import symbolic
-from shark_tk.lang.builder import active_builder
+from shark_tk.lang.builder import active_builder, current_builder
+from shark_tk.lang.operators import Operators
 from shark_tk.lang.promotion import as_literal
-from shark_tk.lang.state.recorder import current
+from shark_tk.lang.state.recorder import Flow, current
 from shark_tk.lang.symbols import Expr, as_dim
 
 SETS: tuple[type, ...] = set, frozenset, type({}.keys())
@@ -32,11 +33,13 @@ class _Match(enum.IntEnum):
     YES = 2
 
 
-def looked_up(table: Any, key: Any) -> Any:
-    """The key under which Python would find `key`."""
+def looked_up(table: Any, key: Any, default: Any = None, flow: Flow | None = None) -> Any:
+    """The key under which Python would find `key`. A miss gives `default`, as part of `flow`."""
     found, match = _closest(table, key)
     if match is _Match.MAYBE:
         _refuse_unless_stored(table, key, found)
+        if isinstance(default, Operators) or as_literal(default) is not None:  # a count, no cache
+            _refuse_if(lambda: flow is None or flow.is_committed, key, found)
     elif (recorder := current.get()) and recorder.shadowed_keys and _is_numeric(key):
         _, later = recorder.shadowed_keys.get((id(table), key), (None, None))
         if later is not None:
@@ -74,6 +77,8 @@ def _shadow(table: dict[Any, Any], key: Any, earlier: Iterable[Any]) -> None:
     if recorder is None:
         builder.audit()
     elif (id(table), key) not in recorder.missed_keys:  # a cache stores the same value for both
+        inputs = recorder.spans[0].inputs  # which the next launch reads after this store
+        _refuse_if(lambda: any((id(table), x) in inputs for x in rivals), key, rivals[0])
         recorder.shadowed_keys.pop((id(table), key), None)
         recorder.shadowed_keys.update(((id(table), x), (table, key)) for x in rivals)
 
@@ -201,18 +206,18 @@ def _value_of(expression: Expr) -> int | None:
 
 
 def _refuse_unless_stored(table: Any, key: Any, rival: Any) -> None:
-    builder, recorder, location = active_builder(), current.get(), Location.of_caller()
-    if recorder is None:
-        assert builder is not None
-        builder.audit()
-        return
-    recorder.missed_keys.add((id(table), key))
+    if recorder := current.get():
+        recorder.missed_keys[id(table), key] = _refusal(key, rival, Location.of_caller())
+    _refuse_if(lambda: not any(_is_alike(key, other) for other in _keys(table)), key, rival)
 
-    def check() -> Error | None:
-        is_stored = any(_is_alike(key, other) for other in _keys(table))
-        return None if is_stored else _refusal(key, rival, location)
 
-    recorder.checks.append(check)
+def _refuse_if(is_wrong: Callable[[], bool], key: Any, rival: Any) -> None:
+    """The test runs once the trace has ended."""
+    if recorder := current.get():
+        refusal = _refusal(key, rival, Location.of_caller())
+        recorder.checks.append(lambda: refusal if is_wrong() else None)
+    else:
+        current_builder().audit()
 
 
 def _refusal(key: Any, rival: Any, location: Location | None) -> Error:

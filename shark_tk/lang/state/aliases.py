@@ -7,7 +7,7 @@ so the copy is right only while neither it nor an alias is changed and the other
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,6 +67,13 @@ def note_identity_test(a: Any, b: Any) -> None:
         return BadVariableError(problem, location) if _may_alias(recorder, a, b) else None
 
     recorder.checks.append(check)
+
+
+def may_change_inputs(recorder: Recorder, owners: Container[int]) -> bool:
+    """Whether a copy was changed, and one was made of a container whose id is among `owners`."""
+    copies = recorder.copies.values()
+    is_changed = any(recorder.history(copy.value).writes for copy in copies)
+    return is_changed and any(id(source) in owners for copy in copies for source in copy.sources)
 
 
 def _check_changes(recorder: Recorder) -> Error | None:

@@ -127,7 +127,7 @@ class Recorder:
         self.checks: list[Callable[[], Error | None]] = []  # for when the trace has ended
         self.copies: dict[int, Copy] = {}  # the lists and dicts that regions have rebuilt
         self.uncarried: set[Address] = set()  # counters from outside, which stay Python's
-        self.missed_keys: set[Address] = set()  # which a symbol among the keys might have matched
+        self.missed_keys: dict[Address, Error] = {}  # that might have matched, with their refusals
         self.shadowed_keys: dict[Address, tuple[Any, Any]] = {}  # the dict, and a later key
         self.cache_sizes: dict[int, tuple[dict[Any, Any], int]] = {}  # as first found
         self.arguments: Flow | None = None  # the deferred reads of the call that is starting

@@ -16,6 +16,7 @@ from typing import TypeAlias
 from shark_tk.errors import BadVariableError, Error
 from shark_tk.ir.core import Program, Region, Value
 from shark_tk.ir.printer import print_program
+from shark_tk.lang.state.aliases import may_change_inputs
 from shark_tk.lang.state.guards import Guards
 from shark_tk.lang.state.reachability import Reach
 from shark_tk.lang.state.recorder import IrreversibleError, Recorder, Saved
@@ -92,7 +93,8 @@ def _next_launch_refusal(tracer: Tracer, first: Run) -> Error | None:
         for effect in region.effects()
         if effect.storage.overlapping(inputs.get(id(effect.storage.owner), {}))
     ]
-    if not suspects:
+    misses = [error for key, error in first.recorder.missed_keys.items() if key[0] in inputs]
+    if not (suspects or misses or may_change_inputs(first.recorder, inputs)):
         return None
 
     def two_launches(recorder: Recorder, is_silent: bool) -> Program:
@@ -102,8 +104,10 @@ def _next_launch_refusal(tracer: Tracer, first: Run) -> Error | None:
     with _from_the_start(first):
         both = _verified(two_launches, is_aside=True)
         both.recorder.roll_back()
-    if both.refusal is None and not isinstance(both.outcome, IrreversibleError):
-        return None
+    if misses and isinstance(both.outcome, Program) and both.meaning() != first.meaning():
+        return misses[0]  # a cache gives the same program on a hit
+    if not suspects or (both.refusal is None and not isinstance(both.outcome, IrreversibleError)):
+        return both.refusal
     region, effect = min(suspects, key=lambda x: x[0].innocence(x[1]))
     return region.refusal(effect, "the next launch reads it")
 

@@ -194,12 +194,13 @@ def peek():
 
 
 def module(seed):
-    return _Writer(random.Random(seed)).module()
+    return _Writer(random.Random(seed), is_across_launches=seed % 4 == 3).module()
 
 
 class _Writer:
-    def __init__(self, chooser):
-        self.random, self.loops = chooser, 0
+    def __init__(self, chooser, is_across_launches):
+        """Across launches, state is global and is read before it changes."""
+        self.random, self.loops, self.is_across_launches = chooser, 0, is_across_launches
         self.kinds = chooser.sample(sorted(_STATES), chooser.choice([1, 1, 2, 3]))
         # Some state is only changed, as a log is, and some is only read.
         self.read = [kind for kind in self.kinds if chooser.random() < 0.85]
@@ -213,6 +214,9 @@ class _Writer:
         lines += _CLOSURE.splitlines() * ("closure" in self.kinds)
         for kind in self.kinds:
             lines += self.start(kind, outside)
+        if self.is_across_launches:
+            lines += [f"{name} = {name} * 3 + {self.reading([])}" for name in "ab"]
+            self.read = []
         lines += self.block(3, [], is_in_loop=False)
         results = ["a", "b", *(self.reading([]) for _ in range(RESULTS - 2))]
         lines += [f"out[{position}] = {text}" for position, text in enumerate(results)]
@@ -221,7 +225,8 @@ class _Writer:
     def start(self, kind, outside):
         state, atoms = _STATES[kind], ["a", "x[0]", "1", "2"]
         first, second = (self.random.choice(state.starts) for _ in range(2))
-        if state.is_shareable and "{n" not in first and self.random.random() < 0.2:
+        share = 1 if self.is_across_launches else 0.2
+        if state.is_shareable and "{n" not in first and self.random.random() < share:
             outside.append(f"{kind.upper()} = {self.filled(first, kind, lambda: '2')}")
             first = kind.upper()
         if state.is_shareable and self.random.random() < 0.4:
@@ -277,6 +282,8 @@ class _Writer:
         if shape == "change":
             kind = self.random.choice(self.kinds)
             template = self.random.choice(self.changes[kind])
+            if self.is_across_launches:  # a tile left in a global would always be refused
+                template = template.replace("#", "?")
             return [self.filled(template, kind, lambda: self.number(counters))]
         if shape == "sum":
             name = self.random.choice("ab")
