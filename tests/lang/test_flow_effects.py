@@ -827,6 +827,14 @@ def an_unread_attribute_that_only_the_inner_loop_carries(x, n):
 
 
 @kept
+def an_unread_dict_with_a_symbol_for_a_key_on_one_side(x, n):
+    sizes = {2: 1}
+    if x[0] > 1:
+        sizes = {n: 1}  # noqa: F841
+    return x[0]
+
+
+@kept
 def a_count_of_dims_that_is_not_read(x, n):
     counts = {}
     for dim in (5, n):

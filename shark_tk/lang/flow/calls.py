@@ -333,7 +333,8 @@ def _container_method(
     elif isinstance(owner, dict) and name == "__setitem__" and len(args) == 2:
         objects.note_store(objects.entry_of(owner, args[0]), args[1], flow)
     elif isinstance(owner, dict) and name in _KEYED_BY_ARGUMENT and args:
-        objects.read_deeply(args[:1], flow)
+        if not isinstance(args[0], Operators):  # as a key, a symbol adds nothing to the program
+            objects.read_deeply(args[:1], flow)
         if name == "__getitem__":
             return functools.partial(objects.get_item_plainly, owner, args[0], flow)
         objects.read(objects.entry_of(owner, args[0]), flow)

@@ -55,9 +55,13 @@ class Group:
     """A tuple, list or dict."""
 
     container: type
+    hashes: tuple[int, ...] = field(init=False)  # compared first: `==` on a symbol is traced
     keys: tuple[Any, ...]
     items: tuple[Layout, ...]
     source: Any = field(default=None, compare=False)  # the object that a snapshot was taken of
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "hashes", tuple(map(hash, self.keys)))
 
 
 @dataclass(frozen=True)
@@ -210,7 +214,9 @@ def describe(layout: Layout) -> str:
 
 
 def _is_alike(a: Group, b: Layout) -> bool:
-    return isinstance(b, Group) and (a.container, a.keys) == (b.container, b.keys)
+    if not isinstance(b, Group):
+        return False
+    return (a.container, a.hashes, a.keys) == (b.container, b.hashes, b.keys)
 
 
 def _portable(leaf: Layout) -> Layout:
