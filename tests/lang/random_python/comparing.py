@@ -60,6 +60,8 @@ def _launches(module, context):
             yield "refused" if module.__file__ in str(error) else f"no line in: {error}"
             return
         except Exception as error:
+            if context is None and isinstance(error, OverflowError):
+                return  # the program has outgrown i64, so only its earlier launches are compared
             if context is None:
                 raise
             yield repr(error)
