@@ -41,6 +41,7 @@ def test_the_register_block_comes_from_the_target(target, lanes, accumulators):
     assert (str(accumulators), str(lanes)) in blocks
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", ["cpu", "cpu:x86-64-v3"])
 @pytest.mark.parametrize("blocks", [(256, 256, 128), (7, 150, 33), (150, 3, 20)], ids=str)
 def test_products_with_panels_and_remainders(target, blocks):

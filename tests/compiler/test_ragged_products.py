@@ -32,6 +32,7 @@ def product(
     out[m : m + BM, n : n + BN] = total
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("is_turned", [False, True])
 @pytest.mark.parametrize(
     ("target", "dtype", "weights"),

@@ -86,6 +86,7 @@ def test_a_program_of_every_library_function(name, anywhere):
     assert_close(got, [y.float() for y in want])
 
 
+@pytest.mark.thorough
 def test_a_program_of_the_librarys_gradients(anywhere):
     got = program("library_gradients")(*made.inputs())
     want = made.library_gradients(PLAIN, *(x.double() for x in made.inputs()))

@@ -55,6 +55,7 @@ def test_each_lane_holds_the_published_part_of_the_result(unit, place):
         assert ours == (theirs if unit == "mma" else [at[::-1] for at in theirs])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "block", "is_turned"),
     [(np.float16, (64, 64, 32), False), (ml_dtypes.bfloat16, (16, 32, 32), True)],

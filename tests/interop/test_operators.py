@@ -183,6 +183,7 @@ def test_export_keeps_the_constants_of_a_context():
     ]
 
 
+@pytest.mark.thorough
 def test_another_process_loads_an_exported_program(tmp_path):
     torch.export.save(torch.export.export(Model(), (torch.zeros(1, 6),)), tmp_path / "model.pt2")
     source = """

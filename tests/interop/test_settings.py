@@ -121,6 +121,7 @@ every_setting = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.thorough
 @every_setting
 def test_a_change_between_calls_needs_no_new_graph(setting):
     (launch, change), graphs = SETTINGS[setting](), CompileCounterWithBackend("aot_eager")

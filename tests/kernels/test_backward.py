@@ -50,6 +50,7 @@ def test_narrow_floats(name, dtype):
     check(CASES[name], dtype)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [x for x in CASES if x not in LARGE])
 def test_no_backward_has_a_race_or_a_missing_mask(name):
     with tk.gen.DebugLaunchContext():

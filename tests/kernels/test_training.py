@@ -65,6 +65,7 @@ def test_the_loss_follows_pytorchs():
     assert_close(dict(ours.named_parameters()), dict(theirs.named_parameters()))
 
 
+@pytest.mark.thorough
 def test_one_compiled_graph_trains_on_every_size():
     graphs = CompileCounterWithBackend("aot_eager")
     model = torch.compile(Transformer(kernels), backend=graphs, fullgraph=True, dynamic=True)

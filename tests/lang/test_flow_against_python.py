@@ -4,6 +4,7 @@ import random
 import runpy
 
 import numpy as np
+import pytest
 
 import shark_tk as tk
 import shark_tk.lang as tkl
@@ -108,5 +109,6 @@ def check(path, seeds):
         assert found.tolist() == [list(function(x, y)) for x, y in INPUTS.tolist()], source
 
 
+@pytest.mark.thorough
 def test_random_control_flow_matches_python(mode, tmp_path):
     check(tmp_path / "functions.py", range(8))

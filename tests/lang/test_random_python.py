@@ -27,6 +27,7 @@ def test_no_launch_runs_a_stale_trace(tmp_path):
     assert set(verdicts(settings, range(100), tmp_path)) == {"equal"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("generator", "cls", "method", "result"),
     [(control_flow, Effects, "conflicts", []), (settings, Guards, "is_current", True)],
