@@ -26,9 +26,10 @@ def check(case, dtype=torch.float32, inputs=None):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=pytest.mark.thorough) if x in LARGE else x for x in CASES]
+    "name", [pytest.param(x, marks=pytest.mark.thorough) if " " in x else x for x in CASES]
 )
 def test_every_kernel(name, device):
+    """`make test` leaves out the variants, such as "matmul large"."""
     check(CASES[name])
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import shark_tk as tk
 import shark_tk.lang as tkl
@@ -16,6 +17,9 @@ INTEGERS = SIGNED + UNSIGNED
 NARROW_FLOATS = tkl.f8e4m3fn, tkl.f8e5m2, tkl.f16, tkl.bf16
 FLOATS = (*NARROW_FLOATS, tkl.f32, tkl.f64)
 DTYPES = (tkl.bool, *INTEGERS, *FLOATS)
+# For a slow test of each dtype, `make test` takes one of each kind, and leaves the rest.
+_QUICK = tkl.bool, tkl.u8, tkl.i32, tkl.bf16, tkl.f32
+EACH_DTYPE = [x if x in _QUICK else pytest.param(x, marks=pytest.mark.thorough) for x in DTYPES]
 
 _OF_NUMPY = {dtype.numpy: dtype for dtype in DTYPES}
 

@@ -11,6 +11,7 @@ import shark_tk as tk
 import shark_tk.lang as tkl
 from tests.numerics.checking import (
     DTYPES,
+    EACH_DTYPE,
     FLOATS,
     INTEGERS,
     Case,
@@ -88,7 +89,7 @@ def conversion_cases(source, values):
     }
 
 
-@pytest.mark.parametrize("source", DTYPES, ids=str)
+@pytest.mark.parametrize("source", EACH_DTYPE, ids=str)
 def test_to_dtype(mode, source):
     values = samples(source)
     check([values], conversion_cases(source, values))

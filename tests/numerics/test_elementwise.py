@@ -10,7 +10,7 @@ import pytest
 import shark_tk as tk
 import shark_tk.lang as tkl
 from tests.numerics.checking import (
-    DTYPES,
+    EACH_DTYPE,
     FLOATS,
     INTEGERS,
     NARROW_FLOATS,
@@ -139,7 +139,7 @@ def cases_for(dtype, a, b):
     return (float_cases if dtype.is_float else integer_cases)(dtype, a, b)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", EACH_DTYPE, ids=str)
 def test_on_tiles(mode, dtype):
     a, b = operand_pairs(dtype)
     check([a, b], cases_for(dtype, a, b))

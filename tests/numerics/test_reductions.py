@@ -9,7 +9,7 @@ import pytest
 import shark_tk as tk
 import shark_tk.lang as tkl
 from tests.numerics.checking import (
-    DTYPES,
+    EACH_DTYPE,
     Case,
     check,
     integer_range,
@@ -94,7 +94,7 @@ def reduction_cases(dtype, x, mask):
     }
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", EACH_DTYPE, ids=str)
 def test_each_dtype(mode, dtype):
     x, mask = data(dtype)
     cases = reduction_cases(dtype, x, mask)
