@@ -10,6 +10,7 @@ import shark_tk.lang as tkl
 from examples.attention import attention, reference
 from examples.matmul import matmul
 from examples.softmax import softmax
+from shark_tk.compiler import dump
 
 M, N, K = tkl.sym.M, tkl.sym.N, tkl.sym.K
 BM, BN, BK = tkl.sym.BM, tkl.sym.BN, tkl.sym.BK
@@ -165,3 +166,16 @@ def positions(m: M, n: N, k: K, out: tkl.OutputBuffer[K, M, N, tkl.index]):
 @pytest.mark.parametrize("grid", [(1, 1, 1), (3, 5, 17), (1, 257, 1), (31, 2, 67)], ids=str)
 def test_each_program_runs_once(grid):
     np.testing.assert_array_equal(positions(*grid).ravel(), 1 + np.arange(np.prod(grid)))
+
+
+def test_a_blocked_size_reaches_llvm_as_one_integer():
+    @tk.gen.kernel(tkl.cdiv(M, 64), tkl.cdiv(N, 64))
+    def transposed(x: tkl.InputBuffer[M, N, tkl.f32], out: tkl.OutputBuffer[N, M, tkl.f32]):
+        m, n = tkl.program_id(0) * 64, tkl.program_id(1) * 64
+        tkl.store(out, (n, m), tkl.load(x, (m, n), (64, 64)).T)
+
+    x = integers(130, 64)
+    with dump.capturing() as captured:
+        np.testing.assert_array_equal(transposed(x), x.T)
+    (stages,) = captured.values()
+    assert not re.search(r"shl .*i64 %\w+, 32\b", stages["llvm.ll"])

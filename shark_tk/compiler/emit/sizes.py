@@ -22,7 +22,9 @@ class SizeEvaluator(Evaluator):
         dividend, divisor = self.values(node.args)
         safe = select(divisor > 1, divisor, 1)
         if node.name == "mod":
-            remainder: Num = dividend % safe
+            # IREE passes a size as two halves. Given `N % 64`, LLVM reads the low half alone and
+            # never joins them, and then it cannot step addresses by a stride of N.
+            remainder: Num = dividend - dividend / safe * safe
             return remainder
         return select(divisor == 0, 0, dividend / safe)
 
