@@ -17,6 +17,9 @@ _COMMON_FLAGS = (
     "--iree-hal-local-target-device-backends=llvm-cpu",
     KEEP_F64,
 )
+# Inner loops start on a cache line. On Zen 3 a product otherwise varies by a fifth with where its
+# loop happens to lie.
+_X86_FLAGS = (*_COMMON_FLAGS, "--x86-experimental-pref-innermost-loop-alignment=6")
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ def _cross(
     name: str, triple: str, cpu: str, vector_bytes: int, registers: int, *needs: str
 ) -> CpuTarget:
     flags = f"--iree-llvmcpu-target-triple={triple}", f"--iree-llvmcpu-target-cpu={cpu}"
-    return CpuTarget(name, _COMMON_FLAGS + flags, vector_bytes, registers, needs=needs)
+    common = _X86_FLAGS if triple == _X86 else _COMMON_FLAGS
+    return CpuTarget(name, common + flags, vector_bytes, registers, needs=needs)
 
 
 _X86, _ARM = "x86_64-unknown-unknown-eabi-elf", "aarch64-unknown-unknown-eabi-elf"
@@ -58,7 +62,8 @@ def host() -> CpuTarget:
     """Found without IREE's compiler, which a launch from a warm cache never imports."""
     like = [target for target in NAMED.values() if target.runs_here()]
     vector_bytes, registers = max(((x.vector_bytes, x.registers) for x in like), default=(16, 16))
-    flags = (*_COMMON_FLAGS, "--iree-llvmcpu-target-cpu=host")
+    common = _X86_FLAGS if platform.machine() in ("x86_64", "AMD64") else _COMMON_FLAGS
+    flags = (*common, "--iree-llvmcpu-target-cpu=host")
     return CpuTarget("cpu", flags, vector_bytes, registers, _host_identity())
 
 

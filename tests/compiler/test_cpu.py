@@ -179,3 +179,12 @@ def test_a_blocked_size_reaches_llvm_as_one_integer():
         np.testing.assert_array_equal(transposed(x), x.T)
     (stages,) = captured.values()
     assert not re.search(r"shl .*i64 %\w+, 32\b", stages["llvm.ll"])
+
+
+def test_inner_loops_start_on_a_cache_line_on_x86():
+    a, c = integers(40, 40), np.empty((40, 40), np.float32)
+    with runnable("cpu:x86-64-v3"), dump.capturing() as captured:
+        matmul.bind({BM: 24, BN: 32, BK: 40})(a, a, c)
+    np.testing.assert_array_equal(c, a @ a)
+    (stages,) = captured.values()
+    assert re.search(r"\.p2align\s+6\n\.LBB0_", stages["assembly.s"])
