@@ -4,7 +4,7 @@ import tempfile
 import pytest
 
 import shark_tk as tk
-from tests.devices import vulkan_device
+from tests.devices import gpu_device
 
 # Tests start from a cold cache of their own, unless the caller names one.
 _cache = tempfile.TemporaryDirectory(prefix="shark_tk-tests-")
@@ -12,24 +12,28 @@ os.environ.setdefault("SHARK_TK_CACHE_DIR", _cache.name)
 os.environ.pop("SHARK_TK_DUMP_DIR", None)
 
 
-@pytest.fixture(params=["compiled", "debugger", "vulkan"])
+@pytest.fixture(params=["compiled", "debugger", "gpu"])
 def mode(request):
-    """Runs a test with its launches compiled for the CPU, in the debugger, and on Vulkan."""
+    """Runs a test with its launches compiled for the CPU, in the debugger, and on a GPU."""
     if request.param == "debugger":
         context = tk.gen.DebugLaunchContext()
     else:
-        context = tk.gen.LaunchContext(
-            device=vulkan_device() if request.param == "vulkan" else None
-        )
+        context = tk.gen.LaunchContext(device=gpu_device() if request.param == "gpu" else None)
     with context:
         yield request.param
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """lavapipe takes seconds over each kernel, so `make test` repeats only the edge cases on it."""
+    """Marks the tests that run on a GPU.
+
+    lavapipe takes seconds over each kernel, so `make test` repeats only the edge cases on it.
+    """
     for item in items:
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
-        is_repeat = any(chosen.get(fixture) == "vulkan" for fixture in ("mode", "path", "device"))
+        places = [name for name, x in chosen.items() if isinstance(x, str) and x == "gpu"]
+        if places or "gpu" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
+        is_repeat = {"mode", "path", "device"} & set(places)
         if is_repeat and item.path.name != "test_edge_values.py":
             item.add_marker(pytest.mark.thorough)

@@ -8,6 +8,23 @@ import shark_tk as tk
 from shark_tk.runtime.arrays import device_arrays
 from shark_tk.runtime.layouts import ArrayLayout
 
+GPUS = "vulkan", "cuda", "hip"
+# The kind of GPU that the value tests run on. `make test-gpu` names a card.
+GPU = os.environ.get("SHARK_TK_TEST_GPU", "vulkan")
+
+
+def gpu_device():
+    if GPU == "vulkan":
+        return vulkan_device()
+    device = tk.Device(GPU)
+    assert device.exist, f"SHARK_TK_TEST_GPU names {GPU}, but there is no such device"
+    return device
+
+
+def device_for(place):
+    """The device of a test whose parameter is "cpu" or "gpu"."""
+    return gpu_device() if place == "gpu" else tk.Device(place)
+
 
 def vulkan_device():
     """Skips the test if there is none, or fails it where SHARK_TK_REQUIRE_VULKAN is 1."""

@@ -13,7 +13,7 @@ import torch
 
 import shark_tk as tk
 from examples import attention, layernorm, matmul, softmax
-from tests.devices import vulkan_device
+from tests.devices import device_for, vulkan_device
 
 FOLDER = Path(__file__).parents[1] / "examples"
 OPERATORS = {path.stem for path in FOLDER.glob("custom_op_*.py")}
@@ -34,10 +34,10 @@ def assert_close(actual, expected, **tolerances):
     np.testing.assert_allclose(actual.astype(np.float64), expected, **tolerances, strict=True)
 
 
-@pytest.mark.parametrize("device", ["cpu", "vulkan"])
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
 @pytest.mark.parametrize("name", STANDALONE)
 def test_example_checks_itself(name, device, capsys):
-    with tk.gen.LaunchContext(device=vulkan_device() if device == "vulkan" else device):
+    with tk.gen.LaunchContext(device=device_for(device)):
         runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
     assert capsys.readouterr().out.endswith(f"{name} matches NumPy\n")
 

@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from tests.devices import GPUS
 from tests.fuzz.campaign import distinct_scripts, kind_of, tally
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.worker import Worker
@@ -15,7 +16,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--kernels", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
-    parser.add_argument("--target", choices=["vulkan"], help="in place of the CPU")
+    parser.add_argument("--target", choices=GPUS, help="in place of the CPU")
     parser.add_argument("--out", type=Path, help="the folder for the scripts that do not agree")
     parser.add_argument("--no-shrink", action="store_true", help="keep failing scripts whole")
     options = parser.parse_args()

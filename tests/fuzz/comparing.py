@@ -14,7 +14,7 @@ import numpy as np
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from tests.devices import DeviceView
+from tests.devices import GPUS, DeviceView
 from tests.fuzz import oracle
 from tests.fuzz.guarded import Guarded, GuardedView
 
@@ -126,7 +126,7 @@ def _check_varied(script, sizes, arguments, module, number):
             f"{name} {x.array.shape} by {x.array.strides}" for name, x in views.items()
         )
         twins = {}  # a host view would be copied on its way to a GPU
-        if target == "vulkan" and path == "the VM":
+        if target in GPUS and path == "the VM":
             twins = {name: DeviceView(x.array, target) for name, x in views.items()}
             context = tk.gen.LaunchContext(device=target)
         try:
@@ -202,11 +202,11 @@ def _copies(arguments):
 
 
 def _context(target):
+    if target in GPUS:
+        return tk.gen.TestLaunchContext(device=target)
     try:
         return tk.gen.TestLaunchContext(target=target)
-    except tk.Error:  # this machine cannot run it
-        if not target.startswith("cpu"):
-            raise
+    except tk.Error:  # this CPU cannot run it
         return tk.gen.TestLaunchContext()
 
 

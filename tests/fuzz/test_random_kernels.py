@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.devices import vulkan_device
+from tests.devices import gpu_device
 from tests.fuzz import planted
 from tests.fuzz.campaign import distinct_scripts, kind_of, tally
 from tests.fuzz.guarded import Guarded
@@ -60,15 +60,14 @@ TARGET = None
 
 
 @pytest.mark.parametrize(
-    ("target", "seed"),
+    ("place", "seed"),
     [
-        (None, 0),
-        *(pytest.param(*x, marks=pytest.mark.thorough) for x in [(None, 1), ("vulkan", 2)]),
+        ("cpu", 0),
+        *(pytest.param(*x, marks=pytest.mark.thorough) for x in [("cpu", 1), ("gpu", 2)]),
     ],
 )
-def test_compiled_kernels_agree_with_the_debugger_and_numpy(target, seed):
-    if target:
-        vulkan_device()
+def test_compiled_kernels_agree_with_the_debugger_and_numpy(place, seed):
+    target = gpu_device().kind if place == "gpu" else None
     counts = Counter()
     with Worker() as worker:
         for script in distinct_scripts(_KERNELS, seed, target):

@@ -16,7 +16,7 @@ from shark_tk.ir import dtypes, ops, symbolic
 from shark_tk.ir.builder import OpBuilder
 from shark_tk.ir.core import Buffer, BufferRole, Program
 from shark_tk.lang.signature import BufferParameter, Signature
-from tests.devices import vulkan_device
+from tests.devices import device_for
 from tests.launching import B, M, N, T, ramp
 
 n, b = symbolic.symbol("N"), symbolic.symbol("B")
@@ -48,9 +48,9 @@ times = kernel_from_ir(signature(constants={b: 3}), program())
 X = np.arange(5)
 
 
-@pytest.mark.parametrize("device", ["cpu", "vulkan"])
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
 def test_it_launches(device):
-    with tk.gen.LaunchContext(device=vulkan_device() if device == "vulkan" else device):
+    with tk.gen.LaunchContext(device=device_for(device)):
         assert_array_equal(times(X), 3 * X)
         assert_array_equal(times(x=X[:2]), [0, 3])
 

@@ -1,11 +1,11 @@
 import pytest
 
 import shark_tk as tk
-from tests.devices import vulkan_device
+from tests.devices import device_for
 
 
-@pytest.fixture(params=["cpu", "vulkan"])
+@pytest.fixture(params=["cpu", "gpu"])
 def device(request):
-    """Runs a test with its launches on the CPU, and on Vulkan."""
-    with tk.gen.LaunchContext(device=vulkan_device() if request.param == "vulkan" else "cpu"):
+    """Runs a test with its launches on the CPU, and on a GPU."""
+    with tk.gen.LaunchContext(device=device_for(request.param)):
         yield request.param

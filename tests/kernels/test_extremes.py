@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import shark_tk as tk
 from shark_tk import kernels
-from tests.devices import vulkan_device
+from tests.devices import gpu_device
 from tests.kernels.comparing import assert_agree, compare, evaluate, exactly, function
 from tests.kernels.references import normal
 
@@ -22,14 +22,12 @@ LAYERNORM, RMSNORM, ATTENTION = (
 )
 
 
-@pytest.fixture(params=["cpu", "debugger", "vulkan"], autouse=True)
+@pytest.fixture(params=["cpu", "debugger", "gpu"], autouse=True)
 def device(request):
     if request.param == "debugger":
         context = tk.gen.DebugLaunchContext()
     else:
-        context = tk.gen.LaunchContext(
-            device=vulkan_device() if request.param == "vulkan" else "cpu"
-        )
+        context = tk.gen.LaunchContext(device=gpu_device() if request.param == "gpu" else "cpu")
     with context:
         yield request.param
 

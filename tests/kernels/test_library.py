@@ -14,10 +14,10 @@ from tests.kernels.references import normal
 
 # One rounding of the result to the dtype, plus f32 arithmetic.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
-# Each pair is a compile of every kernel. Attention tries f16 on Vulkan.
+# Each pair is a compile of every kernel. Attention tries f16 on a GPU.
 every_dtype = pytest.mark.parametrize(
     ("device", "dtype"),
-    [*(("cpu", x) for x in TOLERANCE), ("vulkan", torch.float32), ("vulkan", torch.bfloat16)],
+    [*(("cpu", x) for x in TOLERANCE), ("gpu", torch.float32), ("gpu", torch.bfloat16)],
     indirect=["device"],
     ids=str,
 )
@@ -91,9 +91,9 @@ def test_matmul(dtype, device):
 
 @pytest.mark.parametrize(
     ("left", "device"),
-    [((520, 300), "cpu"), ((300,), "cpu"), ((300,), "vulkan")],
+    [((520, 300), "cpu"), ((300,), "cpu"), ((300,), "gpu")],
     indirect=["device"],
-    ids=["large blocks", "one row", "one row on vulkan"],
+    ids=["large blocks", "one row", "one row on a gpu"],
 )
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_matmul_with_everything_fused(left, is_transposed, device):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import shark_tk.lang as tkl
+from tests.devices import GPU
 from tests.numerics.checking import DTYPES, launch, operand_pairs
 
 STORED = [dtype for dtype in DTYPES if dtype is not tkl.i4]
@@ -12,7 +13,7 @@ UPDATES = [(tkl.atomic_add, np.add), (tkl.atomic_max, np.maximum), (tkl.atomic_m
 
 def atomic_dtypes(mode, dtypes):
     """Vulkan refuses the others."""
-    return [dtype for dtype in dtypes if mode != "vulkan" or dtype.bits == 32]
+    return [dtype for dtype in dtypes if (mode, GPU) != ("gpu", "vulkan") or dtype.bits == 32]
 
 
 def comparable(x):

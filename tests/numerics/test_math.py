@@ -11,7 +11,7 @@ import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk import targets
 from shark_tk.compiler.codegen.math import exponentials, intrinsics
-from tests.devices import vulkan_device
+from tests.devices import gpu_device
 from tests.numerics.checking import Case, check, evaluate, special_values, ulp
 
 COUNT = 1001  # for each range of arguments
@@ -39,14 +39,14 @@ REFERENCES = {
 }
 
 
-@pytest.fixture(params=["vectors", "scalars", "avx2", "debugger", "vulkan"])
+@pytest.fixture(params=["vectors", "scalars", "avx2", "debugger", "gpu"])
 def path(request):
     if request.param == "avx2" and not targets.find_target("cpu:x86-64-v3").runs_here():
         pytest.skip("this CPU has no AVX2")
     contexts = {
         "avx2": lambda: tk.gen.TestLaunchContext(target="cpu:x86-64-v3"),
         "debugger": tk.gen.DebugLaunchContext,
-        "vulkan": lambda: tk.gen.LaunchContext(device=vulkan_device()),
+        "gpu": lambda: tk.gen.LaunchContext(device=gpu_device()),
     }
     with contexts.get(request.param, tk.gen.LaunchContext)():
         yield request.param
@@ -135,7 +135,7 @@ def test_functions_are_within_4_ulp(path, dtype):
         assert (abs(results[name][np.isfinite(inputs[0])]) <= 1).all(), name
 
 
-@pytest.mark.parametrize("path", ["vectors", "avx2", "debugger", "vulkan"], indirect=True)
+@pytest.mark.parametrize("path", ["vectors", "avx2", "debugger", "gpu"], indirect=True)
 @pytest.mark.parametrize("dtype", [tkl.f32, tkl.f64], ids=str)
 def test_exact_values(path, dtype):
     info = np.finfo(dtype.numpy)

@@ -3,7 +3,7 @@ import pytest
 import shark_tk as tk
 from examples.plugin.shark_tk_toy import Toy
 from shark_tk.runtime.devices.backends.registry import REGISTRY
-from tests.devices import vulkan_device
+from tests.devices import gpu_device, vulkan_device
 
 _TOY = Toy()
 
@@ -33,15 +33,20 @@ def vulkan():
 
 
 @pytest.fixture
+def gpu():
+    return gpu_device()
+
+
+@pytest.fixture
 def cpu():
     return tk.Device("cpu")
 
 
-@pytest.fixture(params=["cpu", "vulkan", "toy"])
+@pytest.fixture(params=["cpu", "gpu", "toy"])
 def device(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["vulkan", "toy"])
+@pytest.fixture(params=["gpu", "toy"])
 def accelerator(request):
     return request.getfixturevalue(request.param)

@@ -28,7 +28,7 @@ def stepped(digits, start=0):
     return start
 
 
-@pytest.fixture(params=["cpu", "vulkan"])
+@pytest.fixture(params=["cpu", "gpu"])
 def queueing(request):
     """A device whose driver queues work. local-sync runs it at once."""
     return request.getfixturevalue(request.param)
@@ -314,9 +314,9 @@ def test_exiting_with_work_queued(tmp_path):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("kind", "launches"), [("cpu", 100_000), ("vulkan", 3_000)])
-def test_memory_stays_flat(kind, launches, request, tmp_path):
-    request.getfixturevalue(kind)
+@pytest.mark.parametrize(("place", "launches"), [("cpu", 100_000), ("gpu", 3_000)])
+def test_memory_stays_flat(place, launches, request, tmp_path):
+    kind = request.getfixturevalue(place).kind
     width = (16 << 20) // launches  # so that all the outputs would take 64 MiB
     source = f"""
         import psutil

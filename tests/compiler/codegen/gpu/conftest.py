@@ -5,7 +5,13 @@ import pytest
 import shark_tk as tk
 from shark_tk.compiler import dump
 from shark_tk.targets import find_target
-from tests.devices import vulkan_device
+from tests.devices import gpu_device, vulkan_device
+
+
+@pytest.fixture
+def gpu():
+    with tk.gen.LaunchContext(device=gpu_device()):
+        yield
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import shark_tk.lang as tkl
 from shark_tk.lang import InputBuffer, OutputBuffer
 from tests.compiler.codegen.gpu.test_threads import whole_numbers
 
-pytestmark = pytest.mark.usefixtures("vulkan")
+pytestmark = pytest.mark.usefixtures("gpu")
 
 LONG, SIDE = 16384, 128
 Square = InputBuffer[SIDE, SIDE, tkl.f32]

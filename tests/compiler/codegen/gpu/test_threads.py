@@ -1,4 +1,4 @@
-"""Values on Vulkan, wherever elements pass between the threads of a workgroup."""
+"""Values on a GPU, wherever elements pass between the threads of a workgroup."""
 
 import re
 
@@ -14,7 +14,7 @@ from shark_tk.lang import InputBuffer, KernelBuffer, OutputBuffer
 from tests.launching import K, M, N, copy, ramp
 from tests.schedules import schedule_of
 
-pytestmark = pytest.mark.usefixtures("vulkan")
+pytestmark = pytest.mark.usefixtures("gpu")
 
 
 def whole_numbers(*shape, dtype=np.float32, seed=0):
