@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+GPU ?= cuda
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal -rfEs
 
-.PHONY: demo test test-thorough lint fuzz fuzz-python replay bench bench-gpu clean
+.PHONY: demo test test-thorough test-gpu lint fuzz fuzz-python replay bench bench-gpu clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -14,6 +15,9 @@ test: $(VENV)/.installed-test
 
 test-thorough: $(VENV)/.installed-test
 	$(PYTEST) -m thorough
+
+test-gpu: $(VENV)/.installed-test
+	SHARK_TK_TEST_GPU=$(GPU) $(PYTEST) -m gpu
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -8,8 +8,9 @@
     Compilation.emit     The schedule to MLIR.
     Compilation.vmfb     MLIR to machine code, by IREE, as a module for its VM.
     Compilation.library  The same for the CPU's native path, as an ELF library.
+    Compilation.ptx      The same for NVIDIA's driver.
 
-The last four import their modules when they run, which keeps a warm start quick.
+The last five import their modules when they run, which keeps a warm start quick.
 """
 
 from __future__ import annotations
@@ -19,11 +20,12 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shark_tk.compiler.analysis.dispatch_limits import check_dispatch_limits
 from shark_tk.compiler.analysis.materialization import MaterializationPolicy
 from shark_tk.compiler.dump import Dump
+from shark_tk.compiler.passes import coarsening
 from shark_tk.compiler.passes.accumulate import fuse_accumulators
 from shark_tk.compiler.passes.addressing import batch_symbol
 from shark_tk.compiler.passes.branches import sink_branch_results
@@ -207,8 +209,25 @@ class Compilation:
         from shark_tk.compiler.codegen.host.library import emit_library
 
         loop_ir, generator, _ = self.lower()
-        assert isinstance(generator, CpuCodeGenerator)
-        return self._emit("launch", lambda: emit_library(loop_ir, generator, generator.emit_parts))
+        body = generator.emit_parts if isinstance(generator, CpuCodeGenerator) else generator.emit
+        return self._emit("launch", lambda: emit_library(loop_ir, generator, body))
+
+    def ptx(self, remote: RemoteCompiler | None = None) -> dict[str, Any]:
+        """Compiles the dispatch function alone. Gives the fields of the runtime's `CudaCode`."""
+        from shark_tk.compiler.codegen.gpu.emitter import GpuCodeGenerator
+
+        ptx = iree_compiler.ptx_in(self.program.name, self.library(remote))
+        loop_ir, generator, _ = self.lower()
+        assert isinstance(generator, GpuCodeGenerator)
+        memory = generator.schedule.memory
+        threads, axes = memory.threads, zip(self.program.grid, loop_ir.program.grid, strict=True)
+        return {
+            "ptx": ptx,
+            "threads": threads.thread_count,
+            "shared_bytes": memory.shared_bytes,
+            "coarsening": [1 if old == new else coarsening.FACTOR for old, new in axes],
+            "programs_per_workgroup": threads.thread_count if threads.is_program_per_thread else 1,
+        }
 
     def _emit(self, stage: str, emit: Callable[[], str]) -> str:
         from shark_tk.compiler.codegen.host.module import InvalidModuleError

@@ -1,9 +1,10 @@
-"""A build: one compilation, and its machine code for the native path and for IREE's VM."""
+"""A build: one compilation, and its machine code for each way of launching it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -13,13 +14,15 @@ from shark_tk.compiler.dump import is_dumping
 from shark_tk.compiler.pipeline import Compilation
 from shark_tk.compiler.toolchain import iree_compiler
 from shark_tk.compiler.toolchain.concurrency import ProcessLock, current_cancellation
-from shark_tk.errors import CompileError, Error
+from shark_tk.errors import CompileError, DeviceError, Error
 from shark_tk.ir import ops
 from shark_tk.lang.symbols import Relation
 from shark_tk.native import linking
 from shark_tk.native.launches import NativeLauncher
 from shark_tk.native.loader import Library, is_whole
 from shark_tk.runtime import cache, exiting, interrupts, iree_runtime
+from shark_tk.runtime.devices.device import Device
+from shark_tk.runtime.launch.cuda import CudaCode, CudaKernel
 
 if TYPE_CHECKING:
     from shark_tk.compiler.toolchain.remote import RemoteCompiler
@@ -42,6 +45,7 @@ class Build:
         )
         self._library: Library | None = None
         self._executable: Executable | None = None
+        self._cuda_kernels: dict[Device, CudaKernel] = {}
         self._dispatch_ir = ""
         self._lock = ProcessLock()
 
@@ -61,7 +65,7 @@ class Build:
         name, key = self.compilation.program.name, f"library-{self.compilation.key}"
         stored = None if is_dumping() else cache.read(key)
         if stored and is_whole(stored):
-            if not _link_launcher(lambda: with_compiler(lambda: linking.compile_launcher(name))):
+            if not link_launcher(name):
                 return None
             with contextlib.suppress(OSError):
                 return Library(stored)
@@ -77,6 +81,22 @@ class Build:
         with contextlib.suppress(OSError):
             return Library(elf) if NativeLauncher.current else None
         return None
+
+    def cuda_kernel(self, device: Device, remote: RemoteCompiler | None = None) -> CudaKernel:
+        """The code for a launch through NVIDIA's driver."""
+        with self._lock:
+            if device not in self._cuda_kernels:
+                self._cuda_kernels[device] = self._load_cuda_kernel(device, remote)
+            return self._cuda_kernels[device]
+
+    def _load_cuda_kernel(self, device: Device, remote: RemoteCompiler | None) -> CudaKernel:
+        key = f"ptx-{self.compilation.key}"
+        if stored := None if is_dumping() else cache.read(key):
+            with contextlib.suppress(ValueError, TypeError, DeviceError):  # compile it again
+                return CudaKernel(CudaCode(**json.loads(stored)), device)
+        fields = with_compiler(lambda: self.compilation.ptx(remote))
+        cache.write(key, json.dumps(fields).encode())
+        return CudaKernel(CudaCode(**fields), device)
 
     def executable(self, remote: RemoteCompiler | None = None) -> Executable:
         """Compiles if it must, but opens no device. Different builds can compile at once."""
@@ -114,8 +134,12 @@ class Build:
         return Executable(vmfb, scratch)
 
 
+def link_launcher(name: str) -> bool:
+    """Whether the native launcher is there. `name` is that of the kernel that needs it."""
+    return _link_launcher(lambda: with_compiler(lambda: linking.compile_launcher(name)))
+
+
 def _link_launcher(compile_launcher: Callable[[], bytes]) -> bool:
-    """Whether the native launcher is there."""
     with _LINKING:
         if not (NativeLauncher.current or NativeLauncher.is_broken):
             elf = linking.cached_launcher() or compile_launcher()

@@ -19,7 +19,7 @@ from shark_tk.jit.arguments import ADAPTERS, ConstKey, as_argument, describe_val
 from shark_tk.jit.checks import check_launch
 from shark_tk.jit.contexts import ContextState, entered
 from shark_tk.jit.definition import Definition
-from shark_tk.jit.runners import NativeRunner, Runner
+from shark_tk.jit.runners import CudaRunner, NativeRunner, Runner
 from shark_tk.jit.spec import LaunchFamily, LaunchSpec
 from shark_tk.lang.buffer_types import DTypeVar
 from shark_tk.lang.signature import BufferParameter, ScalarParameter, SymbolParameter
@@ -179,7 +179,7 @@ class Launcher:
     ) -> None:
         """Lets the native launcher repeat this call, if it can read the arguments."""
         runner.repeats += 1
-        if not (isinstance(runner, NativeRunner) and runner.dispatch and runner.spec.programs):
+        if not (isinstance(runner, NativeRunner | CudaRunner) and repeats.can_repeat(runner)):
             return
         if table := self._repeats or repeats.new_repeats(self.signature):
             self._repeats, self.repeat = table, table.launch
@@ -339,10 +339,10 @@ def _allocate(runner: Runner, arrays: list[Argument], addresses: list[int]) -> l
     Those belong to the library and the device of the first array.
     """
     first, home = arrays[0] if arrays else (None, NUMPY)
-    spec, outputs = runner.spec, []
+    spec, outputs, temporary = runner.spec, [], functools.partial(runner.temporary, (first, home))
     for buffer in spec.allocated:
         position, name, is_output = buffer.position, buffer.name, buffer.role is BufferRole.OUTPUT
-        make = functools.partial(home.allocate_like, first) if is_output else runner.temporary
+        make = functools.partial(home.allocate_like, first) if is_output else temporary
         array = buffer.allocate(make, position not in spec.overwritten)
         argument = _, adapter = as_argument(name, array)
         arrays.insert(position, argument)

@@ -11,13 +11,14 @@ from typing import Any
 from shark_tk.ir import dtypes
 from shark_tk.ir.core import BufferRole, Scalar
 from shark_tk.jit.arguments import ADAPTERS, check_scalar, pack_scalar
+from shark_tk.jit.builds import link_launcher
 from shark_tk.jit.contexts import ContextState, entered
-from shark_tk.jit.runners import NativeRunner
+from shark_tk.jit.runners import CudaRunner, NativeRunner
 from shark_tk.lang.signature import BufferParameter, ConstParameter, ScalarParameter, Signature
 from shark_tk.lang.state.guards import Guards, is_immutable
 from shark_tk.lang.tracing import builder
 from shark_tk.native import launches, repeat
-from shark_tk.native.launches import MISS, Repeats, counted
+from shark_tk.native.launches import MISS, NativeDispatch, Repeats, counted
 from shark_tk.runtime.arrays.adapter import NUMPY
 from shark_tk.runtime.devices.device import placement
 from shark_tk.runtime.launch.staging import REMEMBERED_DISTANCES
@@ -40,7 +41,14 @@ def new_repeats(signature: Signature) -> Repeats | None:
     return Repeats(parameters)
 
 
-def repeat_of(runner: NativeRunner, values: Sequence[Any]) -> repeat.Repeat | None:
+def can_repeat(runner: NativeRunner | CudaRunner) -> bool:
+    has_work = bool(runner.dispatch and runner.spec.programs)
+    return (
+        has_work and launches.is_enabled() and link_launcher(runner.spec.definition.signature.name)
+    )
+
+
+def repeat_of(runner: NativeRunner | CudaRunner, values: Sequence[Any]) -> repeat.Repeat | None:
     """None if the native launcher could not tell this launch from a wrong one.
 
     `values` has the argument for each passed parameter.
@@ -49,10 +57,10 @@ def repeat_of(runner: NativeRunner, values: Sequence[Any]) -> repeat.Repeat | No
     consts = [x for p, x in zip(passed, values, strict=True) if isinstance(p, ConstParameter)]
     if not all(map(is_immutable, consts)):  # the key has only their addresses
         return None
-    assert runner.dispatch
     positions = {x.name: n for n, x in enumerate(passed)}
     arrays = [values[positions[x.name]] for x in spec.buffers if x.name in positions]
-    home = ADAPTERS[type(arrays[0])] if arrays else NUMPY
+    first, home = (arrays[0], ADAPTERS[type(arrays[0])]) if arrays else (None, NUMPY)
+    stream = home.current_stream(first)
     buffers = []
     for x in spec.buffers:
         source = repeat.BufferSource(offset=runner.offsets[x.position])
@@ -61,10 +69,9 @@ def repeat_of(runner: NativeRunner, values: Sequence[Any]) -> repeat.Repeat | No
             is_tensor = ADAPTERS[type(values[source.parameter])] is not NUMPY
             source.is_written_tensor = is_tensor and x.position in spec.written
         else:
-            adapter = home if x.role is BufferRole.OUTPUT else NUMPY
-            source.allocate = adapter.allocator(
-                x.shape, x.dtype, x.position not in spec.overwritten
-            )
+            adapter = home if x.role is BufferRole.OUTPUT or stream else NUMPY
+            zeroed = x.position not in spec.overwritten
+            source.allocate = adapter.allocator(first, x.shape, x.dtype, zeroed)
         buffers.append(source)
     scalars, word = [], len(runner.workload) // 4
     for scalar in spec.scalars:
@@ -73,12 +80,11 @@ def repeat_of(runner: NativeRunner, values: Sequence[Any]) -> repeat.Repeat | No
     constants = repeat.OperandWords()
     ctypes.memmove(constants.words, runner.workload, len(runner.workload))
     overlaps = [
-        (first, second, low, high, (*safe, *[low] * (REMEMBERED_DISTANCES - len(safe))))
-        for first, second, low, high, safe in runner.overlap_tests
+        (one, other, low, high, (*safe, *[low] * (REMEMBERED_DISTANCES - len(safe))))
+        for one, other, low, high, safe in runner.overlap_tests
     ]
     results = [x.position for x in spec.allocated if x.role is BufferRole.OUTPUT]
-    return repeat.Repeat(
-        ctypes.pointer(runner.dispatch.workload),
+    found = repeat.Repeat(
         constants,
         _guard_list(spec.guards),
         spec.guards.is_current,
@@ -86,8 +92,14 @@ def repeat_of(runner: NativeRunner, values: Sequence[Any]) -> repeat.Repeat | No
         *counted(ctypes.c_int64, results),
         *counted(repeat.ScalarSource, scalars),
         *counted(repeat.OverlapTest, overlaps),
-        (runner.dispatch.library, consts),
+        (runner.dispatch, consts),
     )
+    if isinstance(runner.dispatch, NativeDispatch):
+        found.workload = ctypes.pointer(runner.dispatch.workload)
+    else:
+        assert runner.dispatch and stream
+        found.cuda = launches.cuda_launch(runner.dispatch, stream)
+    return found
 
 
 def _scalar_source(scalar: Scalar, parameter: int, word: int) -> repeat.ScalarSource:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import struct
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shark_tk.compiler.analysis.dispatch_limits import operand_words
 from shark_tk.errors import LimitError
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import Array, Number
@@ -21,9 +23,11 @@ from shark_tk.native import launches
 from shark_tk.native.launches import NativeDispatch
 from shark_tk.runtime.arrays import device_arrays
 from shark_tk.runtime.arrays.adapter import NUMPY, Argument
+from shark_tk.runtime.devices.backends.cuda import Cuda
 from shark_tk.runtime.devices.device import CPU
 from shark_tk.runtime.devices.timelines import Timeline
 from shark_tk.runtime.launch import staging
+from shark_tk.runtime.launch.cuda import CudaDispatch
 from shark_tk.runtime.layouts import address_of
 
 if TYPE_CHECKING:
@@ -39,7 +43,7 @@ Call = tuple[list[Argument], list[int], list[Number], Timeline | None]
 class Runner:
     """Runs the launches that share one spec. A launcher keeps it for as long as it is current."""
 
-    direct_runs = 0  # the launches that have run at once, on host arrays where they lie
+    direct_runs = 0  # the launches that the native launcher could have made
     repeats = 0  # the keys that the native launcher has for it
 
     def __init__(self, spec: LaunchSpec) -> None:
@@ -50,7 +54,10 @@ class Runner:
     def load(self, remote: RemoteCompiler | None = None) -> None:
         """Compiles now, and not in the first run. Raises LimitError if the kernel is too large."""
 
-    def temporary(self, shape: tuple[int, ...], dtype: dtypes.DType, zeroed: bool) -> Any:
+    def temporary(
+        self, first: Argument, shape: tuple[int, ...], dtype: dtypes.DType, zeroed: bool
+    ) -> Any:
+        """`first` is the launch's first array."""
         return NUMPY.allocate(shape, dtype, zeroed=zeroed)
 
     def run(self, call: Call) -> bool:
@@ -102,10 +109,8 @@ class CompiledRunner(Runner):
         return super()._operands(arrays)
 
 
-class CpuRunner(CompiledRunner):
-    """Runs on the CPU through IREE's VM. Direct arrays are used in place."""
-
-    _dispatch: Dispatch | None = None
+class AddressingRunner(CompiledRunner):
+    """A runner that passes the code its arrays' addresses, as the native launcher can."""
 
     def __init__(self, spec: LaunchSpec) -> None:
         super().__init__(spec)
@@ -113,6 +118,30 @@ class CpuRunner(CompiledRunner):
         self.offsets, self.sizes = [x for x, _ in spans], [x for _, x in spans]
         # What the launch allocates overlaps nothing.
         self.overlap_tests = staging.overlap_tests(self.sizes, spec.mutated) if spec.mutated else []
+
+    @functools.cached_property
+    def workload(self) -> bytes:
+        return struct.pack(f"{len(self.spec.workload)}q", *self.spec.workload)
+
+    def _constants(self, scalars: Sequence[Number]) -> bytes:
+        return b"".join([self.workload, *map(pack_scalar, scalars, self._dtypes)])
+
+    def _any_overlap(self, firsts: list[int], addresses: list[int]) -> bool:
+        """`firsts` has each array's first element, and `addresses` the start of its binding."""
+        for first, second, low, high, safe in self.overlap_tests:
+            distance = addresses[first] - addresses[second]
+            if low < distance < high and distance not in safe:
+                one, other = (self.spec.buffers[n].layout(firsts[n]) for n in (first, second))
+                if not self.spec.has_views or one.overlaps(other):
+                    return True
+                safe.append(distance)
+        return False
+
+
+class CpuRunner(AddressingRunner):
+    """Runs on the CPU through IREE's VM. Direct arrays are used in place."""
+
+    _dispatch: Dispatch | None = None
 
     def run(self, call: Call) -> bool:
         arrays, firsts, scalars, timeline = call
@@ -143,17 +172,6 @@ class CpuRunner(CompiledRunner):
         run = partial(self._run_now, list(map(address_of, arrays)), scalars)
         return run, lambda n: np.copyto(arrays[n], starts[n])
 
-    def _any_overlap(self, firsts: list[int], addresses: list[int]) -> bool:
-        """`firsts` has each array's first element, and `addresses` the start of its binding."""
-        for first, second, low, high, safe in self.overlap_tests:
-            distance = addresses[first] - addresses[second]
-            if low < distance < high and distance not in safe:
-                one, other = (self.spec.buffers[n].layout(firsts[n]) for n in (first, second))
-                if not self.spec.has_views or one.overlaps(other):
-                    return True
-                safe.append(distance)
-        return False
-
     def _run_now(self, addresses: list[int], scalars: Sequence[Number]) -> None:
         (self._dispatch or self._vm_dispatch()).run(addresses, scalars and self.encoded(scalars))
 
@@ -172,10 +190,6 @@ class NativeRunner(CpuRunner):
     dispatch: NativeDispatch | None = None
     _is_loaded = False
 
-    def __init__(self, spec: LaunchSpec) -> None:
-        super().__init__(spec)
-        self.workload = struct.pack(f"{len(self.spec.workload)}q", *self.spec.workload)
-
     def load(self, remote: RemoteCompiler | None = None) -> None:
         if self._is_loaded:
             return
@@ -190,8 +204,7 @@ class NativeRunner(CpuRunner):
         self.load()
         if self.dispatch is None:
             return super()._run_now(addresses, scalars)
-        constants = b"".join([self.workload, *map(pack_scalar, scalars, self._dtypes)])
-        return self.dispatch.run(addresses, constants)
+        return self.dispatch.run(addresses, self._constants(scalars))
 
 
 class DeviceRunner(CompiledRunner):
@@ -213,7 +226,9 @@ class DeviceRunner(CompiledRunner):
         self._views = [buffer.position for buffer in self.spec.buffers if buffer.strides]
         self._dispatch: DeviceDispatch | None = None
 
-    def temporary(self, shape: tuple[int, ...], dtype: dtypes.DType, zeroed: bool) -> Any:
+    def temporary(
+        self, first: Argument, shape: tuple[int, ...], dtype: dtypes.DType, zeroed: bool
+    ) -> Any:
         return device_arrays.allocated(shape, dtype.numpy, self._device, zeroed=zeroed)
 
     def run(self, call: Call) -> bool:
@@ -222,37 +237,107 @@ class DeviceRunner(CompiledRunner):
         placed = staging.OnDevice(operands, self._device, self.spec.overwritten, self._views)
         if placed.copies_a_view:
             return self.on_copies.run(call)
-        dispatch, numbers = self._dispatch or self._load_dispatch(), self.encoded(scalars)
         residents = placed.arrays
         if not self._has_effect:
-            return True
-        if timeline is None or placed.needs_copies:
+            self.load()
+        elif timeline is None or placed.needs_copies:
+            self.load()
             operands.wait(residents, timeline)
             with placed as direct:
-                dispatch.run(direct, numbers)
+                self._run_now(direct, scalars)
         else:
-            submit = partial(dispatch.enqueue, residents.values(), numbers)
+            submit = partial(self._vm_dispatch().enqueue, residents.values(), self.encoded(scalars))
             operands.enqueue(submit, residents, timeline)
         return True
 
     def on_scratch(self, starts: Sequence[Array], scalars: Sequence[Number]) -> ScratchRun:
-        dispatch, numbers = self._dispatch or self._load_dispatch(), self.encoded(scalars)
         arrays = [device_arrays.copied(start, self._device) for start in starts]
-        dispatch.run(arrays, numbers)  # the driver compiles the kernel as it first runs
-        return lambda: dispatch.run(arrays, numbers), lambda n: arrays[n]._assign(starts[n])
+        run = partial(self._run_now, arrays, scalars)
+        run()  # the driver compiles the kernel as it first runs
+        return run, lambda n: arrays[n]._assign(starts[n])
 
-    def _load_dispatch(self) -> DeviceDispatch:
-        from shark_tk.runtime.launch.executable import DeviceDispatch
+    def _run_now(self, arrays: Sequence[device_arrays.Array], scalars: Sequence[Number]) -> None:
+        self._vm_dispatch().run(arrays, self.encoded(scalars))
 
-        self._dispatch = DeviceDispatch(self.build.executable(), self.spec.workload, self._device)
+    def _vm_dispatch(self) -> DeviceDispatch:
+        if self._dispatch is None:
+            executable = self.build.executable()
+            from shark_tk.runtime.launch.executable import DeviceDispatch
+
+            self._dispatch = DeviceDispatch(executable, self.spec.workload, self._device)
         return self._dispatch
 
 
+class CudaRunner(DeviceRunner, AddressingRunner):
+    """Calls NVIDIA's driver, and joins the stream of the arrays' library if that has one.
+
+    It takes the VM for a `tk.Stream`.
+    """
+
+    dispatch: CudaDispatch | None = None
+
+    def load(self, remote: RemoteCompiler | None = None) -> None:
+        if self.dispatch is None:
+            spec, kernel = self.spec, self.build.cuda_kernel(self._device, remote)
+            grid, words = (
+                (*spec.grid, math.prod(spec.batch)),
+                operand_words(len(spec.workload), spec.scalars),
+            )
+            self.dispatch = CudaDispatch(kernel, grid, len(spec.buffers), words)
+
+    def temporary(
+        self, first: Argument, shape: tuple[int, ...], dtype: dtypes.DType, zeroed: bool
+    ) -> Any:
+        like, adapter = first
+        if adapter.current_stream(like):
+            return adapter.allocate_like(like, shape, dtype, zeroed)
+        return super().temporary(first, shape, dtype, zeroed)
+
+    def run(self, call: Call) -> bool:
+        arrays, addresses, scalars, timeline = call
+        streams = [adapter.current_stream(array) for array, adapter in arrays]
+        if timeline or not (streams and streams[0] and all(streams)):
+            return super().run(call)
+        spec, alignment = self.spec, self._device._backend.alignment
+        is_direct = spec.is_direct and not functools.reduce(operator.or_, addresses) % alignment
+        if is_direct and not self._any_overlap(addresses, addresses):
+            self._enqueue(arrays[0], addresses, scalars, streams[0]())
+            self.direct_runs += 0 not in self.sizes
+        elif spec.has_views:
+            return self.on_copies.run(call)
+        else:
+            operands = staging.Operands(self._names, arrays, spec.written)
+            with staging.on_stream(operands, [x.shape for x in spec.buffers], alignment) as staged:
+                self._enqueue(arrays[0], staged, scalars, streams[0]())
+        return True
+
+    def _enqueue(
+        self, first: Argument, addresses: list[int], scalars: Sequence[Number], stream: int
+    ) -> None:
+        self.load()
+        assert self.dispatch
+        if 0 in self.sizes:  # a GPU's code takes every array to have an element
+            spare = self.temporary(first, (1,), dtypes.i64, False)
+            _, address = first[1].inspect("spare", spare)
+            addresses = [
+                x if size else address for x, size in zip(addresses, self.sizes, strict=True)
+            ]
+        if self._has_effect:
+            self.dispatch.enqueue(addresses, self._constants(scalars), stream)
+
+    def _run_now(self, arrays: Sequence[device_arrays.Array], scalars: Sequence[Number]) -> None:
+        self.load()
+        assert self.dispatch
+        self.dispatch.run(arrays, self._constants(scalars))
+
+
 def compiled_runner(spec: LaunchSpec, *, on_vm: bool = False) -> CompiledRunner:
-    if spec.device is not CPU:
-        return DeviceRunner(spec)
-    is_native = not on_vm and spec.definition.can_compile and launches.is_enabled()
-    return NativeRunner(spec) if is_native else CpuRunner(spec)
+    may_skip_vm = not on_vm and spec.definition.can_compile
+    if spec.device is CPU:
+        return NativeRunner(spec) if may_skip_vm and launches.is_enabled() else CpuRunner(spec)
+    assert spec.device
+    is_cuda = isinstance(spec.device._backend, Cuda) and spec.target.kind == "cuda"
+    return CudaRunner(spec) if may_skip_vm and is_cuda else DeviceRunner(spec)
 
 
 class DryRunner(CompiledRunner):

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from shark_tk.errors import BadValueError, OutOfMemoryError
-from shark_tk.native import abi, linking, loader, repeat, scheduler
+from shark_tk.native import abi, cuda, linking, loader, repeat, scheduler
 from shark_tk.native.language import Struct
 from shark_tk.runtime.devices.threads import num_threads
+from shark_tk.runtime.launch.cuda import CudaDispatch
 
 MISS = NotImplemented
 RepeatFunction = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -104,6 +105,21 @@ class NativeDispatch:
                 "the CPU could not run the kernel: there is no memory for its "
                 f"{workload.scratch_bytes} bytes of scratch"
             )
+
+
+def cuda_launch(dispatch: CudaDispatch, current_stream: Callable[[], int]) -> cuda.CudaLaunch:
+    """A dispatch, as native code takes it."""
+    kernel = dispatch.kernel
+    functions = [getattr(kernel.driver.library, name) for name in cuda.DRIVER_FUNCTIONS]
+    return cuda.CudaLaunch(
+        *map(linking.address_of, (*functions, kernel.context, kernel.function)),
+        *dispatch.workgroups,
+        kernel.code.threads,
+        kernel.code.shared_bytes,
+        dispatch.words,
+        ctypes.addressof(kernel.device._foreign_launches.queued),
+        current_stream,
+    )
 
 
 class Repeats:

@@ -65,7 +65,7 @@ def use_openmp(path: str) -> None:
     try:
         flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
         library = ctypes.CDLL(path, os.RTLD_NOLOAD)
-        functions = [_function_address(library[name]) for name in _OPENMP_FUNCTIONS]
+        functions = [address_of(library[name]) for name in _OPENMP_FUNCTIONS]
     except (OSError, AttributeError):
         return
     if not int(flags) & _FORKED_WITHOUT_EXEC:
@@ -80,12 +80,12 @@ def _words(values: list[int]) -> Any:
 
 def _address(imported: Any) -> int:
     if isinstance(imported, Extern):
-        return _function_address(libc()[imported.name])
+        return address_of(libc()[imported.name])
     return ctypes.addressof(imported)
 
 
-def _function_address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+def address_of(pointer: Any) -> int:
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
 
 
 def _set_limit(count: int, is_chosen: bool) -> None:

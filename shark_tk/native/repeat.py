@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from shark_tk import limits
 from shark_tk.native import abi
+from shark_tk.native.cuda import CudaLaunch, enqueue_on_cuda
 from shark_tk.native.language import (
     Object,
     Struct,
@@ -31,7 +32,8 @@ from shark_tk.runtime.launch.staging import REMEMBERED_DISTANCES
 MAX_PARAMETERS = 62  # one bit of a word for each
 _KEY_WORDS = 1024
 _NUMPY_FLAGS = -1 - 0x4  # all but OWNDATA
-_ON_CPU = 1  # DLPack's device
+_ON_CPU, _ON_CUDA = 1, 2  # DLPack's devices
+_CUDA_ALIGNMENT = 16
 
 # The kinds of parameter.
 BUFFER, SCALAR, VALUE = range(3)
@@ -124,7 +126,6 @@ class OperandWords(Struct):
 class Repeat(Struct):
     """All that is left to do for a launch that Python has checked."""
 
-    workload: Annotated[Any, ctypes.POINTER(Workload)]
     constants: OperandWords  # with the workload filled in
     guards: GuardList
     is_current: Object  # it has the last word if a guard fails, since an equal value will do
@@ -137,6 +138,8 @@ class Repeat(Struct):
     overlaps: Annotated[Any, ctypes.POINTER(OverlapTest)]
     overlap_count: Word
     owners: Object  # of the code, and of the objects whose addresses are in the key
+    workload: Annotated[Any, ctypes.POINTER(Workload)]  # on the CPU
+    cuda: CudaLaunch  # or else this, which has a function
 
 
 @struct
@@ -351,13 +354,16 @@ def read_array(given: Arguments, value: int) -> int:
         return 0
     if call(torch.describe, value, tensor):
         return 0
-    if tensor.device & 0xFFFFFFFF != _ON_CPU or not tensor.data:
+    kind = tensor.device & 0xFFFFFFFF
+    if (kind != _ON_CPU and kind != _ON_CUDA) or not tensor.data:
         return 0
     data, itemsize = tensor.data + tensor.byte_offset, (tensor.dtype >> 8 & 0xFF) + 7 >> 3
+    alignment = itemsize if kind == _ON_CPU else _CUDA_ALIGNMENT
     # The dispatch keys tell a negated view, for one.
     append(given, word_at(inside + torch.offsets.dispatch_keys))
     append(given, tensor.dtype)
-    append(given, data & itemsize - 1)
+    append(given, tensor.device)
+    append(given, data & alignment - 1)
     return read_dims(given, tensor.rank, tensor.shape, tensor.strides) and data
 
 
@@ -421,15 +427,24 @@ def launch(repeat: Repeat, given: Arguments) -> int:
     result = bind(repeat, given, bound) and are_apart(repeat, bound) and results_of(repeat, bound)
     if result:
         note_writes(repeat, given)
-        thread = abi.release_gil()
-        has_run = run_grid(repeat.workload[0], bound.addresses, address(constants.words))
-        abi.acquire_gil(thread)
-        if not has_run:
+        if not run(repeat, bound, address(constants.words)):
             abi.decref(result)
             result = 0
     for number in range(repeat.buffer_count):
         abi.decref(bound.arrays[number])
     return result
+
+
+@native
+def run(repeat: Repeat, bound: Bindings, constants: int) -> int:
+    if repeat.cuda.function:
+        return enqueue_on_cuda(
+            repeat.cuda, address(bound.addresses), repeat.buffer_count, constants
+        )
+    thread = abi.release_gil()
+    has_run = run_grid(repeat.workload[0], bound.addresses, constants)
+    abi.acquire_gil(thread)
+    return has_run
 
 
 @native

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from shark_tk.errors import BadTypeError, BadValueError
+from shark_tk.runtime.devices import foreign_streams
 from shark_tk.runtime.devices.device import Stream
 
 _WARM_UP_SHARE = 0.2
@@ -19,7 +20,7 @@ def benchmark(function: Callable[[], object], *, seconds: float = 0.2) -> float:
     """The median time of a call, in seconds.
 
     The first call, which may compile, is not counted, and nor is a short warm-up. Work that a call
-    queues on the current stream is counted.
+    queues on the current stream, or on PyTorch's, is counted.
 
     Args:
         function: What to call, with no arguments.
@@ -63,5 +64,6 @@ def _samples(function: Callable[[], object], calls: int, seconds: float, least: 
             function()
         if stream := Stream.current():
             stream.sync()
+        foreign_streams.wait_for_all()
         samples.append((time.perf_counter() - start) / calls)
     return samples

@@ -28,6 +28,7 @@ _BEYOND_SPIRV: frozenset[Feature] = frozenset(["atomic_i64", "atomic_swap"])
 _AMD_CHIPS = [
     f"gfx{x}" for x in (908, "90a", 942, 950, 1100, 1101, 1103, 1150, 1151, 1200, 1201, 1250)
 ]
+_DRIVER_BINDINGS = 16  # the most that IREE's CUDA, HIP and Metal drivers load
 _COMPUTE = {"f64": "fp64", "f16": "fp16", "i64": "int64", "i16": "int16", "i8": "int8"}
 
 # Before SPIR-V 1.4, a scalar condition cannot select between vectors.
@@ -115,6 +116,7 @@ def cuda(architecture: str) -> GpuTarget:
         f"cuda:{architecture}",
         (KEEP_F64,),
         driver="cuda",
+        max_buffers=_DRIVER_BINDINGS,
         subgroup_size=32,
         max_threads=1024,
         shared_bytes=48 << 10,  # what every card gives a workgroup by default
@@ -137,6 +139,7 @@ def hip(architecture: str) -> GpuTarget:
         f"hip:{architecture}",
         ("--iree-hal-target-device=hip", f"--iree-rocm-target={architecture}", KEEP_F64),
         driver="hip",
+        max_buffers=_DRIVER_BINDINGS,
         subgroup_size=64 if architecture.startswith("gfx9") else 32,
         max_threads=1024,
         shared_bytes=64 << 10,
@@ -195,6 +198,7 @@ def metal() -> GpuTarget:
         "metal",
         ("--iree-metal-compile-to-metallib=false", _WIDE_INDICES, KEEP_F64),
         driver="metal",
+        max_buffers=_DRIVER_BINDINGS,
         subgroup_size=32,
         max_threads=1024,
         shared_bytes=32 << 10,

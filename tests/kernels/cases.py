@@ -33,7 +33,7 @@ def with_gradients(result, inputs):
     outputs = result if isinstance(result, tuple) else (result,)
     generator = torch.Generator().manual_seed(1)
     # Rounded so that the reference gets the same values.
-    grads = [torch.randn(y.shape, generator=generator).bfloat16().to(y.dtype) for y in outputs]
+    grads = [torch.randn(y.shape, generator=generator).bfloat16().to(y) for y in outputs]
     return outputs, torch.autograd.grad(outputs, inputs, grads)
 
 
@@ -47,12 +47,12 @@ def attention(size, length=70, keys=90, **options):
 
 def _cross_entropy(library, logits):
     labels = torch.arange(logits.shape[0]) * 7 % logits.shape[1]
-    return library.cross_entropy(logits, torch.where(labels == 14, -100, labels))
+    return library.cross_entropy(logits, torch.where(labels == 14, -100, labels).to(logits.device))
 
 
 def _quantised(library, a, bias, scales):
     weights = (normal(torch.float32, (a.shape[1], 45))[0] * 40).clamp(-127, 127).to(torch.int8)
-    return library.matmul(a, weights, bias, scales=scales.float() / 512, gelu=True)
+    return library.matmul(a, weights.to(a.device), bias, scales=scales.float() / 512, gelu=True)
 
 
 CASES = {

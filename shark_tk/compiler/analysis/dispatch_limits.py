@@ -18,9 +18,11 @@ def operand_words(symbols: int, scalars: Iterable[Scalar]) -> int:
 
 def check_dispatch_limits(program: Program, target: Target) -> None:
     """Raises LimitError if the program has too many buffers, or too many scalars and symbols."""
-    if len(program.buffers) > limits.BUFFERS:
+    if len(program.buffers) > target.max_buffers:
+        where = f" on {target.kind}" * (target.max_buffers < limits.BUFFERS)
         raise LimitError(
-            f"`{program.name}` has {len(program.buffers)} buffers; the limit is {limits.BUFFERS}"
+            f"`{program.name}` has {len(program.buffers)} buffers; the limit{where} is "
+            f"{target.max_buffers}"
         )
     words = operand_words(len(program.workload), program.scalars)
     if words > (limit := target.operand_words):

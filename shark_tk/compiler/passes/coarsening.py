@@ -12,7 +12,7 @@ from shark_tk.ir import ops, symbolic
 from shark_tk.ir.builder import OpBuilder
 from shark_tk.ir.core import Op, Program, Region, Value
 
-_FACTOR = 1024  # the scalar programs in each new one
+FACTOR = 1024  # the scalar programs in each new one
 _MAX_STORES = 16  # each becomes a loop nest
 _LEAVES = ops.Constant, ops.Symbolic, ops.Argument, ops.ProgramId
 
@@ -31,7 +31,7 @@ def coarsen_scalar_programs(program: Program) -> Program:
     if axis is None or program.grid[axis] == 1:
         return program
     grid = list(program.grid)
-    grid[axis] = symbolic.as_dim(symbolic.CeilDiv(grid[axis], _FACTOR))
+    grid[axis] = symbolic.as_dim(symbolic.CeilDiv(grid[axis], FACTOR))
     return dataclasses.replace(program, grid=tuple(grid), body=_Coarsener(program, axis).body)
 
 
@@ -53,9 +53,9 @@ class _Coarsener:
         self._axis, self._extent = axis, program.grid[axis]
         self._copies: dict[Value, Value] = {}
         builder = self._builder = OpBuilder()
-        size = builder.constant(_FACTOR)
+        size = builder.constant(FACTOR)
         first = builder.apply("mul", builder.value(ops.ProgramId(axis)), size)
-        self._ids = builder.apply("add", first, builder.value(ops.Arange((_FACTOR,))))
+        self._ids = builder.apply("add", first, builder.value(ops.Arange((FACTOR,))))
         self._in_grid = builder.apply("lt", self._ids, builder.value(ops.Symbolic(self._extent)))
         self._flatten(program.body, [])
         self.body = builder.region
@@ -92,4 +92,4 @@ class _Coarsener:
 
 
 def _as_tile(access: ops.BufferAccess) -> ops.BufferAccess:
-    return dataclasses.replace(access, shape=(_FACTOR,))
+    return dataclasses.replace(access, shape=(FACTOR,))

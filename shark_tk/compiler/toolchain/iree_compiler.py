@@ -73,11 +73,18 @@ def load_bindings() -> None:
 
 
 def compile_module(name: str, module: bytes, flags: Sequence[str], dump: Dump) -> bytes:
-    """Compiles MLIR to a `.vmfb`, or with `LIBRARY_FLAG` to an ELF library.
+    """Compiles MLIR to a `.vmfb`, or with `LIBRARY_FLAG` to the device's executable alone.
 
     `name` is the kernel's, for messages.
     """
     return _compile(name, module, flags, dump, "stdout")
+
+
+def ptx_in(name: str, executable: bytes) -> str:
+    """The PTX in what `LIBRARY_FLAG` gives for CUDA, which holds it as a C string."""
+    if found := re.search(rb"^\.version [^\0]*", executable, re.MULTILINE):
+        return found[0].decode()
+    raise CompileError(f"IREE's compiler gave a damaged module for `{name}`")
 
 
 def compile_llvm_dialect(name: str, module: bytes, dump: Dump) -> bytes:

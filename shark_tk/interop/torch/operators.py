@@ -19,8 +19,6 @@ from shark_tk.interop.torch.fake import fake_outputs
 from shark_tk.interop.torch.naming import Names, operator_name, spell_bindings
 from shark_tk.jit.launcher import Formula, Launcher
 
-# A launch waits for PyTorch's stream and runs on another, so no CUDA graph can hold it.
-_TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
 _LIBRARY = torch.library.Library("shark_tk", "FRAGMENT")
 _NAMES: Names[Hashable] = Names()
 _LOCK = threading.Lock()
@@ -82,8 +80,14 @@ def define_aliases(operator: Operator) -> None:
     """
     with _LOCK:
         for alias in _ALIASES.pop(operator.name, []):
-            _LIBRARY.define(alias + operator.schema, tags=_TAGS)
+            _LIBRARY.define(alias + operator.schema, tags=_tags(operator.launcher))
             _LIBRARY.impl(alias, operator.overload, "CompositeImplicitAutograd")
+
+
+def _tags(launcher: Launcher) -> list[torch.Tag]:
+    """No CUDA graph can hold a launch on IREE's stream, where ROCm's and loaded kernels run."""
+    joins_stream = launcher.definition.can_compile and not torch.version.hip
+    return [torch.Tag.pt2_compliant_tag, *([] if joins_stream else [torch.Tag.cudagraph_unsafe])]
 
 
 class Operator:
@@ -101,7 +105,7 @@ class Operator:
         mutated = {x.name for x in signature.mutated}
         self._written = [n for n, x in enumerate(signature.passed) if x.name in mutated]
         self._is_pure = bool(signature.returned) and not self._written
-        _LIBRARY.define(name + self.schema, tags=_TAGS)
+        _LIBRARY.define(name + self.schema, tags=_tags(launcher))
         _LIBRARY.impl(name, self._launch, "CompositeExplicitAutograd")
         torch.library.register_fake(qualified, self._fake, lib=_LIBRARY)
         self.overload = getattr(torch.ops.shark_tk, name).default

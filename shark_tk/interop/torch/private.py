@@ -103,6 +103,9 @@ has_storage: Callable[[torch.Tensor], bool] = _find("_C._has_storage") or _has_a
 # What `torch.compile` calls on each new frame, while a compiled function is running.
 frame_hook = _find("_C._dynamo.eval_frame.get_eval_frame_callback") or (lambda: None)
 vendor_device_type = _find("_C._get_privateuse1_backend_name") or (lambda: "privateuseone")
+raw_stream = _find("_C._cuda_getCurrentRawStream") or (  # with no `Stream` object to make
+    lambda index: torch.cuda.current_stream(index).cuda_stream
+)
 empty_strided_cpu = _find("_C._dynamo.guards._empty_strided_cpu")  # three times `empty`'s speed
 _TENSOR_IMPL_BYTES, _VERSION_COUNTER_BYTES = 176, 24  # no release has smaller ones
 EXTENSION_PATH: str = torch._C.__file__

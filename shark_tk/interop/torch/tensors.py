@@ -10,7 +10,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from shark_tk.errors import BadTypeError, BadValueError, DeviceError
-from shark_tk.interop.torch.private import empty_strided_cpu, vendor_device_type
+from shark_tk.interop.torch.private import empty_strided_cpu, raw_stream, vendor_device_type
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import Array, DType
 from shark_tk.runtime.arrays import device_arrays
@@ -57,8 +57,8 @@ def _wait_for_pytorch(tensor: torch.Tensor) -> None:
     if tensor.device.type == "cuda":
         if torch.cuda.is_current_stream_capturing():
             raise DeviceError(
-                "a launch cannot be captured in a CUDA graph, since it does not run on PyTorch's "
-                "stream. Launch it outside the capture."
+                "this launch cannot be captured in a CUDA graph, since it does not run on "
+                "PyTorch's stream, or is being autotuned. Launch it outside the capture."
             )
         torch.cuda.current_stream(tensor.device).synchronize()
     else:
@@ -96,11 +96,13 @@ class TorchAdapter(ArrayAdapter):
     def allocate(self, shape: Sequence[int], dtype: DType, *, zeroed: bool) -> Any:
         return _allocate("cpu", shape, dtype, zeroed)
 
-    def allocator(self, shape: tuple[int, ...], dtype: DType, zeroed: bool) -> Callable[[], Any]:
+    def allocator(
+        self, like: Any, shape: tuple[int, ...], dtype: DType, zeroed: bool
+    ) -> Callable[[], Any]:
         own = TO_TORCH[dtype.numpy]
-        if zeroed or empty_strided_cpu is None:
+        if zeroed or empty_strided_cpu is None or not like.is_cpu:
             make = torch.zeros if zeroed else torch.empty
-            return functools.partial(make, shape, dtype=own, device="cpu")
+            return functools.partial(make, shape, dtype=own, device=like.device)
         return functools.partial(empty_strided_cpu, shape, dense_strides(shape), own)
 
     def allocate_like(self, like: Any, shape: Sequence[int], dtype: DType, zeroed: bool) -> Any:
@@ -120,14 +122,14 @@ class TorchAdapter(ArrayAdapter):
         _wait_for_pytorch(plain)
         return device_arrays.borrowed(device, _layout(plain), TO_NUMPY[array.dtype], plain)
 
-    def duplicate(self, array: Any) -> device_arrays.Array | None:
-        return self.resident(array.detach().clone(memory_format=torch.contiguous_format))
+    def current_stream(self, array: Any) -> Callable[[], int] | None:
+        return functools.partial(raw_stream, array.get_device()) if array.is_cuda else None
 
-    def restore(self, array: Any, duplicate: device_arrays.Array) -> bool:
-        if array.numel():
-            array.detach().copy_(duplicate._memory.owner)
-            _wait_for_pytorch(array)
-        return True
+    def duplicate(self, array: Any, shape: Sequence[int]) -> Any:
+        return array.detach().expand(shape).clone(memory_format=torch.contiguous_format)
+
+    def restore(self, array: Any, duplicate: Any) -> None:
+        array.detach().copy_(duplicate)
 
 
 def _allocate(device: Any, shape: Sequence[int], dtype: DType, zeroed: bool) -> torch.Tensor:

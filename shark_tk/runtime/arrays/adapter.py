@@ -51,8 +51,10 @@ class ArrayAdapter:
         """A new array of this library's, on the host."""
         return (np.zeros if zeroed else np.empty)(shape, dtype.numpy)
 
-    def allocator(self, shape: tuple[int, ...], dtype: DType, zeroed: bool) -> Callable[[], Any]:
-        """The quickest way to do what `allocate` does, for the native launcher."""
+    def allocator(
+        self, like: Any, shape: tuple[int, ...], dtype: DType, zeroed: bool
+    ) -> Callable[[], Any]:
+        """The quickest way to do what `allocate_like` does, for the native launcher."""
         return functools.partial(np.zeros if zeroed else np.empty, shape, dtype.numpy)
 
     def allocate_like(self, like: Any, shape: Sequence[int], dtype: DType, zeroed: bool) -> Any:
@@ -74,13 +76,17 @@ class ArrayAdapter:
         """The same memory, ready for a launch to use. None for a plain host array."""
         return None
 
-    def duplicate(self, array: Any) -> Array | None:
-        """A direct copy of an array on a device. None if it has to go by way of the host."""
+    def current_stream(self, array: Any) -> Callable[[], int] | None:
+        """What gives the handle of its library's current stream, if a launch can join that."""
         return None
 
-    def restore(self, array: Any, duplicate: Array) -> bool:
-        """Copy a duplicate back. False if it has to go by way of the host."""
-        return False
+    def duplicate(self, array: Any, shape: Sequence[int]) -> Any:
+        """Its library's direct copy, broadcast to `shape`. None if it needs the host."""
+        return None
+
+    def restore(self, array: Any, duplicate: Any) -> None:
+        """Copies a duplicate back."""
+        raise NotImplementedError
 
 
 NUMPY = ArrayAdapter()

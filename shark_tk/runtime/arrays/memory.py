@@ -106,12 +106,15 @@ class DeviceAllocation(Allocation):
         """Its HAL buffer. A launch binds `whole_words`, though it touches only the elements."""
         from shark_tk.runtime.devices.hal import padded
 
-        if self._is_inherited:
-            raise DeviceError(f"an array on {self.device} cannot be used in a forked child")
+        self.require_own_process()
         if self._buffer is not None:
             return self._buffer
         size = padded(self.size) if whole_words else self.size
         return self.connection.borrow(self.address, size)
+
+    def require_own_process(self) -> None:
+        if self._is_inherited:
+            raise DeviceError(f"an array on {self.device} cannot be used in a forked child")
 
     def read(self, layout: ArrayLayout, *, is_writable: bool) -> Array:
         self.wait(writing=False)

@@ -16,6 +16,7 @@ from shark_tk.runtime import dlpack
 from shark_tk.runtime.devices import timelines
 from shark_tk.runtime.devices.backends.protocol import Backend, DriverDevice, check_answer
 from shark_tk.runtime.devices.backends.registry import REGISTRY
+from shark_tk.runtime.devices.foreign_streams import ForeignLaunches, launches_of
 from shark_tk.runtime.iree_runtime import load_runtime
 from shark_tk.runtime.scopes import ScopedContext, Settings
 from shark_tk.targets.cpu import CpuTarget
@@ -127,7 +128,8 @@ class Device:
         """Waits for queued launches, and raises if one failed.
 
         Args:
-            stream: One of this device's streams. By default it waits for all of them.
+            stream: One of this device's streams. By default it waits for all of them, and for
+                the launches on PyTorch's streams.
 
         Example:
             >>> device = tk.Device("cpu")
@@ -136,6 +138,7 @@ class Device:
         if stream is None:
             self._require()
             timelines.finish_all(self)
+            self._foreign_launches.wait()
         else:
             check_stream(stream, self).sync()
 
@@ -194,14 +197,20 @@ class Device:
         limit: int | None = self._ask("max_argument_bytes")
         return limit
 
+    @property
+    def _foreign_launches(self) -> ForeignLaunches:
+        return launches_of(self, lambda: self._ask("synchronize"))
+
     def _connect(self) -> DeviceConnection:
         """Opens it. Whatever keeps one of IREE's objects must keep the connection alive too."""
         load_runtime()
         from shark_tk.runtime.devices.hal import DEVICES, DeviceConnection
 
-        return DEVICES.open(
-            self, lambda vm: DeviceConnection(vm, str(self), self._backend, self._require())
-        )
+        def connect(vm: Any) -> DeviceConnection:
+            listed = self._require()
+            return DeviceConnection(vm, str(self), self._backend, listed, self._foreign_launches)
+
+        return DEVICES.open(self, connect)
 
 
 PROPERTIES = tuple(name for name, x in vars(Device).items() if isinstance(x, _Property))

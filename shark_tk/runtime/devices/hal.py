@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import math
 import threading
 import time
 import weakref
@@ -16,7 +18,10 @@ from iree.runtime import _binding
 from shark_tk.errors import DeviceError
 from shark_tk.ir.dtypes import Array
 from shark_tk.runtime import forking
+from shark_tk.runtime.devices.backends.cuda import Cuda
 from shark_tk.runtime.devices.backends.protocol import Backend, DriverDevice, check_answer
+from shark_tk.runtime.devices.backends.vendor import VendorBackend
+from shark_tk.runtime.devices.foreign_streams import ForeignLaunches
 from shark_tk.runtime.devices.threads import confining_workers, demoting_spinners
 from shark_tk.runtime.iree_runtime import IREE_ERRORS, ErrorTranslator, reason
 
@@ -28,8 +33,10 @@ _WORD, _WIDEST_ELEMENT = 4, 8  # a GPU binds whole words, and at least one eleme
 _ON_DEVICE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
 _MAPPING = int(rt.BufferUsage.MAPPING_SCOPED)
 _HOST_MAPPABLE = sum(int(rt.MemoryType[f"HOST_{x}"]) for x in ("VISIBLE", "COHERENT", "CACHED"))
+_SPIN_SECONDS, _LONGEST_NAP_SECONDS = 200e-6, 1e-3
+# Unless it is cached, CUDA's is write-combined memory, which is very slow to read.
 _STAGING = (
-    int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
+    int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE | rt.MemoryType.HOST_CACHED),
     int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED),
 )
 
@@ -73,6 +80,10 @@ class Connection:
     def calling(self, action: str) -> contextlib.AbstractContextManager[None]:
         """Surrounds calls into IREE, and turns their failures into our errors."""
         return ErrorTranslator(f"the CPU could not {action}")
+
+    def wait(self, semaphore: Any, value: int, seconds: float = math.inf) -> None:
+        """Waits for a semaphore to reach a value, or for this long."""
+        semaphore.wait(value, timeout=None if seconds == math.inf else int(seconds * 1e9))
 
 
 _ConnectionType = TypeVar("_ConnectionType", bound=Connection)
@@ -130,13 +141,22 @@ class Connections(dict[Hashable, _ConnectionType]):
 class DeviceConnection(Connection):
     """A connection to a device with memory of its own. Each copy is complete when it returns."""
 
-    def __init__(self, instance: Any, name: str, backend: Backend, device: DriverDevice) -> None:
-        self._name, self._backend, self._device = name, backend, device
+    def __init__(
+        self,
+        instance: Any,
+        name: str,
+        backend: Backend,
+        device: DriverDevice,
+        foreign: ForeignLaunches,
+    ) -> None:
+        self._name, self._backend, self._device, self._foreign = name, backend, device, foreign
         with self.calling("start"):
             self.idle_seconds = check_answer("idle_seconds", backend.idle_seconds(device))
             with demoting_spinners() if self.idle_seconds else contextlib.nullcontext():
                 super().__init__(instance, backend.driver, device.id)
             self.is_mappable = self._shares_host_memory()
+        if isinstance(backend, VendorBackend):  # closing it hangs after a fault, or in a fork
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     @contextlib.contextmanager
     def calling(self, action: str) -> Iterator[None]:
@@ -144,7 +164,18 @@ class DeviceConnection(Connection):
             ErrorTranslator(f"{self._name} could not {action}"),
             self._backend.activated(self._device),
         ):
+            self._foreign.wait()
             yield
+
+    def wait(self, semaphore: Any, value: int, seconds: float = math.inf) -> None:
+        """IREE's CUDA driver can crash if a host thread waits on a semaphore, so that is polled."""
+        if not (isinstance(self._backend, Cuda) and self._backend.driver == "cuda"):
+            return super().wait(semaphore, value, seconds)
+        start = time.monotonic()
+        while semaphore.query() < value and (waited := time.monotonic() - start) < seconds:
+            if waited > _SPIN_SECONDS:
+                self._backend.check_for_fault(self._device)  # which no semaphore reports
+                time.sleep(min(waited / 16, _LONGEST_NAP_SECONDS))
 
     def allocate(self, size: int, *, zeroed: bool) -> Any:
         with self.calling(f"allocate {size} bytes"):
@@ -171,7 +202,9 @@ class DeviceConnection(Connection):
             if not (self.is_mappable and buffer.allowed_usage() & _MAPPING):
                 staging = self.hal.allocator.allocate_buffer(*_STAGING, buffer.byte_length())
                 self._run(self.hal.queue_copy, buffer, staging)
-            return np.frombuffer(staging.map(), np.uint8, size).copy()
+            content = np.frombuffer(staging.map(), np.uint8, size).copy()
+            del staging  # while its device is still current
+            return content
 
     def copy(self, source: Any, target: Any) -> None:
         with self.calling("copy an array"):
@@ -197,7 +230,7 @@ class DeviceConnection(Connection):
     def _run(self, enqueue: Callable[..., None], *arguments: Any) -> None:
         done = self.hal.create_semaphore(0)
         enqueue(*arguments, [], [(done, 1)])
-        done.wait(1)
+        self.wait(done, 1)
 
 
 DEVICES: Connections[DeviceConnection] = Connections()

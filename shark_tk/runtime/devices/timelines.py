@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
+import math
 import os
 import threading
 from collections.abc import Iterable
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 # A launch beyond this many waits for the oldest, so that a long loop's memory stays bounded.
 MAX_PENDING = 1024
-_WAIT_NANOSECONDS = 100_000_000  # IREE's wait ignores Ctrl-C, so it is done in pieces
+_WAIT_SECONDS = 0.1  # IREE's wait ignores Ctrl-C, so it is done in pieces
 
 # A timeline, and the value that it has once some launch is done.
 Point: TypeAlias = tuple["Timeline", int]
@@ -147,9 +148,13 @@ class Timeline:
                     break
                 # Part of the way, so that a long queue's memory is freed as it goes.
                 with exiting.Awaited():
-                    self._semaphore.wait(min(value, self._done + 16), timeout=_WAIT_NANOSECONDS)
+                    self._wait(min(value, self._done + 16), _WAIT_SECONDS)
         except IREE_ERRORS as error:
             self._fail(error)
+
+    def _wait(self, value: int, seconds: float) -> None:
+        assert self._connection
+        self._connection.wait(self._semaphore, value, seconds)
 
     def _complete(self, reached: int) -> None:
         with self._completing:
@@ -199,7 +204,7 @@ def _wait_at_exit() -> None:
     for timeline in list(_busy):
         with contextlib.suppress(*IREE_ERRORS):
             if timeline._pending:
-                timeline._semaphore.wait(timeline._submitted)
+                timeline._wait(timeline._submitted, math.inf)
 
 
 atexit.register(release_all)  # the interpreter is about to free memory that the work uses

@@ -22,7 +22,7 @@ from shark_tk.runtime.arrays.device_arrays import Array, allocated, copied
 from shark_tk.runtime.arrays.memory import direct_copy, native
 from shark_tk.runtime.devices.device import CPU, Device
 from shark_tk.runtime.devices.timelines import Point, Queueing, Timeline
-from shark_tk.runtime.layouts import ArrayLayout, is_nested
+from shark_tk.runtime.layouts import ArrayLayout, dense_strides, is_nested
 
 REMEMBERED_DISTANCES = 4
 
@@ -174,6 +174,35 @@ def _fetched(
             remote[position]._assign(views[position])
 
 
+@contextlib.contextmanager
+def on_stream(
+    operands: Operands, shapes: Sequence[tuple[int, ...]], alignment: int
+) -> Iterator[list[int]]:
+    """The addresses of direct arrays, with no input overlapping an output. Writes back on success.
+
+    The arrays' own library makes each copy, on its current stream, so the host never waits.
+    """
+    names, arguments, written = operands
+    layouts, direct = {}, []
+    for position, (array, adapter) in enumerate(arguments):
+        fields, address = adapter.inspect(names[position], array)
+        dtype, shape, is_direct, _, _, strides = fields
+        steps = tuple(x * dtype.itemsize for x in strides or dense_strides(shape))
+        layouts[position] = ArrayLayout(address, tuple(shape), steps, dtype.itemsize)
+        if is_direct and not strides and shape == shapes[position] and not address % alignment:
+            direct.append(position)
+    _check_written(names, layouts, written)
+    addresses, copies = [x.address for x in layouts.values()], {}
+    for position in _needing_copies(layouts, direct, written):
+        array, adapter = arguments[position]
+        copies[position] = adapter.duplicate(array, shapes[position])
+        addresses[position] = adapter.inspect(names[position], copies[position])[1]
+    yield addresses
+    for position in copies.keys() & written:
+        array, adapter = arguments[position]
+        adapter.restore(array, copies[position])
+
+
 class OnDevice:
     """Direct arrays on a device, with no input overlapping an output.
 
@@ -205,6 +234,7 @@ class OnDevice:
         specs = {n: array._spec for n, array in self.arrays.items()}
         direct = [n for n, x in specs.items() if x.is_direct and (n in views or not x.strides)]
         self._duplicated = _needing_copies(layouts, direct, written)
+        self._own_copies: dict[int, object] = {}  # the duplicates that their libraries made
         self.needs_copies = bool(self._hosts or self._duplicated)
         self.copies_a_view = any(position in views for position in self._duplicated)
 
@@ -218,10 +248,11 @@ class OnDevice:
                 arrays[position] = copied(view, self._device)
         for position in self._duplicated:
             array, adapter = self._operands.arguments[position]
-            own = adapter.duplicate(array)
-            if own is None:
-                own = copied(arrays[position].numpy(), self._device)
-            arrays[position] = own
+            own = adapter.duplicate(array, arrays[position].shape)
+            if own is not None and (resident := adapter.resident(own)) is not None:
+                arrays[position], self._own_copies[position] = resident, own
+            else:
+                arrays[position] = copied(arrays[position].numpy(), self._device)
         self._used = [arrays[position] for position in range(len(arrays))]
         return self._used
 
@@ -233,5 +264,8 @@ class OnDevice:
             self._hosts[position][...] = values
         for position in written:
             array, adapter = self._operands.arguments[position]
-            if position in self._duplicated and not adapter.restore(array, self._used[position]):
+            if position in self._own_copies:
+                adapter.restore(array, self._own_copies[position])
+                adapter.resident(array)  # waits for the copy
+            elif position in self._duplicated:
                 self.arrays[position]._assign(self._used[position].numpy())

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import shark_tk as tk
+import shark_tk.lang as tkl
 from shark_tk.interop.torch import tensors
 from shark_tk.runtime.devices.backends.cuda import Cuda
 from shark_tk.runtime.devices.backends.hip import Hip
@@ -88,7 +89,7 @@ def test_properties_and_targets(backend, description, target, expected):
 
 
 @pytest.fixture(params=[Cuda, Hip])
-def gpu(request, install, monkeypatch):
+def card(request, install, monkeypatch):
     """Every tensor says that it is on cuda:0. `log` gets "wait" for each wait for PyTorch's
     stream, and "run" for each dispatch."""
 
@@ -119,24 +120,25 @@ def gpu(request, install, monkeypatch):
     return seen
 
 
-def test_tensors_run_where_they_live_with_no_copy(gpu):
+def test_tensors_run_where_they_live_with_no_copy(card):
     x = torch.tensor(ramp(2, 3))
     y = scaled(x)
     assert (type(y), y.tolist()) == (torch.Tensor, [[0, 2, 4], [6, 8, 10]])
-    assert gpu.addresses == [x.data_ptr(), y.data_ptr()]
-    assert [event for event in gpu.log if event in ("wait", "run")][-2:] == ["wait", "run"]
-    assert tk.asarray(x, copy=False).device is gpu.device
+    assert card.addresses == [x.data_ptr(), y.data_ptr()]
+    assert [event for event in card.log if event in ("wait", "run")][-2:] == ["wait", "run"]
+    assert tk.asarray(x, copy=False).device is card.device
     copy(y, x)
     assert x._version == 1
 
 
-def test_a_launch_is_kept_out_of_cuda_graphs(gpu, monkeypatch):
+def test_a_launch_on_irees_stream_is_kept_out_of_cuda_graphs(card, monkeypatch):
     x = torch.tensor(ramp(2, 3))
-    assert torch.Tag.cudagraph_unsafe in scaled.torch_op(x)[0].tags
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert torch.Tag.cudagraph_unsafe in scaled.bind({tkl.sym.ON_ROCM: 1}).torch_op(x)[0].tags
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(tk.DeviceError, match="cannot be captured"):
         scaled(x)
-    assert not {"wait", "run"} & set(gpu.log)
+    assert not {"wait", "run"} & set(card.log)
 
 
 def test_a_vendors_tensor_is_on_its_plugins_device(toy, monkeypatch):
@@ -147,29 +149,29 @@ def test_a_vendors_tensor_is_on_its_plugins_device(toy, monkeypatch):
     assert (y.tolist(), tk.asarray(y, copy=False).device) == (ramp(2, 3).tolist(), toy)
 
 
-def test_the_current_device_is_left_as_it_was(gpu):
+def test_the_current_device_is_left_as_it_was(card):
     scaled(torch.tensor(ramp(2, 3)))
-    entered = [event in ("cuCtxPushCurrent_v2", "hipGetDevice") for event in gpu.log]
-    pops, sets = gpu.log.count("cuCtxPopCurrent_v2"), gpu.log.count("hipSetDevice")
+    entered = [event in ("cuCtxPushCurrent_v2", "hipGetDevice") for event in card.log]
+    pops, sets = card.log.count("cuCtxPopCurrent_v2"), card.log.count("hipSetDevice")
     assert sum(entered) == pops + sets // 2 > 0
 
 
-def test_pointers_are_aligned_and_never_alias(gpu, monkeypatch):
+def test_pointers_are_aligned_and_never_alias(card, monkeypatch):
     for transfer in "upload", "download":  # the copies are made on the device
         monkeypatch.delattr(f"shark_tk.runtime.devices.hal.DeviceConnection.{transfer}")
     memory, z = torch.tensor(ramp(8)), torch.tensor(np.zeros((3, 2), np.float32))
     x = memory[1:7].view(2, 3)
     two_outputs(x, x, z.T)
     assert (memory.tolist(), z.T.tolist()) == ([0, 4, 5, 6, 1, 2, 3, 7], [[1, 2, 3], [4, 5, 6]])
-    assert all(address % 16 == 0 for address in gpu.addresses)
-    assert gpu.log[-1] == "wait"
+    assert all(address % 16 == 0 for address in card.addresses)
+    assert card.log[-1] == "wait"
     copy(z, z)
-    assert gpu.addresses[0] != gpu.addresses[1] == z.data_ptr()
+    assert card.addresses[0] != card.addresses[1] == z.data_ptr()
     with pytest.raises(tk.Error, match="both written"):
         two_outputs(z, z, z)
 
 
-def test_tensors_in_the_debugger_and_beside_host_arrays(gpu):
+def test_tensors_in_the_debugger_and_beside_host_arrays(card):
     x, y = torch.tensor(ramp(2, 3)), np.zeros((2, 3), np.float32)
     copy(x, y)
     with tk.gen.DebugLaunchContext():
@@ -182,9 +184,9 @@ def test_tensors_in_the_debugger_and_beside_host_arrays(gpu):
         scaled(x)
 
 
-def test_another_librarys_work_is_waited_for(gpu):
-    backend = gpu.device._backend
-    assert scaled(Producer(ramp(1, 2), device=backend.dlpack_types[-1])).device is gpu.device
-    assert {"cuCtxSynchronize", "hipDeviceSynchronize"} & set(gpu.log[: gpu.log.index("run")])
+def test_another_librarys_work_is_waited_for(card):
+    backend = card.device._backend
+    assert scaled(Producer(ramp(1, 2), device=backend.dlpack_types[-1])).device is card.device
+    assert {"cuCtxSynchronize", "hipDeviceSynchronize"} & set(card.log[: card.log.index("run")])
     pinned = Producer(ramp(1, 2), device=backend.host_dlpack_types[0], capsule_device=1)
     assert type(scaled(pinned)) is np.ndarray

@@ -67,10 +67,19 @@ def allocate(name: str, count: int, element: Any, space: str, alignment: int = 0
     return value(name, [], type, operandSegmentSizes=segments(0, 0), **attributes)
 
 
+_WORKGROUP_PREFIXES = {
+    "stream.executable": "stream.dispatch",
+    "hal.executable.source": "hal.interface",
+}
+
+
 def workgroup_query(fact: str, axis: int) -> Any:
     """This workgroup's "id", or the "count" of workgroups, along x, y or z, as an `index`."""
-    name, dimension = f"stream.dispatch.workgroup.{fact}", integer(axis, index_type())
-    return value(name, [], index_type(), dimension=dimension)
+    holder = ir.InsertionPoint.current.block.owner.operation
+    while holder.name not in _WORKGROUP_PREFIXES:
+        holder = holder.parent
+    name = f"{_WORKGROUP_PREFIXES[holder.name]}.workgroup.{fact}"
+    return value(name, [], index_type(), dimension=integer(axis, index_type()))
 
 
 def located(location: Location | None) -> Any:

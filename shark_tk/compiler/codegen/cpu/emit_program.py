@@ -42,14 +42,14 @@ class CpuCodeGenerator:
         self._emit_programs(variables, memrefs, first, lesser(first + chunk, programs))
 
     def emit_parts(
-        self,
-        variables: dict[Node, SimdValue],
-        memrefs: Mapping[ArrayBinding, Any],
-        first: SimdValue,
-        end: SimdValue,
-        parts: SimdValue,
+        self, variables: dict[Node, SimdValue], memrefs: Mapping[ArrayBinding, Any]
     ) -> None:
-        """Emits a body that runs some of the grid's equal parts, in place of a chunk."""
+        """Emits the body for the native path, which cuts the grid into equal parts.
+
+        There are `workgroup.count[0]` of them. A call runs from `workgroup.id[0]` up to `id[1]`.
+        """
+        queries = ("id", 0), ("id", 1), ("count", 0)
+        first, end, parts = (simd.from_index(mlir.workgroup_query(*x)) for x in queries)
         programs = SizeEvaluator(variables).value(self._schedule.grid.programs)
         each, rest = programs / parts, programs % parts  # `part * programs` could overflow
         self._emit_programs(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
+from shark_tk import limits
 from shark_tk.compiler.codegen.common import control, mlir, scheduling, simd, statements
 from shark_tk.compiler.codegen.common.evaluator import Evaluator
 from shark_tk.compiler.codegen.common.scheduling import Leaf, LoopRange, loop_order
@@ -24,7 +25,6 @@ from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Fold, M
 from shark_tk.compiler.loop_ir.statements import Nest, fastest_first
 from shark_tk.ir import dtypes
 
-_MOST_WORKGROUPS = 65535  # along one axis: all that Vulkan promises, and CUDA's limit on y and z
 # A tile stays in real registers only if its loops are unrolled. Other loops are left to the driver.
 _MOST_UNROLLED_ITERATIONS, _MOST_UNROLLED_NODES = 64, 2500
 _SCAN_NODES = 120  # what the shuffles, barriers and selects of a scan's iteration count as
@@ -38,7 +38,7 @@ class GpuCodeGenerator:
     scratch_bytes = 0  # shared memory is part of the executable
 
     def __init__(self, schedule: GpuSchedule) -> None:
-        self._schedule, self._threads = schedule, schedule.memory.threads
+        self.schedule, self._threads = schedule, schedule.memory.threads
         self.target = self._threads.target
         self._programs = functools.reduce(indices.mul, schedule.loop_ir.grid)
         lanes = self.target.subgroup_size
@@ -53,12 +53,12 @@ class GpuCodeGenerator:
         count = self._programs
         if self._threads.is_program_per_thread:
             count = indices.ceil_divide(count, self._threads.thread_count)
-        z = indices.ceil_divide(count, _MOST_WORKGROUPS**2)
-        y = indices.ceil_divide(count, indices.mul(z, _MOST_WORKGROUPS))
+        z = indices.ceil_divide(count, limits.WORKGROUPS**2)
+        y = indices.ceil_divide(count, indices.mul(z, limits.WORKGROUPS))
         return indices.ceil_divide(count, indices.mul(y, z)), y, z
 
     def emit(self, variables: dict[Node, SimdValue], memrefs: Mapping[ArrayBinding, Any]) -> None:
-        loop_ir, memory, products, barriers = self._schedule
+        loop_ir, memory, products, barriers = self.schedule
         workgroup = Workgroup(memory, [memrefs[x] for x in memrefs if x.buffer.is_written])
         evaluator = Evaluator(variables)
         accesses = ThreadAccesses(ThreadPosition(evaluator, workgroup), memory, memrefs)

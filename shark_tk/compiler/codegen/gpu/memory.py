@@ -60,11 +60,14 @@ class GlobalArray(NamedTuple):
         element = mlir.register_type(dtype, lanes)
         if element == self.memref.type.element_type:
             return self.memref
-        binding, offset, *dynamic = self.memref.owner.operands
-        size = from_index(dynamic[0]) if dynamic else constant(self.memref.type.shape[0])
+        subspan, old = self.memref.owner.operation, self.memref.type
+        operands = list(subspan.operands)
+        size = constant(old.shape[0]) if old.has_static_shape else from_index(operands.pop())
+        attributes = {name: subspan.attributes[name] for name in subspan.attributes}
+        if "operandSegmentSizes" in attributes:
+            attributes["operandSegmentSizes"] = mlir.segments(1, 1)
         type = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], element)
-        operands = [binding, offset, _in_vectors(size, lanes)]
-        return mlir.value("stream.binding.subspan", operands, type)
+        return mlir.value(subspan.name, [*operands, _in_vectors(size, lanes)], type, **attributes)
 
 
 def _atomic_float_extreme(

@@ -12,6 +12,8 @@ from shark_tk.runtime.devices.backends.vendor import VendorBackend, common_prope
 from shark_tk.runtime.dlpack import DeviceType
 
 _MAXIMUM_TEXTURE2D_WIDTH = 22  # a CUdevice_attribute
+_NOT_READY = 600  # a CUresult
+THREADS_STREAM = 2  # CU_STREAM_PER_THREAD
 
 
 class Cuda(VendorBackend):
@@ -43,14 +45,29 @@ class Cuda(VendorBackend):
         with self.activated(device):
             self.call("cuCtxSynchronize")
 
+    def check_for_fault(self, device: DriverDevice) -> None:
+        """Raises if a kernel has faulted, after which nothing more runs in this process."""
+        with self.activated(device):
+            status = self.library.cuStreamQuery(ctypes.c_void_p(THREADS_STREAM))
+        self.check("cuStreamQuery", 0 if status == _NOT_READY else status)
+
+    def error_name(self, status: int) -> str:
+        name = ctypes.c_char_p()
+        self.library.cuGetErrorName(status, ctypes.byref(name))
+        return (name.value or b"").decode()
+
+    def context(self, device: DriverDevice) -> ctypes.c_void_p:
+        if device.id not in self._contexts:
+            context = ctypes.c_void_p()
+            self.call("cuInit", 0)
+            self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _handle(device))
+            self._contexts[device.id] = context
+        return self._contexts[device.id]
+
     @contextlib.contextmanager
     def activated(self, device: DriverDevice) -> Iterator[None]:
         """IREE needs its context to be current, and would leave it so, moving PyTorch's device."""
-        if device.id not in self._contexts:
-            context = ctypes.c_void_p()
-            self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _handle(device))
-            self._contexts[device.id] = context
-        self.call("cuCtxPushCurrent_v2", self._contexts[device.id])
+        self.call("cuCtxPushCurrent_v2", self.context(device))
         try:
             yield
         finally:

@@ -20,8 +20,15 @@ class VendorBackend(Backend):
         return ctypes.CDLL(self.library_name)
 
     def call(self, function: str, *arguments: Any) -> None:
-        if status := getattr(self.library, function)(*arguments):
-            raise DeviceError(f"{function} failed with the {self.kind} error {status}")
+        self.check(function, getattr(self.library, function)(*arguments))
+
+    def check(self, function: str, status: int) -> None:
+        if status:
+            name = f" ({x})" if (x := self.error_name(status)) else ""
+            raise DeviceError(f"{function} failed with the {self.kind} error {status}{name}")
+
+    def error_name(self, status: int) -> str:
+        return ""
 
     def integer(self, function: str, *arguments: Any) -> int:
         """Call a function whose first parameter receives its result."""
