@@ -198,6 +198,19 @@ class Launcher:
         launcher.backward.inherited = self.backward
         return launcher
 
+    @functools.cached_property
+    def unchecked(self) -> Launcher:
+        """The launcher for a call that may not have passed the checks of a library function.
+
+        The library takes a repeat as proof that its own checks passed, so it must share none.
+        """
+        if self.operator_name is None:
+            return self
+        twin = self.derived(self.definition, self.bound)
+        twin.backward, twin.operator_name = Backward(self.backward), self.operator_name
+        vars(twin)["unchecked"] = twin
+        return twin
+
     def constants(
         self, context: Constants, groups: Collection[str | None], config: Constants
     ) -> Constants:

@@ -20,7 +20,7 @@ from shark_tk.lang.tracing import builder
 from shark_tk.native import launches, repeat
 from shark_tk.native.launches import MISS, NativeDispatch, Repeats, counted
 from shark_tk.runtime.arrays.adapter import NUMPY
-from shark_tk.runtime.devices.device import placement
+from shark_tk.runtime.devices.device import CPU, placement
 from shark_tk.runtime.launch.staging import REMEMBERED_DISTANCES
 
 _, _GREATEST_WORD = dtypes.integer_range(dtypes.i64)
@@ -60,10 +60,11 @@ def repeat_of(runner: NativeRunner | CudaRunner, values: Sequence[Any]) -> repea
     positions = {x.name: n for n, x in enumerate(passed)}
     arrays = [values[positions[x.name]] for x in spec.buffers if x.name in positions]
     first, home = (arrays[0], ADAPTERS[type(arrays[0])]) if arrays else (None, NUMPY)
-    stream = home.current_stream(first)
+    stream, alignment = home.current_stream(first), (spec.device or CPU)._backend.alignment
     buffers = []
     for x in spec.buffers:
-        source = repeat.BufferSource(offset=runner.offsets[x.position])
+        source = repeat.BufferSource(offset=runner.offsets[x.position], itemsize=x.dtype.itemsize)
+        source.misalignment = max(x.dtype.itemsize, alignment) - 1
         if x.name in positions:
             source.parameter = positions[x.name]
             is_tensor = ADAPTERS[type(values[source.parameter])] is not NUMPY

@@ -27,6 +27,7 @@ M, N, BN = tkl.sym.M, tkl.sym.N, tkl.sym.BN
 _ELEMENTS, ROWS = 16384, 64
 # Up to these sizes one program sums everything, sooner than a second launch would start.
 _SHORT, _FEW_ROWS = 1 << 17, 128
+_LONG_ROW = 512  # rows this long are summed as quickly as one joined row
 
 
 def sum(x: Any, *, out: Any = None) -> Any:
@@ -50,6 +51,9 @@ def sum(x: Any, *, out: Any = None) -> Any:
         and is_statically_true(shape[0] <= _FEW_ROWS)
     ):
         return _sum_matrix(x, out=out, shape=())
+    # A reshape would cost a long sum a tenth of its time, since the sum empties the caches.
+    if len(shape) == 2 and is_statically_true(shape[1] >= _LONG_ROW):
+        return _sum_matrix(_BLOCK_SUMS[dtype](x), out=out, shape=())
     # In a graph, joining the blocks would put a guard on their number.
     if len(shape) > 1 and type(size) is int and not is_traced() and not is_contiguous(x):
         parts = _BLOCK_SUMS[dtype](x)
@@ -77,7 +81,7 @@ def _block_sums(dtype: Any) -> Any:
     def block_sums(
         x: tkl.InputBuffer[..., M, N, T], out: tkl.OutputBuffer[..., *grid, dtype]
     ) -> None:
-        """The parts of a view, whose rows cannot be joined."""
+        """The parts of a matrix whose rows are not joined."""
         i, j = tkl.program_id(0), tkl.program_id(1)
         rows = tkl.s_[i * ROWS : tkl.minimum(i * ROWS + ROWS, M)]
         columns = tkl.s_[j * _ELEMENTS : tkl.minimum(j * _ELEMENTS + _ELEMENTS, N)]

@@ -65,33 +65,6 @@ class NumpyArray(Struct):
     flags: Int32
 
 
-# DLPack
-
-
-@struct
-class TensorDescription(Struct):
-    """A `DLTensor`, with its device and its dtype each as one integer."""
-
-    data: Word
-    device: Word
-    rank: Int32
-    dtype: Int32  # its code, bits and lanes
-    shape: Words
-    strides: Words
-    byte_offset: Word
-
-
-@struct
-class DLPackExchangeApi(Struct):
-    major_version: Int32
-    minor_version: Int32
-    previous: Word
-    allocate: Word
-    export: Word
-    import_: Word
-    describe: Word  # `dltensor_from_py_object_no_sync`, which may be null
-
-
 # IREE: iree/hal/local/executable_library.h
 
 LIBRARY_VERSION = 6

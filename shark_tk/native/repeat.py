@@ -17,7 +17,6 @@ from shark_tk.native.language import (
     Word,
     Words,
     address,
-    call,
     exported,
     increment_int32,
     native,
@@ -32,8 +31,7 @@ from shark_tk.runtime.launch.staging import REMEMBERED_DISTANCES
 MAX_PARAMETERS = 62  # one bit of a word for each
 _KEY_WORDS = 1024
 _NUMPY_FLAGS = -1 - 0x4  # all but OWNDATA
-_ON_CPU, _ON_CUDA = 1, 2  # DLPack's devices
-_CUDA_ALIGNMENT = 16
+INLINE_DIMS = 5  # the most that a tensor keeps in itself
 
 # The kinds of parameter.
 BUFFER, SCALAR, VALUE = range(3)
@@ -92,6 +90,8 @@ class BufferSource(Struct):
     parameter: Word  # unless it is allocated
     allocate: Object  # or null
     offset: Word  # in bytes, from the array's first element to the start of the binding
+    itemsize: Word
+    misalignment: Word  # the bits that must be clear in the address
     is_written_tensor: Word
 
 
@@ -164,13 +164,19 @@ class Interpreter(Struct):
 
 @struct
 class TensorOffsets(Struct):
-    """In bytes: of the TensorImpl in a tensor, of three of its fields, and of the version."""
+    """Where a tensor's fields are, in bytes. `interop.torch.offsets` finds them."""
 
-    implementation: Word
+    implementation: Word  # in the Python object
+    # These are in its TensorImpl.
     dispatch_keys: Word
     autograd: Word
     version_counter: Word
-    version: Word  # within its counter
+    rank: Word
+    type: Word
+    storage: Word
+    first_element: Word
+    version: Word  # in the counter
+    data: Word  # in the storage
 
 
 @struct
@@ -179,7 +185,6 @@ class TensorLibrary(Struct):
 
     tensor: Object
     parameter: Object
-    describe: Word
     direct: GuardList  # these hold if nothing intercepts operators
     requires_grad: Object  # the attribute's name
     is_grad_enabled: Object
@@ -191,7 +196,6 @@ class Arguments(Struct):
     """A call, as far as it has been read."""
 
     values: Annotated[Any, ctypes.c_int64 * MAX_PARAMETERS]
-    addresses: Annotated[Any, ctypes.c_int64 * MAX_PARAMETERS]
     has_tensor: Word
     length: Word
     key: Annotated[Any, ctypes.c_int64 * _KEY_WORDS]
@@ -219,7 +223,7 @@ def repeat_launch(handle: int, operands: Words, count: int) -> int:
     repeats = abi.dict_item(table.repeats, abi.tuple_item(state, python.context_key))
     if not repeats:
         return miss()
-    abi.incref(repeats)  # reading a tensor lets other threads run
+    abi.incref(repeats)  # a guard can run Python, and so let other threads run
     key, found = read_key(table, given, operands[0], operands[1]), 0
     if key:
         found = abi.dict_item(repeats, key)
@@ -306,8 +310,7 @@ def read_key(table: RepeatTable, given: Arguments, args: int, kwargs: int) -> in
         if not value or given.length + 8 > _KEY_WORDS:
             return 0
         if parameter.kind == BUFFER and value != python.none:
-            given.addresses[number] = read_array(given, value)
-            if not given.addresses[number]:
+            if not read_array(given, value):
                 return 0
         elif parameter.kind != SCALAR and not read_value(given, value):
             return 0
@@ -338,33 +341,30 @@ def read_value(given: Arguments, value: int) -> int:
 
 @native
 def read_array(given: Arguments, value: int) -> int:
-    """Returns its address, or null."""
     array = abi.NumpyArray.from_address(value)
     cls = array.header.type
     append(given, cls)
     if cls == python.ndarray:
         append(given, array.descr[0].identity)
         append(given, array.flags & _NUMPY_FLAGS)
-        return read_dims(given, array.rank, array.shape, array.strides) and array.data
+        return read_dims(given, array.rank, array.shape, array.strides)
     if not is_tensor(value) or not (given.has_tensor or guards_hold(torch.direct)):
         return 0
-    given.has_tensor, tensor = 1, on_stack(abi.TensorDescription)
-    inside = word_at(value + torch.offsets.implementation)
-    if word_at(inside + torch.offsets.autograd) and is_recorded(value):
+    given.has_tensor, offsets = 1, torch.offsets
+    if word_at(word_at(value + offsets.implementation) + offsets.autograd) and is_recorded(value):
         return 0
-    if call(torch.describe, value, tensor):
+    inside = word_at(value + offsets.implementation)
+    storage = word_at(inside + offsets.storage)
+    if not storage:
         return 0
-    kind = tensor.device & 0xFFFFFFFF
-    if (kind != _ON_CPU and kind != _ON_CUDA) or not tensor.data:
-        return 0
-    data, itemsize = tensor.data + tensor.byte_offset, (tensor.dtype >> 8 & 0xFF) + 7 >> 3
-    alignment = itemsize if kind == _ON_CPU else _CUDA_ALIGNMENT
-    # The dispatch keys tell a negated view, for one.
-    append(given, word_at(inside + torch.offsets.dispatch_keys))
-    append(given, tensor.dtype)
-    append(given, tensor.device)
-    append(given, data & alignment - 1)
-    return read_dims(given, tensor.rank, tensor.shape, tensor.strides) and data
+    append(given, word_at(inside + offsets.dispatch_keys))  # these tell a negated view, for one
+    append(given, word_at(inside + offsets.type) & 0xFFFFFFFF)
+    # Python copies copy-on-write memory as it launches, so no key has that memory's deleter.
+    append(given, word_at(storage + offsets.data + 8))
+    rank, shape = word_at(inside + offsets.rank), inside + offsets.rank + 8
+    if rank <= INLINE_DIMS:
+        return read_dims(given, rank, shape, shape + 8 * INLINE_DIMS)
+    return read_dims(given, rank, word_at(shape), word_at(shape) + 8 * rank)
 
 
 @native
@@ -476,23 +476,25 @@ def bind(repeat: Repeat, given: Arguments, bound: Bindings) -> int:
         buffer = repeat.buffers[number]
         if buffer.allocate:
             bound.arrays[number] = abi.call_object(buffer.allocate, 0)
-            data = bound.arrays[number] and address_of_new(bound.arrays[number])
-            if not data:
-                return 0
-        else:
-            data = given.addresses[buffer.parameter]
+        array = bound.arrays[number] if buffer.allocate else given.values[buffer.parameter]
+        data = array and data_of(array, buffer.itemsize)
+        if not data or data & buffer.misalignment:
+            return 0
         bound.addresses[number] = data + buffer.offset
     return 1
 
 
 @native
-def address_of_new(value: int) -> int:
-    array, tensor = abi.NumpyArray.from_address(value), on_stack(abi.TensorDescription)
+def data_of(value: int, itemsize: int) -> int:
+    """The address of an array's first element, or null."""
+    array, offsets = abi.NumpyArray.from_address(value), torch.offsets
     if array.header.type == python.ndarray:
         return array.data
-    if not is_tensor(value) or call(torch.describe, value, tensor):
+    if not is_tensor(value):
         return 0
-    return tensor.data + tensor.byte_offset
+    inside = word_at(value + offsets.implementation)
+    data = word_at(word_at(inside + offsets.storage) + offsets.data)
+    return data and data + itemsize * word_at(inside + offsets.first_element)
 
 
 @native

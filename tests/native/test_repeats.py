@@ -245,12 +245,40 @@ def test_a_written_tensor_gets_a_new_version_and_its_own_memory():
     repeated(lambda: copy(x, y))
     assert (x._version, y._version) == (0, 3)
     original = torch.zeros(2, 3)
-    copy(x, lazy := torch._lazy_clone(original))
-    assert (original.sum(), lazy.sum()) == (0, 6)
+    for _ in range(4):
+        copy(x, lazy := torch._lazy_clone(original))
+        assert (original.sum(), lazy.sum()) == (0, 6)
     with torch.inference_mode():
         frozen = torch.zeros(2, 3)
         repeated(lambda: copy(x, frozen))
         assert frozen.equal(x) and repeated(lambda: scaled(x)).is_inference()
+
+
+@pytest.mark.parametrize("rank", [2, 5, 6])
+def test_a_tensors_offset_strides_and_dtype_are_read(rank):
+    whole = torch.arange(3.0 * 2**rank).view(3, *[2] * rank)
+    for _ in range(2):
+        for x in whole[0], whole[1], whole[2].mT, whole[1].view(torch.int32), whole.double()[2]:
+            assert repeated(lambda x=x: kernels.add(x, x)).equal(x + x)
+
+
+def test_a_tensor_that_is_misaligned_or_has_lost_its_memory_is_not_repeated():
+    x, memory = torch.ones(2, 3), bytearray(b"\0" + ramp(2, 3).tobytes())
+    repeated(lambda: scaled(x))
+    misaligned = torch.frombuffer(memory, dtype=torch.float32, offset=1).view(2, 3)
+    assert_array_equal(scaled(misaligned), 2 * ramp(2, 3))
+    x.untyped_storage().resize_(0)
+    with pytest.raises(tk.Error, match="no storage"):
+        scaled(x)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_the_library_does_not_repeat_what_only_vmap_broadcast(requires_grad):
+    rows, row = torch.ones(3, 11, requires_grad=requires_grad), torch.ones(11)
+    for _ in range(4):
+        assert torch.vmap(kernels.add, (0, None))(rows, row).eq(2).all()
+    with pytest.raises(tk.Error, match="`b` must have shape"):
+        kernels.add(rows.detach(), row)
 
 
 def test_the_library_does_not_repeat_what_only_its_operator_took():

@@ -96,11 +96,6 @@ class Operator:
     def __init__(self, name: str, text: str, launcher: Launcher, formula: Formula | None) -> None:
         signature, qualified = launcher.signature, f"shark_tk::{name}"
         self.name, self.schema, self.launcher, self.formula = name, text, launcher, formula
-        # The library takes a repeat as proof that its own checks passed, so it must share none.
-        is_library = launcher.operator_name is not None
-        self._runs = (
-            launcher.derived(launcher.definition, launcher.bound) if is_library else launcher
-        )
         self._decoder = schema.Decoder(signature)
         mutated = {x.name for x in signature.mutated}
         self._written = [n for n, x in enumerate(signature.passed) if x.name in mutated]
@@ -135,7 +130,7 @@ class Operator:
                 values[position] = values[position].detach()
         with schema.with_constants(constants):
             launch = _untraced_launch() if private.is_compiler_imported() else Launcher.run
-            return launch(self._runs, values)
+            return launch(self.launcher.unchecked, values)
 
     def _fake(self, *encoded: Any) -> Any:
         values, constants = self._decoder.decode(encoded)

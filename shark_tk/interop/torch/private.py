@@ -7,7 +7,6 @@ Without one of the others, `require_operators` says so, and plain launches still
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import operator
 import re
 import sys
@@ -107,7 +106,6 @@ raw_stream = _find("_C._cuda_getCurrentRawStream") or (  # with no `Stream` obje
     lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 empty_strided_cpu = _find("_C._dynamo.guards._empty_strided_cpu")  # three times `empty`'s speed
-_TENSOR_IMPL_BYTES, _VERSION_COUNTER_BYTES = 176, 24  # no release has smaller ones
 EXTENSION_PATH: str = torch._C.__file__
 
 # `is_intercepted` is false if the calls give these results, and the variables have these values.
@@ -116,42 +114,6 @@ UNINTERCEPTED_VARIABLES = (
     (_forward_ad, "_current_level", -1),
     (_profiler, "_is_profiler_enabled", False),
 )
-
-
-def tensor_offsets() -> tuple[int, ...] | None:
-    """The fields of `native.repeat.TensorOffsets`, or None if this PyTorch is laid out otherwise.
-
-    Asking PyTorch for what is there would double a small launch's time. No offset is assumed: each
-    must be the one place at which some tensors, made to differ, have the expected words.
-    """
-
-    def find(size: int, holds: Callable[..., Any], *bases: int, word: Any = ctypes.c_uint64) -> int:
-        places = range(0, size, ctypes.sizeof(word))
-        (found,) = (n for n in places if holds(*(word.from_address(x + n).value for x in bases)))
-        return found
-
-    try:
-        with torch.inference_mode():
-            frozen = torch.empty(2, device="cpu")
-        with torch.inference_mode(False), torch.enable_grad():
-            plain, leaf = (torch.empty(2, device="cpu", requires_grad=x) for x in (False, True))
-            negated = torch._neg_view(plain)
-            torch.autograd.graph.increment_version([plain] * 37)
-        tensors = plain, leaf, negated, frozen
-        insides = tuple(x._cdata for x in tensors)
-        keys = tuple(torch._C._dispatch_keys(x).raw_repr() for x in tensors)
-        size = _TENSOR_IMPL_BYTES
-        counter = find(size, lambda a, b, c, d: a == c != b and a and b and not d, *insides)
-        versions = [ctypes.c_uint64.from_address(x + counter).value for x in insides[:2]]
-        return (
-            find(torch.Tensor.__basicsize__, lambda *x: x == insides, *map(id, tensors)),
-            find(size, lambda *x: x == keys, *insides),
-            find(size, lambda a, b, c, d: b and c and not (a or d), *insides),
-            counter,
-            find(_VERSION_COUNTER_BYTES, lambda *x: x == (37, 0), *versions, word=ctypes.c_uint32),
-        )
-    except (AttributeError, RuntimeError, TypeError, ValueError):
-        return None
 
 
 def is_intercepted(values: Sequence[Any]) -> bool:

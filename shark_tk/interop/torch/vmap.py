@@ -36,7 +36,7 @@ def map_launch(
     """None if the items must be launched in turn, which also gives any error in an item's terms."""
     ranks = tuple([x.ndim if isinstance(x, torch.Tensor) else None for x in values])
     plan = _plan(launcher, launcher.backward.formula(), ranks, tuple(dims))
-    if plan is None or (plan.launcher is not launcher and not _may_derive()):
+    if plan is None or (plan.launcher is not launcher.unchecked and not _may_derive()):
         return None
     passed, moved = launcher.signature.passed, list(values)
     for position, dim, place, padding in plan.moves:
@@ -92,7 +92,7 @@ def _plan(
     batch_rank = max(batch_ranks.values())
     if set(signature.batched).issuperset([*mapped, *(x.name for x in signature.allocated)]):
         moves = [(*where, 0, batch_rank - batch_ranks[name]) for name, where in mapped.items()]
-        return _Plan(launcher, moves, [0] * len(signature.returned))
+        return _Plan(launcher.unchecked, moves, [0] * len(signature.returned))
     if not launcher.definition.can_compile:
         return None
     moves = [(*where, batch_ranks[name], 0) for name, where in mapped.items()]

@@ -18,7 +18,7 @@ from shark_tk.compiler.loop_ir.statements import LoopProgram, Nest, Statement, e
 
 # For nests.
 _MAX_PREFETCHES = 6
-_BYTES_AHEAD = 1024
+_BYTES_AHEAD = 2048
 _ROWS_AHEAD = 4
 _LONG_ROW = 512  # elements
 _BUSY_WEIGHT = 12  # a loop that computes this much leaves the memory system idle
