@@ -41,7 +41,10 @@ def _find_state(offsets: TensorOffsets) -> None:
     keys = tuple(torch._C._dispatch_keys(x).raw_repr() for x in tensors)
     size = torch.Tensor.__basicsize__
     offsets.implementation = _find(size, lambda *x: x == insides, *map(id, tensors))
-    offsets.dispatch_keys = _in_tensors(lambda *x: x == keys, *tensors)
+    # The keys are the last field, which is a word further on in older releases.
+    last = _TENSOR_IMPL_BYTES - 8
+    at_end = (n for n in (last, last + 8) if tuple(_word(x + n) for x in insides) == keys)
+    offsets.dispatch_keys = next(at_end, 0) or _in_tensors(lambda *x: x == keys, *tensors)
     offsets.autograd = _in_tensors(lambda a, b, c, d: b and c and not (a or d), *tensors)
     counter = _in_tensors(lambda a, b, c, d: a == c != b and a and b and not d, *tensors)
     versions = [_word(x + counter) for x in insides[:2]]
