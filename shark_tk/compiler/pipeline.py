@@ -22,7 +22,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shark_tk.compiler.analysis.dispatch_limits import check_dispatch_limits
+from shark_tk.compiler.analysis.dispatch_limits import check_dispatch_limits, check_driver_limits
 from shark_tk.compiler.analysis.materialization import MaterializationPolicy
 from shark_tk.compiler.dump import Dump
 from shark_tk.compiler.passes import coarsening
@@ -197,6 +197,7 @@ class Compilation:
         """Compiles the module whose entry points a launch calls, here or on `remote`."""
         from shark_tk.compiler.codegen.host.entry_points import emit_launch
 
+        check_driver_limits(self.program, self.target)
         return self._compile(lambda: self.emit(emit_launch, "launch"), self.target.flags, remote)
 
     def library(self, remote: RemoteCompiler | None = None) -> bytes:

@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import Any
 
 from shark_tk import targets
+from shark_tk.compiler.analysis.dispatch_limits import check_driver_limits
 from shark_tk.compiler.dump import Dump
 from shark_tk.compiler.pipeline import Compilation
 from shark_tk.compiler.toolchain import iree_compiler
@@ -100,6 +101,8 @@ def _compiled(compilations: list[Compilation], suffixes: list[str], manifest_tex
     from shark_tk.compiler.codegen.host.bundling import bundle
     from shark_tk.compiler.codegen.host.entry_points import emit_entry_points
 
+    for compilation in compilations:
+        check_driver_limits(compilation.program, compilation.target)
     modules = [
         x.emit(functools.partial(emit_entry_points, x.program), "exported") for x in compilations
     ]

@@ -30,7 +30,8 @@ class Target:
     has_worker_scratch: bool = True
     # The most 32-bit words that a dispatch's scalar arguments may take.
     operand_words: int = limits.OPERAND_WORDS
-    max_buffers: int = limits.BUFFERS
+    # The most buffers that the driver binds.
+    driver_buffers: int = limits.BUFFERS
     # A binding is a whole number of 32-bit words, and at least one. The runtime pads to match.
     pads_bindings: bool = False
 

@@ -18,11 +18,9 @@ def operand_words(symbols: int, scalars: Iterable[Scalar]) -> int:
 
 def check_dispatch_limits(program: Program, target: Target) -> None:
     """Raises LimitError if the program has too many buffers, or too many scalars and symbols."""
-    if len(program.buffers) > target.max_buffers:
-        where = f" on {target.kind}" * (target.max_buffers < limits.BUFFERS)
+    if len(program.buffers) > limits.BUFFERS:
         raise LimitError(
-            f"`{program.name}` has {len(program.buffers)} buffers; the limit{where} is "
-            f"{target.max_buffers}"
+            f"`{program.name}` has {len(program.buffers)} buffers; the limit is {limits.BUFFERS}"
         )
     words = operand_words(len(program.workload), program.scalars)
     if words > (limit := target.operand_words):
@@ -30,4 +28,13 @@ def check_dispatch_limits(program: Program, target: Target) -> None:
             f"the scalar arguments and workload symbols of `{program.name}` take {words} 32-bit "
             f"words, but the limit is {limit}. A symbol or a 64-bit scalar takes "
             "two. Make some of them constants, or pass them in a buffer."
+        )
+
+
+def check_driver_limits(program: Program, target: Target) -> None:
+    """Raises LimitError if IREE's driver would not load the program, though it compiles."""
+    if len(program.buffers) > target.driver_buffers:
+        raise LimitError(
+            f"`{program.name}` has {len(program.buffers)} buffers, but IREE's {target.driver} "
+            f"driver takes at most {target.driver_buffers}. Stack arrays of one dtype."
         )

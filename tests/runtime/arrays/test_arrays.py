@@ -249,8 +249,8 @@ def test_arrays_with_only_dlpack(mode):
 
 def test_dlpack_arrays_that_are_refused(mode):
     y = np.zeros((2, 3), np.float32)
-    with pytest.raises(tk.Error, match="`x` is on DLPack device type 2"):
-        copy(OnlyDLPack(ramp(2, 3), device=2), y)
+    with pytest.raises(tk.Error, match="`x` is on DLPack device type 4"):
+        copy(OnlyDLPack(ramp(2, 3), device=4), y)
     with pytest.raises(tk.Error, match="`x` cannot be read through DLPack"):
         copy(OnlyDLPack(ramp(2, 3, dtype=ml_dtypes.bfloat16)), y)
     y.flags.writeable = False

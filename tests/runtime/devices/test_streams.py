@@ -38,7 +38,7 @@ class Gate:
     """Until it opens, nothing runs that reads `array`, or that follows such a launch."""
 
     def __init__(self, array):
-        device = array.device
+        self._device = device = array.device
         connection = cpu_devices.pool(0, 1) if device.kind == "cpu" else device._connect()
         self._timeline = timelines.Timeline(None)
         self._timeline._semaphore = connection.hal.create_semaphore(0)
@@ -52,6 +52,8 @@ class Gate:
             self._timeline._semaphore.signal(1)
 
     def fail(self, message):
+        if self._device.kind == "cuda":
+            pytest.skip("a failure ends a CUDA device for the whole process")
         self._timeline._semaphore.fail(message)
         self._timeline.is_retired = True
 

@@ -111,3 +111,13 @@ def test_more_scalars_than_vulkan_can_pass():
     kernel = tk.gen.kernel(1)(scope["many"])
     assert "take 34 32-bit words, but the limit is 32" in refusal("vulkan", kernel, *range(17))
     assert accepts("cuda:sm_80", kernel, *range(17))
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_80", "hip:gfx942", "metal"])
+def test_more_buffers_than_irees_driver_binds(target, tmp_path):
+    names, scope = [f"x{n}" for n in range(16)], {"In": InputBuffer[N], "Out": OutputBuffer[N]}
+    exec(f"def many({': In, '.join(names)}: In, y: Out): y[:] = {'[:] + '.join(names)}[:]", scope)
+    kernel = tk.gen.kernel(1)(scope["many"])
+    with pytest.raises(tk.LimitError, match=r"`many` has 17 buffers, .* driver takes at most 16"):
+        kernel.export(tmp_path / "many.vmfb", target=target)
+    assert not list(tmp_path.iterdir())
