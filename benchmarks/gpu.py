@@ -74,7 +74,7 @@ def checked_contenders(contest, device, peers):
 
 
 def table(entries, rounds, synchronize):
-    """Each time is that of one call and the wait for it, as a launch of ours always waits."""
+    """Each time is that of one call and the wait for it."""
     yield "| Kernel | shark_tk, ms | Speed over PyTorch's | Speed over Triton's | Aim |"
     yield "|---|--:|--:|--:|--:|"
     for contest, calls in entries:

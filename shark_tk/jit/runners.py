@@ -118,10 +118,7 @@ class AddressingRunner(CompiledRunner):
         self.offsets, self.sizes = [x for x, _ in spans], [x for _, x in spans]
         # What the launch allocates overlaps nothing.
         self.overlap_tests = staging.overlap_tests(self.sizes, spec.mutated) if spec.mutated else []
-
-    @functools.cached_property
-    def workload(self) -> bytes:
-        return struct.pack(f"{len(self.spec.workload)}q", *self.spec.workload)
+        self.workload = struct.pack(f"{len(self.spec.workload)}q", *self.spec.workload)
 
     def _constants(self, scalars: Sequence[Number]) -> bytes:
         return b"".join([self.workload, *map(pack_scalar, scalars, self._dtypes)])
