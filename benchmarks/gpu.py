@@ -19,6 +19,7 @@ from shark_tk import kernels
 
 # One rounding of the result, plus arithmetic in f32.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+_LAUNCHES = 200  # between two waits
 
 
 class Contest(NamedTuple):
@@ -51,8 +52,8 @@ def contests(rows, columns, side):
 
 def checked_contenders(contest, device, peers):
     """A call for each contender. Raises AssertionError if one gives wrong values."""
-    generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(x, generator=generator).to(device, contest.dtype) for x in contest.shapes]
+    torch.manual_seed(0)
+    inputs = [torch.randn(x, device=device).to(contest.dtype) for x in contest.shapes]
 
     def ours(*inputs):
         with tk.gen.LaunchContext(tensor_cores=contest.tensor_cores):
@@ -85,6 +86,22 @@ def table(entries, rounds, synchronize):
         yield f"| {contest.name} | {ours * 1e3:.3f} | {' | '.join(ratios)} | {contest.aim or ''} |"
 
 
+def launch_costs(device, peers, rounds, synchronize):
+    """What a softmax that is too small to keep the card busy costs the host, with its output."""
+    x = torch.randn(8, 128, device=device)
+    functions = {"shark_tk": kernels.softmax, "PyTorch": lambda x: x.softmax(-1)}
+    functions |= {"Triton": peers.softmax} if peers else {}
+
+    def launch_many(function):
+        for _ in range(_LAUNCHES):
+            function(x)
+        synchronize()
+
+    times = race({n: functools.partial(launch_many, f) for n, f in functions.items()}, rounds)
+    costs = (f"{name} {seconds / _LAUNCHES * 1e6:.1f}" for name, seconds in times.items())
+    return f"A launch, in microseconds: {', '.join(costs)}."
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
@@ -101,6 +118,7 @@ def main():
     print("All values are right." + " Triton is not installed." * (peers is None))
     for line in table(entries, options.rounds, torch.cuda.synchronize):
         print(line, flush=True)
+    print(launch_costs("cuda", peers, options.rounds, torch.cuda.synchronize))
 
 
 if __name__ == "__main__":

@@ -43,6 +43,9 @@ class Target:
     has_avx512: bool = False
     # NVIDIA's f32 `ex2.approx` and `sqrt.rn` are available.
     has_ptx_math: bool = False
+    # One instruction gives an f32 maximum or minimum that passes NaN on. IREE would drop the NaN
+    # on an older NVIDIA card.
+    has_nan_extremes: bool = False
     # `fma` rounds once. Vulkan does not promise that, and lavapipe rounds twice.
     fuses_fma: bool = True
     # The conversion from f32 to f16 rounds to nearest. A Vulkan driver may round toward zero.

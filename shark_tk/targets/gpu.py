@@ -123,6 +123,7 @@ def cuda(architecture: str) -> GpuTarget:
         features=_ALL,
         matrix_instructions={"f16": MMA_SYNC, "bf16": MMA_SYNC} if version >= 80 else {},
         has_ptx_math=True,
+        has_nan_extremes=version >= 80,
         runs_older_architectures=True,
         pointer_constraint="l",
         spills_for_occupancy=True,

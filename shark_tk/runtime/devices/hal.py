@@ -55,7 +55,13 @@ def list_devices(backend: Backend) -> list[DriverDevice]:
         ]
     except IREE_ERRORS as error:
         raise DeviceError(reason(error)) from None
+    if isinstance(backend, VendorBackend):  # or the library that it has initialised is unloaded
+        _never_free(driver)
     return [x._replace(ordinal=n) for n, x in enumerate(filter(backend.accepts, listed))]
+
+
+def _never_free(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def _description(driver: Any, listed: dict[str, Any]) -> str:
@@ -156,7 +162,7 @@ class DeviceConnection(Connection):
                 super().__init__(instance, backend.driver, device.id)
             self.is_mappable = self._shares_host_memory()
         if isinstance(backend, VendorBackend):  # closing it hangs after a fault, or in a fork
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+            _never_free(self)
 
     @contextlib.contextmanager
     def calling(self, action: str) -> Iterator[None]:

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from shark_tk.compiler.codegen import math
-from shark_tk.compiler.codegen.common import control, conversions, simd
+from shark_tk.compiler.codegen.common import control, conversions, mlir, simd
 from shark_tk.compiler.codegen.common.simd import SimdValue, Values, select
 from shark_tk.errors import CompileError
 from shark_tk.ir import dtypes
@@ -40,9 +40,11 @@ def _add(a: SimdValue, b: SimdValue) -> SimdValue:
 
 
 def _extreme(
-    choose: Callable[[SimdValue, SimdValue], SimdValue], a: SimdValue, b: SimdValue
+    name: str, choose: Callable[[SimdValue, SimdValue], SimdValue], a: SimdValue, b: SimdValue
 ) -> SimdValue:
     """Propagates NaN, in half the instructions of arith.maximumf, which also orders the zeros."""
+    if a.dtype is dtypes.f32 and mlir.current_target().has_nan_extremes:
+        return simd.call(name, a, b)
     return select(a != a, a, choose(a, b)) if a.dtype.is_float else choose(a, b)
 
 
@@ -112,8 +114,8 @@ _LOWERINGS: dict[str, Callable[..., SimdValue]] = {
     "le": operator.le,
     "gt": operator.gt,
     "ge": operator.ge,
-    "minimum": functools.partial(_extreme, simd.lesser),
-    "maximum": functools.partial(_extreme, simd.greater),
+    "minimum": functools.partial(_extreme, "arith.minimumf", simd.lesser),
+    "maximum": functools.partial(_extreme, "arith.maximumf", simd.greater),
     "where": select,
     "in_range": lambda index, size: index.bitcast(dtypes.u64) < size.bitcast(dtypes.u64),
 }

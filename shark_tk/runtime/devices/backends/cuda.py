@@ -59,7 +59,6 @@ class Cuda(VendorBackend):
     def context(self, device: DriverDevice) -> ctypes.c_void_p:
         if device.id not in self._contexts:
             context = ctypes.c_void_p()
-            self.call("cuInit", 0)
             self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _handle(device))
             self._contexts[device.id] = context
         return self._contexts[device.id]

@@ -67,3 +67,15 @@ def test_rounding_to_f16_is_not_left_to_a_vulkan_driver():
     with tk.gen.TestLaunchContext() as context, np.errstate(over="ignore"):
         assert_array_equal(narrow(x).view(np.uint16), x.astype(np.float16).view(np.uint16))
     assert "arith.truncf" not in context.launches[0].mlir
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"), [("cuda:sm_75", set()), ("cuda:sm_80", {"max.NaN", "min.NaN"})]
+)
+def test_no_extreme_drops_a_nan(target, expected, tmp_path):
+    @tk.gen.kernel(1)
+    def spread(x: InputBuffer[64, tkl.f32], y: OutputBuffer[tkl.f32]):
+        y[...] = tkl.max(x[:]) - tkl.min(x[:])
+
+    ptx = tools.build(launch_for(target, spread, np.zeros(64, np.float32)), tmp_path).read_text()
+    assert set(re.findall(r"\b(m(?:ax|in)\S*)\.f32", ptx)) == expected
