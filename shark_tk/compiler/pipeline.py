@@ -81,21 +81,28 @@ class ScheduledProgram(NamedTuple):
 
 
 def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
-    from shark_tk.compiler.codegen.cpu import schedule_loops, schedule_products
+    from shark_tk.compiler.codegen.cpu import narrow_products, schedule_loops, schedule_products
     from shark_tk.compiler.codegen.cpu.bounds_inference import InferredBounds
     from shark_tk.compiler.codegen.cpu.emit_program import CpuCodeGenerator
-    from shark_tk.compiler.codegen.cpu.layout import choose_layout
+    from shark_tk.compiler.codegen.cpu.layout import ScratchLayout, choose_layout, estimated_cost
     from shark_tk.compiler.codegen.cpu.prefetch import Prefetcher
     from shark_tk.compiler.codegen.cpu.schedule import CpuSchedule, print_schedule
     from shark_tk.compiler.loop_ir import fusion, lowering, verifier
 
-    program = coarsen_scalar_programs(program)
-    loop_ir = lowering.lower_to_loops(program, MaterializationPolicy())
-    verifier.verify_loop_ir(loop_ir)
-    fusion.fuse_nests(loop_ir)
-    verifier.verify_loop_ir(loop_ir)
+    def lay_out(loop_ir: LoopProgram) -> tuple[LoopProgram, ScratchLayout]:
+        verifier.verify_loop_ir(loop_ir)
+        fusion.fuse_nests(loop_ir)
+        verifier.verify_loop_ir(loop_ir)
+        return loop_ir, choose_layout(loop_ir, target)
 
-    layout = choose_layout(loop_ir, target)
+    program = coarsen_scalar_programs(program)
+    lower = functools.partial(lowering.lower_to_loops, program, MaterializationPolicy())
+    versions = [lower()]
+    if narrow_products.pack_narrow_operands(versions[0], target):
+        versions.append(lower())  # words that must be gathered can cost more than they save
+    loop_ir, layout = min(map(lay_out, versions), key=lambda x: estimated_cost(*x))
+    narrow_products.flip_signs(loop_ir, layout)
+
     grid = schedule_loops.chunk_grid(loop_ir)
     bounds = InferredBounds(loop_ir)
     scheduler = schedule_loops.NestScheduler(layout, bounds, Prefetcher(loop_ir, grid))

@@ -243,9 +243,13 @@ def read_signature(data: Any, location: Location) -> Signature:
 
 
 def portable(target: Target) -> Target:
-    """For the host, the widest named CPU target that it runs, whose needs are known exactly."""
+    """For the host, the widest named CPU target that it runs, whose needs are known exactly.
+
+    Among those it is the one that most machines run.
+    """
     levels = [x for x in cpu.NAMED.values() if x.runs_here()]
-    return max(levels, key=lambda x: x.vector_bytes) if levels and target == cpu.host() else target
+    widest = max(levels, key=lambda x: (x.vector_bytes, -len(x.needs)), default=target)
+    return widest if target == cpu.host() else target
 
 
 def write_target(target: Target) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import itertools
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,26 @@ _COMMON_FLAGS = (
 # Inner loops start on a cache line. On Zen 3 a product otherwise varies by a fifth with where its
 # loop happens to lie.
 _X86_FLAGS = (*_COMMON_FLAGS, "--x86-experimental-pref-innermost-loop-alignment=6")
+_FEATURES_FLAG = "--iree-llvmcpu-target-cpu-features="
 _IDENTIFYING_FIELDS = "model", "flags", "Features", "CPU part", "CPU implementer"  # in cpuinfo
+# The features that NumPy may not report, by their names in cpuinfo.
+_LINUX_FEATURES = {"avx_vnni": "AVXVNNI", "avx512_bf16": "AVX512BF16"}
+
+
+class DotInstruction(NamedTuple):
+    """Multiplies the parts of two 32-bit words in each lane, and sums the products."""
+
+    intrinsic: str  # LLVM's
+    operands: tuple[str, str]  # these are the names of dtypes
+    result: str
+    accumulates: bool = True  # whether it adds to a first operand
+
+
+_MADD_256 = DotInstruction("llvm.x86.avx2.pmadd.wd", ("i16", "i16"), "i32", accumulates=False)
+_MADD_512 = DotInstruction("llvm.x86.avx512.pmaddw.d.512", ("i16", "i16"), "i32", accumulates=False)
+_VNNI_256 = DotInstruction("llvm.x86.avx512.vpdpbusd.256", ("u8", "i8"), "i32")
+_VNNI_512 = DotInstruction("llvm.x86.avx512.vpdpbusd.512", ("u8", "i8"), "i32")
+_BF16_512 = DotInstruction("llvm.x86.avx512bf16.dpbf16ps.512", ("bf16", "bf16"), "f32")
 
 
 @dataclass(frozen=True)
@@ -31,6 +51,7 @@ class CpuTarget(Target):
     cache_line_bytes: int = 64
     identity: str = ""  # tells one host CPU from another, for the cache
     needs: tuple[str, ...] = ()  # the features that a host must have to run the code
+    dot_instructions: tuple[DotInstruction, ...] = ()  # the fastest first
 
     def runs_here(self) -> bool:
         return all(host_features().get(feature) for feature in self.needs)
@@ -42,24 +63,50 @@ def _flags(architecture: str, cpu: str) -> tuple[str, ...]:
     return *common, f"--iree-llvmcpu-target-triple={triple}", f"--iree-llvmcpu-target-cpu={cpu}"
 
 
+def _extended(
+    base: CpuTarget, suffix: str, feature: str, llvm_feature: str, instruction: DotInstruction
+) -> CpuTarget:
+    """A target with one more instruction. It has a new name, as exported files hold the old."""
+    *flags, last = base.flags
+    is_listed = last.startswith(_FEATURES_FLAG)
+    listed = (
+        [f"{last},+{llvm_feature}"] if is_listed else [last, f"{_FEATURES_FLAG}+{llvm_feature}"]
+    )
+    return replace(
+        base,
+        name=f"{base.name}-{suffix}",
+        flags=(*flags, *listed),
+        needs=(*base.needs, feature),
+        dot_instructions=(instruction, *base.dot_instructions),
+    )
+
+
+_V3 = CpuTarget(
+    "cpu:x86-64-v3",
+    _flags("x86_64", "x86-64-v3"),
+    vector_bytes=32,
+    registers=16,
+    needs=("AVX2", "FMA3", "F16C"),
+    dot_instructions=(_MADD_256,),
+)
+_V4 = CpuTarget(
+    "cpu:x86-64-v4",
+    _flags("x86_64", "x86-64-v4"),
+    vector_bytes=64,
+    registers=32,
+    has_avx512=True,
+    needs=("AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL"),
+    dot_instructions=(_MADD_512,),
+)
+_V4_VNNI = _extended(_V4, "vnni", "AVX512VNNI", "avx512vnni", _VNNI_512)
 NAMED = {
     target.name: target
     for target in (
-        CpuTarget(
-            "cpu:x86-64-v3",
-            _flags("x86_64", "x86-64-v3"),
-            vector_bytes=32,
-            registers=16,
-            needs=("AVX2", "FMA3", "F16C"),
-        ),
-        CpuTarget(
-            "cpu:x86-64-v4",
-            _flags("x86_64", "x86-64-v4"),
-            vector_bytes=64,
-            registers=32,
-            has_avx512=True,
-            needs=("AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL"),
-        ),
+        _V3,
+        _extended(_V3, "vnni", "AVXVNNI", "avxvnni", _VNNI_256),
+        _V4,
+        _V4_VNNI,
+        _extended(_V4_VNNI, "bf16", "AVX512BF16", "avx512bf16", _BF16_512),
         CpuTarget(
             "cpu:aarch64",
             _flags("aarch64", "generic"),
@@ -75,28 +122,36 @@ _BASELINE = CpuTarget("cpu", (), vector_bytes=16, registers=16)
 
 @functools.cache
 def host() -> CpuTarget:
-    """This machine, with the facts of the widest named target that it runs.
+    """This machine, with the facts of the best named target that it runs.
 
     It is found without IREE's compiler, which a launch from a warm cache never imports.
     """
     runnable = [target for target in NAMED.values() if target.runs_here()]
-    widest = max(runnable, key=lambda target: target.vector_bytes, default=_BASELINE)
+    best = max(runnable, key=lambda x: (x.vector_bytes, len(x.needs)), default=_BASELINE)
     common = _X86_FLAGS if platform.machine() in ("x86_64", "AMD64") else _COMMON_FLAGS
     flags = (*common, "--iree-llvmcpu-target-cpu=host")
-    return replace(widest, name="cpu", flags=flags, identity=_host_identity(), needs=())
+    return replace(best, name="cpu", flags=flags, identity=_host_identity(), needs=())
 
 
+@functools.cache
 def host_features() -> dict[str, bool]:
     features: dict[str, bool] = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
-    return features
+    words = "".join(_first_processor()).split()
+    return features | {name: True for word, name in _LINUX_FEATURES.items() if word in words}
+
+
+def _first_processor() -> list[str]:
+    """Its lines in cpuinfo, if there is such a file."""
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return list(itertools.takewhile(str.strip, lines))
+    except OSError:
+        return []
 
 
 def _host_identity() -> str:
     facts = [platform.machine(), *sorted(name for name, has in host_features().items() if has)]
-    try:
-        with Path("/proc/cpuinfo").open() as lines:
-            first_processor = itertools.takewhile(str.strip, lines)
-            facts += (line for line in first_processor if line.startswith(_IDENTIFYING_FIELDS))
-    except OSError:
-        facts.append(platform.processor())
+    facts += [x for x in _first_processor() if x.startswith(_IDENTIFYING_FIELDS)] or [
+        platform.processor()
+    ]
     return hashlib.sha256("\n".join(facts).encode()).hexdigest()[:16]

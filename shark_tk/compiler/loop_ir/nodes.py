@@ -172,6 +172,22 @@ class Fold(Node):
         self.axes -= frozenset(self.over)
 
 
+class PartAxis(Axis):
+    """Runs over the narrow values in the word that `word` numbers."""
+
+    word: Axis
+
+
+class Pack(Node):
+    """A word with the bits of its one argument at each position of `part`, the first lowest."""
+
+    part: PartAxis
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.axes -= {self.part}
+
+
 class InlineScan(Node):
     """`start` combined with the `values` so far along `axis`, which is a loop of its reader."""
 

@@ -75,6 +75,8 @@ class LoopIrPrinter:
                 return f"read_or_recompute({self._list(node.args)})"
             case nodes.Fold():
                 return f"{node.monoid.name}({self._list(node.values)}) for {self._axes(node.over)}"
+            case nodes.Pack():
+                return f"pack({self._list(node.args)}) for {self._axes([node.part])}"
             case nodes.InlineScan():
                 along = f"{'down' if node.reverse else 'up'} {self.name(node.axis)}"
                 return f"scan {node.monoid.name}({self._list(node.values)}) {along}"

@@ -10,6 +10,7 @@ from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Memory, Node, Slot, Var
 from shark_tk.errors import Location
 from shark_tk.ir.core import Program
+from shark_tk.ir.dtypes import DType
 from shark_tk.ir.symbolic import Symbol
 
 Place = Element | Var
@@ -77,7 +78,8 @@ class Nest(Statement):
 class Contraction(Statement):
     """`result[i, j] = start + left[i, :] @ right[:, j]`.
 
-    Beyond `live` rows, columns and depth, the products are known to be zero.
+    Beyond `live` rows, columns and depth, the products are known to be zero. If it is `packed`,
+    the operands' elements are words of those two dtypes, and their product is a dot product.
     """
 
     result: Element
@@ -86,6 +88,7 @@ class Contraction(Statement):
     start: Node
     axes: tuple[Axis, Axis]
     live: tuple[Node, Node, Node]
+    packed: tuple[DType, DType] | None = None
 
     def roots(self) -> Sequence[Node]:
         return (self.start, *self.live)
@@ -227,12 +230,18 @@ def fastest_first(loop_ir: LoopProgram) -> list[int]:
     return sorted(range(len(ids)), key=lambda axis: (is_unit[axis], dims.get(ids[axis], -1)))
 
 
-def rewrite_nodes(statement: Nest | Contraction, change: Callable[[Node], Node]) -> None:
-    """Replace each node of a statement by `change(node)`, which sees its inputs already changed."""
+def rewritten(roots: Sequence[Node], change: Callable[[Node], Node]) -> dict[Node, Node]:
+    """What `change` makes of each node. It sees a node's inputs already changed."""
     done: dict[Node, Node] = {}
-    for node in nodes.walk(statement.roots()):
+    for node in nodes.walk(roots):
         args = tuple(done[arg] for arg in node.args)
         done[node] = change(node if args == node.args else _with_args(node, args))
+    return done
+
+
+def rewrite_nodes(statement: Nest | Contraction, change: Callable[[Node], Node]) -> None:
+    """Replaces each node of a statement, as `rewritten` does."""
+    done = rewritten(statement.roots(), change)
 
     def changed(roots: Sequence[Node]) -> tuple[Node, ...]:
         return tuple(done[root] for root in roots)

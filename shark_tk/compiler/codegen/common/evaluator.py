@@ -76,6 +76,14 @@ class Evaluator:
         assert node not in self._values
         self._values[node] = value
 
+    @contextlib.contextmanager
+    def rebinding(self, axis: Axis, value: SimdValue) -> Iterator[None]:
+        """Gives a bound axis another value. Nothing that was emitted from it may be read inside."""
+        outer, self._values[axis] = self._values[axis], value
+        with self.scope():
+            yield
+        self._values[axis] = outer
+
     def bind_components(self, node: Node, values: Values) -> None:
         """Gives a fold or a scan all its results."""
         self.components[node] = values

@@ -122,6 +122,10 @@ class SimdValue:
             return SimdValue(self.value, dtype, self.lanes)
         return make("arith.bitcast", [self], dtype, self.lanes)
 
+    def regrouped(self, dtype: DType) -> SimdValue:
+        """A vector's bits, in lanes of another width."""
+        return make("llvm.bitcast", [self], dtype, self.lanes * self.dtype.bits // dtype.bits)
+
     def to(self, dtype: DType) -> SimdValue:
         """The machine's conversion among integers, f32 and f64. A float must be in range."""
         sign = "s" if self.dtype.kind == "signed" else "u"

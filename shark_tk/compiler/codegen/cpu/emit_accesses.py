@@ -56,6 +56,25 @@ class VectorPosition:
                 yield
         self.vector = outer
 
+    def pack(self, pack: nodes.Pack) -> SimdValue:
+        """The rule for a word of narrow values."""
+        evaluator, vector, part, (value,) = self.evaluator, self.vector, pack.part, pack.args
+        group, bits = pack.dtype.bits // value.dtype.bits, dtypes.UNSIGNED[value.dtype.bits]
+        if vector and vector.axis is part.word and _moves_as_one_index(pack):
+            # The parts of all the lanes' words are one longer vector.
+            lanes = vector.lanes * group
+            with evaluator.rebinding(part.word, vector.start), self.at(part, constant(0), lanes):
+                if vector.mask is not None:
+                    mask = vector.mask.shuffle([lane // group for lane in range(lanes)])
+                    self.vector = _CurrentVector(part, lanes, constant(0), mask)
+                return evaluator.value(value).broadcast(lanes).regrouped(pack.dtype)
+        word = constant(0, pack.dtype)
+        for number in range(group):
+            with self.at(part, constant(number)):
+                piece = evaluator.value(value).bitcast(bits).to(pack.dtype)
+                word |= piece << number * bits.bits
+        return word
+
     def masked(self, values: Values, monoid: Monoid) -> Values:
         """The values as vectors, with the monoid's identity in the lanes beyond the extent."""
         assert self.vector
@@ -70,6 +89,18 @@ class VectorPosition:
         dtype = dtypes.i32 if lanes <= 16 else dtypes.i8  # so that the comparison is one register
         numbers, left = iota(lanes, dtype), self.evaluator.value(axis.extent) - start
         return numbers < simd.lesser(left, lanes).to(dtype)
+
+
+def _moves_as_one_index(pack: nodes.Pack) -> bool:
+    """Whether the value depends on the word and the part only as `group * word + part`."""
+    word, part = pack.part.word, pack.part
+    group = nodes.static_value(part.extent) or 0
+    for node in nodes.walk([pack]):
+        if word in node.args or part in node.args:
+            factors = indices.terms(node)[0]
+            if not factors.get(word, 0) == group * factors.get(part, 0) != 0:
+                return False
+    return True
 
 
 class _Segment(NamedTuple):
@@ -95,6 +126,7 @@ class VectorAccesses:
         self.evaluator = position.evaluator
         self.evaluator.add_rule(Read, self._read, inputs=self._read_inputs)
         self.evaluator.add_rule(nodes.ReadOrRecompute, self._read_or_recompute, inputs=lambda _: ())
+        self.evaluator.add_rule(nodes.Pack, position.pack, inputs=lambda _: ())
 
     def atomic_update(self, element: Element, combine: str, value: SimdValue) -> SimdValue:
         memory, address = element.memory, self._address(element)

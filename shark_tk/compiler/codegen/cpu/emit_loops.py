@@ -14,7 +14,7 @@ from shark_tk.compiler.codegen.common.statements import accumulate, assign_total
 from shark_tk.compiler.codegen.cpu import schedule as sch
 from shark_tk.compiler.codegen.cpu.emit_accesses import VectorAccesses
 from shark_tk.compiler.loop_ir import indices, nodes
-from shark_tk.compiler.loop_ir.nodes import Fold, InlineScan, Monoid, Node, Read
+from shark_tk.compiler.loop_ir.nodes import Fold, InlineScan, Monoid, Node
 
 _SHUFFLE_BYTES = 16  # the cheapest shuffles stay within parts of a register of this size
 
@@ -174,7 +174,7 @@ class CpuNestEmitter:
         evaluator, at = self._evaluator, self._position.at
         (nest, reads, outer, inner), size = schedule, schedule.outer.step
 
-        def load(read: Read, row: SimdValue, column: SimdValue) -> SimdValue:
+        def load(read: Node, row: SimdValue, column: SimdValue) -> SimdValue:
             with at(inner.axis, column), at(outer.axis, row, size):
                 return evaluator.value(read)
 

@@ -13,9 +13,11 @@ from typing import NamedTuple
 from shark_tk.compiler.codegen.common import control, simd
 from shark_tk.compiler.codegen.common.scheduling import find
 from shark_tk.compiler.codegen.common.simd import SimdValue, Values, constant, lesser, select
+from shark_tk.compiler.codegen.cpu import dot_instructions
 from shark_tk.compiler.codegen.cpu import schedule as sch
 from shark_tk.compiler.codegen.cpu.emit_loops import CpuNestEmitter, MicroTileLoops
 from shark_tk.compiler.codegen.cpu.memory import Pointer
+from shark_tk.compiler.codegen.cpu.narrow_products import SIGN_BITS, WORD
 from shark_tk.compiler.codegen.cpu.vectorization import stride_along
 from shark_tk.compiler.loop_ir import nodes
 from shark_tk.compiler.loop_ir.nodes import Axis, Element, Node, Read, Slot
@@ -52,6 +54,7 @@ class ProductEmitter:
         assert isinstance(product.result.memory, Slot)
         self.operands, self.result = self.layout.operands(product), product.result.memory
         self.lanes = self.layout.lanes(product.left.dtype)
+        self.is_flipped = bool(schedule.dot and schedule.dot.is_flipped)
 
     def emit(self, first: int = 0) -> None:
         """Emits the forms from number `first` on."""
@@ -75,6 +78,24 @@ class ProductEmitter:
         """Emits the nests that pack the operands and fill the result."""
         for nest in form.prologue:
             self.nests.emit(nest)
+
+    def multiply_add(self, first: SimdValue, second: SimdValue, total: SimdValue) -> SimdValue:
+        """One step on whole registers. If `is_flipped`, it adds the `flip_error` as well."""
+        if dot := self.schedule.dot:
+            return dot_instructions.add_products(dot, first, second, total)
+        return simd.multiply_add(first, second, total)
+
+    def flip_error(self, first: SimdValue, total: SimdValue | None = None) -> SimdValue:
+        """What flipping the second operand adds to its products with these words of the first."""
+        signs, zero = (constant(x, WORD, self.lanes) for x in (SIGN_BITS, 0))
+        return self.multiply_add(first, signs, zero if total is None else total)
+
+    def exact_multiply_add(
+        self, first: SimdValue, second: SimdValue, total: SimdValue
+    ) -> SimdValue:
+        """For the skinny forms, which wait for memory and so have instructions to spare."""
+        total = self.multiply_add(first, second, total)
+        return total - self.flip_error(first) if self.is_flipped else total
 
     def stops(self) -> Values:
         """How many rows and columns of the result anything reads."""
@@ -100,9 +121,11 @@ class ProductEmitter:
             return self.evaluator.value(source.value).broadcast(self.lanes)
 
     def prefetch_row(self, prefetch: sch.OperandPrefetch, at: Mapping[Node, SimdValue]) -> None:
-        start = self.nests.accesses.pointer_at(prefetch.element, at)
-        for offset in prefetch.offsets:
-            start.moved(offset).prefetch(is_imminent=False)
+        for number in prefetch.parts:
+            part: dict[Node, SimdValue] = {prefetch.part: constant(number)} if prefetch.part else {}
+            start = self.nests.accesses.pointer_at(prefetch.element, {**at, **part})
+            for offset in prefetch.offsets:
+                start.moved(offset).prefetch(is_imminent=False)
 
 
 class _BlockedGemmEmitter:
@@ -143,19 +166,46 @@ class _BlockedGemmEmitter:
         whole, rest = divmod(-(-self._shape[1] // lanes), width)
         span = width * lanes
         panels = simd.greater((lesser(self._columns, whole * span) + (span - 1)) / span, 1)
+        errors = self._flip_errors(row, height) if self._product.is_flipped else []
+        micro_kernel = functools.partial(self._micro_kernel, row, height, errors)
 
         def panel(number: SimdValue) -> None:
             if height == self._form.rows:
                 for prefetch in self._form.prefetches:
                     self._prefetch(prefetch, row, panels - 1 - number, panels)
-            self._micro_kernel(row, height, number * span, width)
+            micro_kernel(number * span, width)
 
         control.repeat(panels, 1, panel)
         if rest:
-            last = functools.partial(self._micro_kernel, row, height, constant(whole * span), rest)
+            last = functools.partial(micro_kernel, constant(whole * span), rest)
             control.when(self._columns > whole * span, last)
 
-    def _micro_kernel(self, row: SimdValue, height: int, column: SimdValue, width: int) -> None:
+    def _flip_errors(self, row: SimdValue, height: int) -> Values:
+        """The error in every result of each of the strip's rows."""
+        product, lanes, zero = self._product, self._product.lanes, constant(0)
+        words = product.matrix(product.operands[0], zero if self._form.strip else row, zero)
+        none = constant(0, WORD, lanes)
+        if words.column_stride != 1:  # the strip's rows lie along the lanes
+
+            def down(k: SimdValue, sums: Values) -> Values:
+                loaded = (words.moved(0, k).load(r, 0, lanes) for r in range(0, height, lanes))
+                return list(map(product.flip_error, loaded, sums))
+
+            sums = control.loop(0, self._depth, 1, [none] * -(-height // lanes), down)
+            return [lane for total in sums for lane in total.each_lane()][:height]
+
+        def along(k: SimdValue, sums: Values) -> Values:
+            is_live = simd.iota(lanes, WORD) < (self._depth - k).to(WORD)
+            loaded = (words.moved(0, k).load(r, 0, lanes) for r in range(height))
+            return list(map(product.flip_error, (select(is_live, x, 0) for x in loaded), sums))
+
+        summing = nodes.reduction_monoid("sum", WORD)
+        sums = control.loop(0, self._depth, lanes, [none] * height, along)
+        return [product.nests.reduce_lanes(summing, [total])[0] for total in sums]
+
+    def _micro_kernel(
+        self, row: SimdValue, height: int, errors: Values, column: SimdValue, width: int
+    ) -> None:
         product, lanes, zero = self._product, self._product.lanes, constant(0)
         cells = list(itertools.product(range(height), range(0, width * lanes, lanes)))
         scalars = product.matrix(product.operands[0], zero if self._form.strip else row, zero)
@@ -167,14 +217,14 @@ class _BlockedGemmEmitter:
             following: Values = []
             for r in range(height):
                 scalar = left.load(r, 0).broadcast(lanes)
-                following += map(simd.multiply_add, [scalar] * width, loaded, sums[r * width :])
+                following += map(product.multiply_add, [scalar] * width, loaded, sums[r * width :])
             return following
 
         depth = select((row < self._live[0]) & (column < self._live[1]), self._depth, 0)
         sums = control.loop(0, depth, 1, self._start_values(row, column, cells), step)
         results = product.matrix(product.result, row, column)
         for total, cell in zip(sums, cells, strict=True):
-            results.store(*cell, total)
+            results.store(*cell, total - errors[cell[0]] if errors else total)
 
     def _start_values(
         self, row: SimdValue, column: SimdValue, cells: Sequence[tuple[int, int]]
@@ -247,7 +297,7 @@ def _emit_outer_products(product: ProductEmitter, form: sch.SkinnyGemm) -> None:
             sums = [result.load(0, offset, lanes) for offset in offsets]
             for step, loaded in enumerate(vectors):
                 scalar = left.load(0, step).broadcast(lanes)
-                sums = list(map(simd.multiply_add, [scalar] * len(sums), loaded, sums))
+                sums = list(map(product.exact_multiply_add, [scalar] * len(sums), loaded, sums))
             for offset, total in zip(offsets, sums, strict=True):
                 result.store(0, offset, total)
 
@@ -285,7 +335,8 @@ def _emit_inner_products(product: ProductEmitter, form: sch.SkinnyGemm) -> None:
                 _prefetch_micro_tile(product, form, first, k)
             right = [read(first + j, k) for j in range(width)]
             left = [packed.moved(row, k).load(i, 0, lanes) for i in range(form.rows)]
-            return [simd.multiply_add(left[i], right[j], sums[i * width + j]) for i, j in cells]
+            terms = zip(([left[i], right[j]][order] for i, j in cells), sums, strict=True)
+            return [product.exact_multiply_add(a, b, total) for (a, b), total in terms]
 
         zeros = [constant(0, product.result.dtype, lanes)] * len(cells)
         results = product.matrix(product.result, *[row, first][order])

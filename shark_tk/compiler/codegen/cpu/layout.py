@@ -24,6 +24,7 @@ from shark_tk.ir.dtypes import DType
 from shark_tk.targets.cpu import CpuTarget
 
 _ASSUMED_ITERATIONS = 8  # of each loop, when costs are compared
+_INTEGER_STEP_COST = 3  # of a multiply and an add
 
 _Item = TypeVar("_Item")
 _Weighted: TypeAlias = tuple[Statement, int]  # a nest or product, and a guess at how often it runs
@@ -141,6 +142,11 @@ def choose_layout(loop_ir: LoopProgram, target: CpuTarget) -> ScratchLayout:
     return layout
 
 
+def estimated_cost(loop_ir: LoopProgram, layout: ScratchLayout) -> float:
+    """A rough count of one program's instructions."""
+    return _cost(layout, list(_weighted(loop_ir.body, 1)))
+
+
 def _orient_broadcast_operands(layout: ScratchLayout, weighted: Sequence[_Weighted]) -> None:
     """An operand that is read one element at a time may lie whichever way suits its source."""
     users: dict[object, list[_Weighted]] = {}
@@ -186,7 +192,9 @@ def _cost(layout: ScratchLayout, weighted: Sequence[_Weighted]) -> float:
         elif isinstance(statement, Contraction):
             (rows, depth), (_, columns) = statement.left.capacity, statement.right.capacity
             rows, columns = layout.oriented((rows, columns))
-            total += weight * depth * rows * math.ceil(columns / layout.lanes(statement.left.dtype))
+            steps = depth * rows * math.ceil(columns / layout.lanes(statement.left.dtype))
+            is_fused = statement.packed or statement.left.dtype.is_float
+            total += weight * steps * (1 if is_fused else _INTEGER_STEP_COST)
     return total
 
 

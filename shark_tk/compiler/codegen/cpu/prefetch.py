@@ -132,9 +132,12 @@ def next_operand(
     found, depth = [], extent_of(source.depth)
     for element, along in _matrices(layout, source):
         rows, length = (count, depth) if along is source.depth else (depth, count)
+        part, parts, spread = _parts(source, element, along)
+        length *= spread
         lines = range(0, length, layout.cache_line(element.memory.dtype))[:_MAX_LINES]
         # A row seldom starts where a cache line does, so its last element is in one more.
-        found.append(sch.OperandPrefetch(source, element, along, range(rows), [*lines, length - 1]))
+        offsets = [*lines, length - 1]
+        found.append(sch.OperandPrefetch(source, element, along, range(rows), offsets, part, parts))
     return found
 
 
@@ -144,12 +147,22 @@ def later_micro_tile(
     """For a skinny GEMM: the micro-tile that lies some rows beyond the current one."""
     found = []
     for element, _ in _matrices(layout, source):
-        dtype = element.memory.dtype
-        first = max(outer.step, _OPERAND_BYTES_AHEAD // (extent_of(inner.axis) * dtype.itemsize))
+        dtype, (part, parts, spread) = element.memory.dtype, _parts(source, element, inner.axis)
+        row_bytes = extent_of(inner.axis) * dtype.itemsize * len(parts) * spread
+        first = max(outer.step, _OPERAND_BYTES_AHEAD // row_bytes)
         rows = range(first, first + outer.step)
-        lines = range(0, inner.step, layout.cache_line(dtype))
-        found.append(sch.OperandPrefetch(source, element, inner.axis, rows, lines))
+        lines = range(0, inner.step * spread, layout.cache_line(dtype))
+        found.append(sch.OperandPrefetch(source, element, inner.axis, rows, lines, part, parts))
     return found
+
+
+def _parts(
+    source: sch.OperandSource, element: Element, along: Axis
+) -> tuple[Axis | None, range, int]:
+    """For an operand of words: their parts' axis, and the rows and the columns that each spans."""
+    part = vectorization.part_axis(indices.add(*element.indices), source.depth)
+    group = extent_of(part) if part else 1
+    return (part, range(1), group) if along is source.depth else (part, range(group), 1)
 
 
 def _matrices(layout: ScratchLayout, source: sch.OperandSource) -> Iterator[tuple[Element, Axis]]:

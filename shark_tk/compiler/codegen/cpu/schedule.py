@@ -12,7 +12,8 @@ from typing import Literal, NamedTuple, TypeAlias, assert_never
 
 from shark_tk.compiler.codegen.common.scheduling import Leaf, LoopRange, leaves_of
 from shark_tk.compiler.codegen.cpu.layout import ScratchLayout
-from shark_tk.compiler.loop_ir.nodes import Axis, Element, Fold, InlineScan, Node, Read, Var
+from shark_tk.compiler.codegen.cpu.narrow_products import DotForm
+from shark_tk.compiler.loop_ir.nodes import Axis, Element, Fold, InlineScan, Node, Var
 from shark_tk.compiler.loop_ir.printer import LoopIrPrinter
 from shark_tk.compiler.loop_ir.statements import Contraction, ForLoop, LoopProgram, Nest
 
@@ -125,7 +126,7 @@ class TransposeSchedule(NamedTuple):
     """A nest that loads square micro-tiles and transposes them in registers, to avoid gathers."""
 
     nest: Nest
-    reads: Sequence[Read]  # those to transpose
+    reads: Sequence[Node]  # those to transpose
     outer: TiledAxis  # the reads are contiguous along this axis
     inner: TiledAxis  # and the store along this one
 
@@ -154,6 +155,9 @@ class OperandPrefetch(NamedTuple):
     along: Axis  # the direction of a row
     rows: range  # counted from the product's current position
     offsets: Sequence[int]  # the elements to touch in each row
+    # For an operand of words: the axis over their parts, and those that have rows of their own.
+    part: Axis | None = None
+    parts: range = range(1)
 
 
 class StripPacking(NamedTuple):
@@ -205,6 +209,7 @@ class ProductSchedule(NamedTuple):
     stops: Sequence[Node]  # how much of the result anything reads
     sources: Sequence[OperandSource | None]  # None for an operand that is in scratch already
     forms: Sequence[SkinnyGemm | BlockedGemm]  # the first that suits `stops` runs, or else the last
+    dot: DotForm | None  # None means multiply-adds
 
 
 class Omitted(enum.Enum):
@@ -304,6 +309,8 @@ class _SchedulePrinter:
         lanes = self._layout.lanes(schedule.product.left.dtype)
         stops = zip(schedule.axes, schedule.stops, strict=True)
         yield from self._limits(axis for axis, stop in stops if stop is not axis.extent)
+        if dot := schedule.dot:
+            yield f"by {dot.instruction.intrinsic}{', with signs flipped' * dot.is_flipped}"
         for form in schedule.forms:
             nests = list(form.prologue)
             if isinstance(form, BlockedGemm):

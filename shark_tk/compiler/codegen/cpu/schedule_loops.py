@@ -184,7 +184,8 @@ class NestScheduler:
 
 def tile_axis(axis: Axis, stop: Node, step: int, elements: Iterable[Element]) -> sch.TiledAxis:
     """Cuts an axis into steps, and finds where the elements need none of its guards."""
-    guards = [guard for element in elements for guard in element.guards if guard.axes <= {axis}]
+    every = (guard for element in elements for guard in element.guards)
+    guards = [x for x in every if x.axes <= {axis, vectorization.part_axis(x, axis)}]
     return sch.TiledAxis(axis, stop, step, _in_bounds_range(axis, guards, ()))
 
 

@@ -1,9 +1,7 @@
 """Schedules matrix products: the forms that each may take, their micro-tiles, and their packing.
 
-Every form is built on one multiply-add of whole registers. A dot-product instruction, which takes
-several steps of the depth at once, would be chosen from the target in `_ProductScheduler` and
-recorded in `ProductSchedule`. It would also shape `layout.Panels`, and be emitted in place of
-`multiply_add` in emit_products.py.
+Every form is built on one multiply-add of whole registers, or on the dot-product instruction that
+narrow_products.py has chosen in its place.
 """
 
 from __future__ import annotations
@@ -17,6 +15,7 @@ from shark_tk.compiler.codegen.common.scheduling import Leaf, elements_read, ele
 from shark_tk.compiler.codegen.cpu import prefetch
 from shark_tk.compiler.codegen.cpu import schedule as sch
 from shark_tk.compiler.codegen.cpu.bounds_inference import DEPTH_MULTIPLE, InferredBounds
+from shark_tk.compiler.codegen.cpu.narrow_products import dot_form
 from shark_tk.compiler.codegen.cpu.schedule_loops import NestScheduler, tile_axis
 from shark_tk.compiler.codegen.cpu.vectorization import stride_along
 from shark_tk.compiler.loop_ir import nodes
@@ -33,6 +32,7 @@ _LARGE_OPERAND = 8192  # elements. For fewer, strips and prefetches only lengthe
 
 # The skinny GEMM by outer products.
 _MAX_OUTER_ROWS = 24  # with more rows than this, packing pays
+_MAX_OUTER_WORD_ROWS = 8  # of a product of words, which are cheaper to pack
 _MIN_OUTER_DEPTH = 4
 
 # The skinny GEMM by inner products, which takes this many rows of each operand at a time. Any more
@@ -69,7 +69,10 @@ class _ProductScheduler:
 
     def schedule(self) -> sch.ProductSchedule:
         forms = list(self._forms())
-        return sch.ProductSchedule(self._product, self._axes, self._stops, self._sources, forms)
+        dot = dot_form(self._product, self._layout)
+        return sch.ProductSchedule(
+            self._product, self._axes, self._stops, self._sources, forms, dot
+        )
 
     def _forms(self) -> Iterator[sch.SkinnyGemm | sch.BlockedGemm]:
         """The forms in order of preference, as far as the first that always applies."""
@@ -97,7 +100,8 @@ class _ProductScheduler:
         depth = math.gcd(self._depth, self._layout.target.registers // 4, DEPTH_MULTIPLE)
         columns = math.gcd(self._shape[1], 2 * self._lanes)
         is_tileable = depth >= _MIN_OUTER_DEPTH and columns >= self._lanes
-        if not (is_tileable and self._may_be_skinny(0, _MAX_OUTER_ROWS)):
+        limit = _MAX_OUTER_WORD_ROWS if self._product.packed else _MAX_OUTER_ROWS
+        if not (is_tileable and self._may_be_skinny(0, limit)):
             return None
         packing = [self._nests.schedule(small.nest)] if (small := self._sources[0]) else []
         prologue = [*packing, *self._initialization()]
@@ -105,9 +109,7 @@ class _ProductScheduler:
         outer = tile_axis(large.depth, self._product.live[2], depth, elements)
         inner = tile_axis(large.axis, self._stops[1], columns, elements)
         ahead = prefetch.later_micro_tile(self._layout, large, outer, inner)
-        return sch.SkinnyGemm(
-            "outer products", 0, _MAX_OUTER_ROWS, 1, prologue, large, outer, inner, ahead
-        )
+        return sch.SkinnyGemm("outer products", 0, limit, 1, prologue, large, outer, inner, ahead)
 
     def _inner_products(self, dim: int, large: sch.OperandSource) -> sch.SkinnyGemm | None:
         """The skinny form for a large operand whose array is contiguous along the depth."""

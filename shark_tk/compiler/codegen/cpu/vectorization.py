@@ -33,13 +33,25 @@ class VectorAxis(NamedTuple):
 class Transposition(NamedTuple):
     write_axis: Axis  # the store is contiguous along this axis
     read_axis: Axis  # and the `reads` along this one
-    reads: list[Read]
+    reads: Sequence[Node]  # reads, and words that are packed from reads
 
 
 def stride_along(address: Node, axis: Axis) -> int | None:
-    """How far an address moves for each step of an axis, or None if that is not a constant."""
-    parts = indices.split_off(address, axis)
-    return parts[0] if parts else None
+    """How far an address moves for each step of an axis, or None if that is not a constant.
+
+    Along an axis of words, it is the step from one of their parts to the next.
+    """
+    if not (parts := indices.split_off(address, axis)):
+        return None
+    if part := part_axis(address, axis):
+        stride = stride_along(address, part)
+        return stride if stride and stride * _extent(part) == parts[0] else None
+    return parts[0]
+
+
+def part_axis(node: Node, word: Axis) -> nodes.PartAxis | None:
+    """The axis over the parts of a word, if the node depends on one."""
+    return next((x for x in node.axes if isinstance(x, nodes.PartAxis) and x.word is word), None)
 
 
 class Vectorizer:
@@ -80,11 +92,13 @@ class Vectorizer:
             return None
         if not self.is_light(*nest.roots()):
             return None
-        every_read = find(Read, nest.roots())
+        parts = nodes.walk(nest.roots(), lambda x: () if isinstance(x, nodes.Pack) else x.args)
+        every_read = [x for x in parts if isinstance(x, Read | nodes.Pack)]
         for along, across in (nest.axes, nest.axes[::-1]):
-            reads = [x for x in every_read if not self._is_contiguous(x.element, along)]
+            reads = [x for x in every_read if not self.needs_no_gather(x, along)]
             if reads and stride_along(self._address(step.target), along) == 1:
-                is_across = all(stride_along(self._address(x.element), across) == 1 for x in reads)
+                addresses = map(self._address, elements_read(reads))
+                is_across = all(stride_along(address, across) == 1 for address in addresses)
                 return Transposition(along, across, reads) if is_across else None
         return None
 
@@ -196,7 +210,7 @@ def _is_arithmetic(node: Node) -> bool:
 
 
 def _is_data(node: Node) -> bool:
-    return isinstance(node, Read | nodes.Projection) or _is_arithmetic(node)
+    return isinstance(node, Read | nodes.Projection | nodes.Pack) or _is_arithmetic(node)
 
 
 def _extent(axis: Axis) -> int:
