@@ -1,4 +1,4 @@
-"""Kernels inside a user's program: small launches, models, time steps, views and `vmap`."""
+"""Kernels inside a user's program: small launches, models, time steps, views, `vmap` and more."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ import torch.nn.functional as F  # noqa: N812
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from benchmarks import timing
+from benchmarks import narrow, timing
 from shark_tk import kernels
 
 HEADER = "| Case | shark_tk | Against | Its time | Ratio |\n|---|--:|---|--:|--:|"
@@ -89,7 +89,9 @@ def _compare(case, ours, against, peer, rounds, calls=1):
 
 def _flat(result):
     results = result if isinstance(result, tuple) else [result]
-    return [np.array(x.detach().numpy() if torch.is_tensor(x) else x).ravel() for x in results]
+    return [
+        np.array(x.detach().double().numpy() if torch.is_tensor(x) else x).ravel() for x in results
+    ]
 
 
 def launches(rounds):
@@ -208,6 +210,11 @@ def maps(rounds):
     yield _compare(case, mapped, "one call, and an empty `vmap`", lambda: empty(direct()), rounds)
 
 
+def narrow_products(rounds):
+    for contest in narrow.contests():
+        yield _compare(*contest, rounds)
+
+
 def crowds(rounds):
     for imports, label in ("", ""), ("import torch", ", with PyTorch imported"):
         script = _CROWDED.format(imports=imports)
@@ -232,6 +239,6 @@ def _crowded(script, threads):
 
 def rows(only, rounds):
     """`only` is a pattern of the names of the groups."""
-    for group in launches, models, time_steps, views, maps, crowds:
+    for group in launches, models, time_steps, views, maps, narrow_products, crowds:
         if re.search(only or "", group.__name__):
             yield from (comparison.row() for comparison in group(rounds))

@@ -99,7 +99,7 @@ def _key_of(variable: DTypeVar, signature: Signature, given: Mapping[Any, Any]) 
 
 def _dtype_options(variable: DTypeVar, values: list[Any]) -> list[DType]:
     for value in values:
-        if not isinstance(value, DType) or value is dtypes.i4:
+        if not isinstance(value, DType) or value in dtypes.TILE_ONLY:
             raise BadTypeError(
                 f"{variable} takes a dtype such as tkl.f32, or a list of them, but got {value!r}"
             )

@@ -139,6 +139,7 @@ i16 = _row("i16", "signed", 16, np.int16, "i16", 0)
 i32 = _row("i32", "signed", 32, np.int32, "i32", 0)
 i64 = _row("i64", "signed", 64, np.int64, "i64", 0)
 index = _row("index", "signed", 64, np.int64, "i64", 0)
+u4 = _row("u4", "unsigned", 4, ml_dtypes.uint4, "i8", 1)
 u8 = _row("u8", "unsigned", 8, np.uint8, "i8", 1)
 u16 = _row("u16", "unsigned", 16, np.uint16, "i16", 1)
 u32 = _row("u32", "unsigned", 32, np.uint32, "i32", 1)
@@ -163,8 +164,9 @@ f64 = _float_row(
 ALL = tuple(MLIR_NAMES)
 SIGNED = {x.bits: x for x in ALL if x.kind == "signed" and x is not index}
 UNSIGNED = {x.bits: x for x in ALL if x.kind == "unsigned"}
+TILE_ONLY = i4, u4  # no array or scalar has these
 # The dtype of an array. int64 maps to i64, though `index` buffers take it too.
-OF_NUMPY = {x.numpy: x for x in ALL if x not in (i4, index)}
+OF_NUMPY = {x.numpy: x for x in ALL if x not in (*TILE_ONLY, index)}
 
 
 def is_native_to_numpy(dtype: DType) -> builtins.bool:
@@ -180,7 +182,7 @@ def arithmetic_dtype(dtype: DType) -> DType:
     """The type that operations on `dtype` compute in, before rounding or wrapping back."""
     if is_narrow_float(dtype):
         return f32
-    return i8 if dtype is i4 else dtype
+    return i8 if dtype is i4 else u8 if dtype is u4 else dtype
 
 
 def carrier(dtype: DType) -> DType:
@@ -233,15 +235,15 @@ def convert(array: Array, dtype: DType) -> Array:
     """Convert as kernels do: floats round once to nearest even, and saturate into integers."""
     if array.dtype == dtype.numpy:
         return array
-    source = i4 if array.dtype == i4.numpy else OF_NUMPY[array.dtype]
+    source = OF_NUMPY.get(array.dtype) or next(x for x in TILE_ONLY if x.numpy == array.dtype)
     with np.errstate(all="ignore"):
         array = array.astype(arithmetic_dtype(source).numpy, copy=False)
         if dtype is bool:
             return np.asarray(array != 0)
         if source.is_float and dtype.is_integer:
             array = _saturate(array.astype(np.float64), dtype)
-        if dtype is i4:
-            array = np.asarray(array.astype(np.int8) << np.int8(4) >> np.int8(4))
+        if dtype in TILE_ONLY:
+            array = np.asarray(array.astype(arithmetic_dtype(dtype).numpy) << 4 >> 4)
         if is_narrow_float(dtype) and array.dtype != np.float32:
             array = _round_to_odd_f32(_round_to_odd_f64(array))
         return array.astype(dtype.numpy)

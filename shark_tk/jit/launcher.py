@@ -324,7 +324,7 @@ def _dtypes_in(constants: object, group: str | None) -> dict[DTypeVar, DType]:
     items = constants.items() if isinstance(constants, Mapping) else ()
     found = {key: value for key, value in items if isinstance(key, DTypeVar)}
     for variable, dtype in found.items():
-        if not isinstance(dtype, DType) or dtype is dtypes.i4:
+        if not isinstance(dtype, DType) or dtype in dtypes.TILE_ONLY:
             raise BadTypeError(f"{variable} takes a dtype such as tkl.f32, but got {dtype!r}")
         if group:
             raise BadValueError(

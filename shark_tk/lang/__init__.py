@@ -26,6 +26,7 @@ from shark_tk.ir.dtypes import (
     i32,
     i64,
     index,
+    u4,
     u8,
     u16,
     u32,
@@ -56,7 +57,7 @@ __all__ = [
     "Const", "DType", "DTypeVar", "Expr", "Grid", "IndexingContext", "InputBuffer", "KernelBuffer",
     "OutputBuffer", "TemporaryBuffer", "Tile", "bf16", "bool", "dot", "f8e4m3fn", "f8e5m2", "f16",
     "f32", "f64", "for_loop", "i4", "i8", "i16", "i32", "i64", "index", "is_debug", "range", "sym",
-    "u8", "u16", "u32", "u64",
+    "u4", "u8", "u16", "u32", "u64",
 ]  # fmt: skip
 __all__ += ops.memory.__all__
 __all__ += ops.pointwise.__all__

@@ -124,8 +124,10 @@ class BufferType(ShapedType):
 def _buffer_type(
     base: BufferType, is_batched: bool, shape: Shape, dtype: DType | DTypeVar
 ) -> BufferType:
-    if dtype is dtypes.i4:
-        raise BadTypeError("i4 is for tiles only. Pack pairs into an i8 buffer and tkl.bitcast.")
+    if dtype in dtypes.TILE_ONLY:
+        raise BadTypeError(
+            f"{dtype} is for tiles only. Pack pairs into an i8 buffer and tkl.bitcast."
+        )
     dims = ", ".join(["..."] * is_batched + [*map(symbolic.show, shape)])
     members = {"declared": shape, "dtype": dtype, "_has_batch_dims": is_batched}
     return BufferType(f"{base.__name__}[{dims}].of({dtype})", (base,), members)

@@ -12,7 +12,7 @@ import shark_tk as tk
 import shark_tk.lang as tkl
 
 SIGNED = tkl.i4, tkl.i8, tkl.i16, tkl.i32, tkl.i64
-UNSIGNED = tkl.u8, tkl.u16, tkl.u32, tkl.u64
+UNSIGNED = tkl.u4, tkl.u8, tkl.u16, tkl.u32, tkl.u64
 INTEGERS = SIGNED + UNSIGNED
 NARROW_FLOATS = tkl.f8e4m3fn, tkl.f8e5m2, tkl.f16, tkl.bf16
 FLOATS = (*NARROW_FLOATS, tkl.f32, tkl.f64)
@@ -95,7 +95,7 @@ def launch(body, inputs, updated, programs=1):
 
 
 def _stored(dtype):
-    return np.int8 if dtype == ml_dtypes.int4 else dtype
+    return {ml_dtypes.int4: np.int8, ml_dtypes.uint4: np.uint8}.get(dtype.type, dtype)
 
 
 @np.errstate(all="ignore")

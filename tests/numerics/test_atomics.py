@@ -7,7 +7,7 @@ import shark_tk.lang as tkl
 from tests.devices import GPU
 from tests.numerics.checking import DTYPES, launch, operand_pairs
 
-STORED = [dtype for dtype in DTYPES if dtype is not tkl.i4]
+STORED = [dtype for dtype in DTYPES if dtype.bits != 4]
 UPDATES = [(tkl.atomic_add, np.add), (tkl.atomic_max, np.maximum), (tkl.atomic_min, np.minimum)]
 
 

@@ -118,10 +118,10 @@ def test_every_16_bit_float_widens_exactly_and_comes_back(mode):
 
 
 def viewed(raw, dtype):
-    if dtype is not tkl.i4:
+    if dtype.bits != 4:
         return raw.view(dtype.numpy)
     nibbles = np.stack([raw & 15, raw >> 4], axis=-1).reshape(len(raw), -1)
-    return wrapped(nibbles.astype(object), tkl.i4)
+    return wrapped(nibbles.astype(object), dtype)
 
 
 RAW = np.random.default_rng(0).integers(0, 256, (3, 40), np.uint8)
@@ -148,9 +148,9 @@ def test_bitcast_between_equal_widths_keeps_every_bit(mode):
     check([viewed(raw, source) for source in sources], cases)
 
 
-@pytest.mark.parametrize("source", [tkl.i4, tkl.bf16, tkl.i64], ids=str)
+@pytest.mark.parametrize("source", [tkl.i4, tkl.u4, tkl.bf16, tkl.i64], ids=str)
 def test_bitcast_scales_the_last_extent(mode, source):
-    targets = tkl.i4, tkl.i8, tkl.f8e5m2, tkl.u16, tkl.f16, tkl.i32, tkl.u64, tkl.f64
+    targets = tkl.i4, tkl.u4, tkl.i8, tkl.f8e5m2, tkl.u16, tkl.f16, tkl.i32, tkl.u64, tkl.f64
     cases = {str(t): Case(lambda x, t=t: tkl.bitcast(x, t), viewed(RAW, t)) for t in targets}
     check([viewed(RAW, source)], cases)
 

@@ -35,9 +35,9 @@ def promoted(a, b):
         return (tkl.f32 if a.bits == b.bits and a is not b else max(a, b, key=bits_of)).numpy
     if a.is_float or b.is_float:
         return (a if a.is_float else b).numpy
-    if {a, b} <= {tkl.i4, tkl.bool}:
+    if {a, b} <= {tkl.i4, tkl.bool} or (tkl.u4 in (a, b) and tkl.i4 not in (a, b)):
         return max(a, b, key=bits_of).numpy
-    result = np.result_type(*(np.int8 if x is tkl.i4 else x.numpy for x in (a, b)))
+    result = np.result_type(*(np.int8 if x.bits == 4 else x.numpy for x in (a, b)))
     return None if result.kind == "f" else result
 
 
@@ -57,7 +57,7 @@ def test_every_pair_of_dtypes_promotes(trace):
                 found[a, b] = (one(a) + one(b)).dtype, tkl.where(True, one(a), one(b)).dtype
 
     trace(body)
-    assert len(found) == 17 * 17 - 2 * 6
+    assert len(found) == 18 * 18 - 2 * 6
     for (a, b), dtypes in found.items():
         assert [dtype.numpy for dtype in dtypes] == [promoted(a, b)] * 2, (a, b)
 

@@ -109,6 +109,14 @@ def divide(a: Index, b: Index) -> tuple[Node, Node]:
     return _apply("floordiv", a, b), _apply("mod", a, b)
 
 
+def power_of_two_divisor(node: Node) -> int | None:
+    """The divisor of an index's quotient or remainder, if a shift or a mask will do for it."""
+    if not (isinstance(node, Apply) and node.name in ("floordiv", "mod")):
+        return None
+    divisor = nodes.static_value(node.args[1]) if node.dtype is dtypes.index else None
+    return divisor if divisor and divisor > 0 and not divisor & divisor - 1 else None
+
+
 def ceil_divide(a: Index, b: Index) -> Node:
     quotient, remainder = divide(a, b)
     if isinstance(remainder, Immediate):

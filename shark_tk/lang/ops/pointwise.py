@@ -478,19 +478,25 @@ def bitcast(x: Operand, dtype: DType | DTypeVar) -> Tile:
         return explicit(tile)
     if dtypes.bool in (tile.dtype, target):
         raise BadTypeError(f"cannot bitcast {tile.dtype} to {target}. Use tkl.to_dtype for bools.")
+    if tile.dtype.bits == target.bits == 4:  # each is held in a byte, extended by its own sign
+        return to_dtype(tile, target)
     if tile.dtype.bits == target.bits:
         return emit(ops.Bitcast(target), tile)
     if not tile.ndim:
         raise BadValueError(f"cannot bitcast a scalar {tile.dtype} to {target}: the widths differ")
     bits = bitcast(tile, dtypes.SIGNED[tile.dtype.bits])
-    repack = _split if target.bits < tile.dtype.bits else _join
-    return bitcast(repack(bits, dtypes.SIGNED[target.bits]), target)
+    if target.bits > tile.dtype.bits:
+        return bitcast(_join(bits, dtypes.SIGNED[target.bits]), target)
+    return bitcast(
+        _split(bits, target if target.is_integer else dtypes.SIGNED[target.bits]), target
+    )
 
 
 def _split(wide: Tile, narrow: DType) -> Tile:
-    parts = wide.dtype.bits // narrow.bits
-    shifts = cast(shapes.arange(parts) * narrow.bits, wide.dtype)
-    pieces = cast(wide[..., None] >> shifts, narrow)
+    """It shifts in 32 bits or more, since machines shift each lane by its own count only there."""
+    parts, unsigned = wide.dtype.bits // narrow.bits, dtypes.UNSIGNED[max(wide.dtype.bits, 32)]
+    words = cast(bitcast(wide, dtypes.UNSIGNED[wide.dtype.bits]), unsigned)
+    pieces = cast(words[..., None] >> cast(shapes.arange(parts) * narrow.bits, unsigned), narrow)
     return shapes.reshape(pieces, (*wide.shape[:-1], wide.shape[-1] * parts))
 
 

@@ -31,15 +31,15 @@ def cast(x: SimdValue, dtype: DType) -> SimdValue:
         return _narrow(_to_f32_for_rounding(x, dtype), dtype)
     if x.dtype.is_float and not dtype.is_float:
         return _saturate(x, dtype)
-    return _wrap_nibble(x.to(dtypes.i8)) if dtype is dtypes.i4 else x.to(dtype)
+    return _wrap_nibble(x, dtype) if dtype.bits == 4 else x.to(dtype)
 
 
 def to_storage(x: SimdValue) -> SimdValue:
     return cast(x, mlir.storage_dtype(x.dtype))
 
 
-def _wrap_nibble(x: SimdValue) -> SimdValue:
-    return (x << 4 >> 4).bitcast(dtypes.i4)
+def _wrap_nibble(x: SimdValue, dtype: DType) -> SimdValue:
+    return (x.to(dtypes.arithmetic_dtype(dtype)) << 4 >> 4).bitcast(dtype)
 
 
 def _saturate(x: SimdValue, dtype: DType) -> SimdValue:

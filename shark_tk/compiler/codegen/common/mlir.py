@@ -90,11 +90,11 @@ def located(location: Location | None) -> Any:
 
 
 def register_type(dtype: DType, lanes: int = 0) -> Any:
-    """The type that a dtype is computed in. Narrow floats are integers, and i4 is a byte."""
+    """The type that a dtype is computed in. Narrow floats are integers, and four bits a byte."""
     if dtype is dtypes.f32 or dtype is dtypes.f64:
         scalar = ir.F32Type.get() if dtype is dtypes.f32 else ir.F64Type.get()
     else:
-        scalar = ir.IntegerType.get_signless(8 if dtype is dtypes.i4 else dtype.bits)
+        scalar = ir.IntegerType.get_signless(8 if dtype.bits == 4 else dtype.bits)
     return ir.VectorType.get([lanes], scalar) if lanes else scalar
 
 

@@ -55,7 +55,7 @@ def monoid_of(nest: st.Nest) -> Monoid:
 def weight_of(node: Node) -> int:
     """A rough count of a node's instructions."""
     row = FUNCTIONS.get(node.name) if isinstance(node, nodes.Apply) else None
-    return row.cost if row else 1
+    return row.cost if row and not indices.power_of_two_divisor(node) else 1
 
 
 def arithmetic_weight(parts: Iterable[Node]) -> int:

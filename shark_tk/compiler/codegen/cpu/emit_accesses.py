@@ -10,12 +10,15 @@ from typing import NamedTuple
 from shark_tk.compiler.codegen.common import control, simd
 from shark_tk.compiler.codegen.common.evaluator import Evaluator
 from shark_tk.compiler.codegen.common.simd import Mask, SimdValue, Values, constant, iota
+from shark_tk.compiler.codegen.cpu import nibbles, vectorization
 from shark_tk.compiler.codegen.cpu.layout import Panels, ScratchLayout
 from shark_tk.compiler.codegen.cpu.memory import FlatMemory, Pointer
 from shark_tk.compiler.codegen.cpu.schedule import RowPrefetch
+from shark_tk.compiler.codegen.cpu.vectorization import Repetition
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import Axis, Element, Monoid, Node, Read, Slot
 from shark_tk.ir import dtypes
+from shark_tk.targets.cpu import CpuTarget
 
 
 class _CurrentVector(NamedTuple):
@@ -30,13 +33,18 @@ class _CurrentVector(NamedTuple):
 class VectorPosition:
     """Tracks which iteration is being emitted, and which axis runs along the lanes there."""
 
-    def __init__(self, evaluator: Evaluator) -> None:
-        self.evaluator = evaluator
+    def __init__(self, evaluator: Evaluator, target: CpuTarget) -> None:
+        self.evaluator, self._register_lanes = evaluator, target.vector_bytes // 8
         self.vector: _CurrentVector | None = None
 
     @property
     def lanes(self) -> int:
         return self.vector.lanes if self.vector else 0
+
+    @property
+    def alignment(self) -> int:
+        """What the current vector's start is always a multiple of."""
+        return min(self.lanes, self._register_lanes)
 
     def lanes_of(self, node: Node) -> int:
         """The lanes of a node's value here, or 0 if it is a scalar."""
@@ -55,6 +63,17 @@ class VectorPosition:
             with self.evaluator.iteration(axis, start + iota(lanes) if lanes else start):
                 yield
         self.vector = outer
+
+    def apply(self, node: nodes.Apply) -> SimdValue:
+        """The rule for arithmetic. A lane's place in its group is the same in every iteration."""
+        vector = self.vector
+        if vector and node.name == "mod":
+            divisor = vectorization.divisor_along(node, vector.axis)
+            if divisor and divisor <= self.alignment:
+                return iota(vector.lanes) & divisor - 1
+        if (words := nibbles.source_of(node)) and self.lanes_of(node):
+            return nibbles.to_f32(self.evaluator.value(words), node.args[0].dtype)
+        return self.evaluator.apply(node)
 
     def pack(self, pack: nodes.Pack) -> SimdValue:
         """The rule for a word of narrow values."""
@@ -127,6 +146,7 @@ class VectorAccesses:
         self.evaluator.add_rule(Read, self._read, inputs=self._read_inputs)
         self.evaluator.add_rule(nodes.ReadOrRecompute, self._read_or_recompute, inputs=lambda _: ())
         self.evaluator.add_rule(nodes.Pack, position.pack, inputs=lambda _: ())
+        self.evaluator.add_rule(nodes.Apply, position.apply)
 
     def atomic_update(self, element: Element, combine: str, value: SimdValue) -> SimdValue:
         memory, address = element.memory, self._address(element)
@@ -192,6 +212,9 @@ class VectorAccesses:
             scalar = functools.partial(self._memory.load, element.memory, address, 0, None, pad)
             return control.choose(self._condition(element), scalar, pad)
         condition, mask = self._condition_and_mask(element)
+        if repetition := self._repetition(read):
+            repeated = functools.partial(self._read_repeated, element, repetition, mask, pad)
+            return control.choose(condition, repeated, pad.broadcast(self.position.lanes))
         segments = self._segments(element)
 
         def load() -> SimdValue:
@@ -205,6 +228,41 @@ class VectorAccesses:
             return simd.concatenate(vectors)
 
         return control.choose(condition, load, pad.broadcast(self.position.lanes))
+
+    def _repetition(self, read: Read) -> Repetition | None:
+        """How neighbouring lanes share an element, if they also share its guards and padding."""
+        vector = self.position.vector
+        assert vector
+        found = vectorization.repetition_along(self.layout.address(read.element), vector.axis)
+        if found is None:
+            return None
+        others = nodes.walk(read.element.guards, lambda x: () if x is found.quotient else x.args)
+        return None if vector.axis in {*others, *read.pad.axes} else found
+
+    def _read_repeated(
+        self, element: Element, repetition: Repetition, mask: Mask, pad: SimdValue
+    ) -> SimdValue:
+        """Loads each element once, and spreads it over its lanes."""
+        evaluator, lanes, memory = self.evaluator, self.position.lanes, element.memory
+        dividend = evaluator.value(repetition.quotient.args[0]).lane(0)
+        rest, shift = evaluator.value(repetition.rest), repetition.times.bit_length() - 1
+        # A longer run may begin anywhere in the vector, so it is taken in parts that it must cover.
+        run = min(repetition.times, self.position.alignment)
+        mask = None if mask is None else mask.shuffle(range(0, lanes, run))
+        if run == repetition.times:
+            loaded = self._memory.load(memory, rest + (dividend >> shift), lanes // run, mask, pad)
+            return loaded.shuffle([lane // run for lane in range(lanes)])
+        pieces = []
+        for number, lane in enumerate(range(0, lanes, run)):
+            load = functools.partial(
+                self._memory.load, memory, rest + (dividend + lane >> shift), 0, None, pad
+            )
+            pieces.append(
+                control.choose(None if mask is None else mask.lane(number), load, pad).broadcast(
+                    run
+                )
+            )
+        return simd.concatenate(pieces)
 
     def _read_or_recompute(self, node: nodes.ReadOrRecompute) -> SimdValue:
         evaluator, stored, computed = self.evaluator, node.stored, node.computed

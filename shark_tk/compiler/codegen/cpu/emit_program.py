@@ -65,7 +65,9 @@ class CpuCodeGenerator:
     ) -> None:
         loop_ir, layout, grid, statements = self._schedule
         evaluator = Evaluator(variables)
-        accesses = VectorAccesses(VectorPosition(evaluator), layout, FlatMemory(layout, memrefs))
+        accesses = VectorAccesses(
+            VectorPosition(evaluator, self.target), layout, FlatMemory(layout, memrefs)
+        )
         nests = CpuNestEmitter(accesses)
 
         def emit_leaf(statement: Leaf) -> None:

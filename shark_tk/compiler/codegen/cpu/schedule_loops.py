@@ -214,10 +214,10 @@ def _in_bounds_range(axis: Axis, guards: list[Node], outer: Collection[Axis]) ->
             continue
         if guard.axes.issubset(outer):
             conditions.append(guard)
-        elif span := _index_span(guard, axis, outer):
+        elif span := _index_span(*(linear := _undivided(guard, axis, outer))[:2], axis, outer):
             factor, least, greatest, checks = span
-            conditions += checks
-            room = indices.sub(indices.sub(guard.args[1], 1), greatest)
+            conditions += [*checks, *linear[2]]
+            room = indices.sub(indices.sub(linear[1], 1), greatest)
             if factor == 0:
                 conditions += [nodes.apply("ge", dtypes.bool, x, ZERO) for x in (least, room)]
             else:
@@ -233,15 +233,25 @@ def _in_bounds_range(axis: Axis, guards: list[Node], outer: Collection[Axis]) ->
     return sch.InBoundsRange(start, stop, frozenset(proved))
 
 
+def _undivided(guard: Apply, axis: Axis, outer: Collection[Axis]) -> tuple[Node, Node, list[Node]]:
+    """A guard's index and size, with `i // n < size` put as `i < n * size`, and when that holds."""
+    index, size = guard.args
+    found = vectorization.repetition_along(index, vectorization.part_axis(index, axis) or axis)
+    if not found or found.times > _MAX_FACTOR or not found.rest.axes.issubset(outer):
+        return index, size, []
+    is_small = indices.in_range(indices.add(found.rest, _MAX_EXTENT), nodes.const(2 * _MAX_EXTENT))
+    index = indices.add(found.quotient.args[0], indices.mul(found.rest, found.times))
+    return index, indices.mul(size, found.times), [is_small]
+
+
 def _index_span(
-    guard: Apply, axis: Axis, outer: Collection[Axis]
+    index: Node, size: Node, axis: Axis, outer: Collection[Axis]
 ) -> tuple[int, Node, Node, list[Node]] | None:
     """Splits a guard's index into `factor * axis + rest`, or gives None if it is not linear.
 
     Returns the factor, the least and greatest that the rest can be over the inner loops, and the
     conditions under which those do not wrap.
     """
-    index, size = guard.args
     factors, _ = indices.terms(index)
     inner = {term: factor for term, factor in factors.items() if not term.axes.issubset(outer)}
     if not size.axes.issubset(outer) or any(abs(f) > _MAX_FACTOR for f in inner.values()):

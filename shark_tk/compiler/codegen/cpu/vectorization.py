@@ -54,6 +54,37 @@ def part_axis(node: Node, word: Axis) -> nodes.PartAxis | None:
     return next((x for x in node.axes if isinstance(x, nodes.PartAxis) and x.word is word), None)
 
 
+class Repetition(NamedTuple):
+    """An index that is `rest + quotient`, and so moves on by one in every `times` steps."""
+
+    quotient: Node
+    times: int
+    rest: Node
+
+
+def divisor_along(node: Node, axis: Axis) -> int | None:
+    """For a division or remainder, its divisor if the axis's steps fall into whole groups of it."""
+    if not (divisor := indices.power_of_two_divisor(node)):
+        return None
+    factors, offset = indices.terms(node.args[0])
+    is_grouped = factors.pop(axis, 0) == 1 and not any(axis in term.axes for term in factors)
+    return (
+        divisor
+        if is_grouped and not any(x % divisor for x in (offset, *factors.values()))
+        else None
+    )
+
+
+def repetition_along(index: Node, axis: Axis) -> Repetition | None:
+    """Recognises an index such as `i // 2`, with which packed values and their scales are read."""
+    for term, factor in indices.terms(index)[0].items():
+        if (times := divisor_along(term, axis)) and factor == 1 and isinstance(term, Apply):
+            rest = indices.sub(index, term)
+            is_found = term.name == "floordiv" and axis not in rest.axes
+            return Repetition(term, times, rest) if is_found else None
+    return None
+
+
 class Vectorizer:
     """Compares ways to vectorise a nest, given where its elements lie."""
 
@@ -119,7 +150,9 @@ class Vectorizer:
         return self.for_nest(nest).cost
 
     def _is_contiguous(self, element: Element, axis: Axis) -> bool:
-        return stride_along(self._address(element), axis) in (-1, 0, 1)
+        address = self._address(element)
+        is_repeated = repetition_along(address, part_axis(address, axis) or axis)
+        return bool(is_repeated) or stride_along(address, axis) in (-1, 0, 1)
 
     def _best(
         self,

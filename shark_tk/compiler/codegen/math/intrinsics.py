@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from shark_tk.compiler.codegen.common import mlir, simd
 from shark_tk.compiler.codegen.common.simd import SimdValue, constant, from_lanes, intrinsic
 from shark_tk.ir import dtypes
@@ -25,6 +27,13 @@ def avx512_clamp(x: SimdValue, limit: float) -> SimdValue:
     """Clamps x to [-limit, limit]. Even a quiet NaN gives a number in that range."""
     x, bound = simd.unify(x, limit)
     return _masked("range", x, bound, constant(_LESSER_MAGNITUDE_WITH_FIRST_SIGN, dtypes.i32))
+
+
+def avx512_look_up(table: Sequence[float], index: SimdValue) -> SimdValue:
+    """The entry that each lane's low four bits choose, among sixteen of f32."""
+    entries = from_lanes([constant(float(x), f32) for x in table])
+    name = "llvm.x86.avx512.permvar.sf.512"
+    return simd.concatenate([intrinsic(name, entries, x) for x in _registers(index)])
 
 
 def _register_lanes(x: SimdValue) -> int:
