@@ -176,7 +176,9 @@ class TensorOffsets(Struct):
     storage: Word
     first_element: Word
     version: Word  # in the counter
-    data: Word  # in the storage
+    # These are in its storage.
+    data: Word
+    is_guarded: Word  # a byte, which says that PyTorch has work to do before it gives the pointer
 
 
 @struct
@@ -355,12 +357,10 @@ def read_array(given: Arguments, value: int) -> int:
         return 0
     inside = word_at(value + offsets.implementation)
     storage = word_at(inside + offsets.storage)
-    if not storage:
+    if not storage or word_at(storage + offsets.is_guarded) & 0xFF:
         return 0
     append(given, word_at(inside + offsets.dispatch_keys))  # these tell a negated view, for one
     append(given, word_at(inside + offsets.type) & 0xFFFFFFFF)
-    # Python copies copy-on-write memory as it launches, so no key has that memory's deleter.
-    append(given, word_at(storage + offsets.data + 8))
     rank, shape = word_at(inside + offsets.rank), inside + offsets.rank + 8
     if rank <= INLINE_DIMS:
         return read_dims(given, rank, shape, shape + 8 * INLINE_DIMS)

@@ -267,6 +267,9 @@ def test_a_tensor_that_is_misaligned_or_has_lost_its_memory_is_not_repeated():
     repeated(lambda: scaled(x))
     misaligned = torch.frombuffer(memory, dtype=torch.float32, offset=1).view(2, 3)
     assert_array_equal(scaled(misaligned), 2 * ramp(2, 3))
+    torch._C._set_throw_on_mutable_data_ptr(forbidden := torch.ones(2, 3))
+    with pytest.raises(tk.Error, match="must be a plain dense tensor"):
+        scaled(forbidden)
     x.untyped_storage().resize_(0)
     with pytest.raises(tk.Error, match="no storage"):
         scaled(x)

@@ -16,6 +16,7 @@ from shark_tk.native.repeat import INLINE_DIMS, TensorOffsets
 
 # No release has smaller objects than these.
 _TENSOR_IMPL_BYTES, _STORAGE_IMPL_BYTES, _VERSION_COUNTER_BYTES = 176, 64, 24
+_DATA_POINTER_BYTES, _FLAG_BYTES = 40, 6  # a storage's pointer and size, and the flags after them
 
 
 def tensor_offsets() -> TensorOffsets | None:
@@ -76,12 +77,15 @@ def _find_data(offsets: TensorOffsets) -> None:
     offsets.first_element = _in_tensors(lambda *x: x == (41, 59), *tensors)
     storages = whole.untyped_storage()._cdata, shared.untyped_storage()._cdata
     offsets.storage = _in_tensors(lambda *x: x == storages, whole, shared)
-    # The data pointer is followed by its deleter, which tells copy-on-write memory.
     places = range(0, _STORAGE_IMPL_BYTES, 8)
     offsets.data = min(n for n in places if _word(storages[0] + n) == whole.data_ptr())
-    plain, before = (_word(x + offsets.data + 8) for x in storages)
-    shared.data_ptr()
-    _require(before != plain == _word(storages[1] + offsets.data + 8))
+    # One flag is set both for copy-on-write memory and for a pointer that must not be given out.
+    forbidden = _empty(99)
+    torch._C._set_throw_on_mutable_data_ptr(forbidden)
+    flags = (x.untyped_storage()._cdata + offsets.data for x in (whole, shared, forbidden))
+    bases = [start + _DATA_POINTER_BYTES for start in flags]
+    found = _find(_FLAG_BYTES, lambda *x: x == (0, 1, 1), *bases, word=ctypes.c_uint8)
+    offsets.is_guarded = offsets.data + _DATA_POINTER_BYTES + found
 
 
 def _empty(*shape: int, **options: Any) -> torch.Tensor:

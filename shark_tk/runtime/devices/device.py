@@ -138,7 +138,7 @@ class Device:
         if stream is None:
             self._require()
             timelines.finish_all(self)
-            self._foreign_launches.wait()
+            self._foreign_launches.wait_for_replays()
         else:
             check_stream(stream, self).sync()
 

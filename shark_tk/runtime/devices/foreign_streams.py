@@ -20,6 +20,12 @@ class ForeignLaunches:
             self._synchronize()
             self._finished = queued
 
+    def wait_for_replays(self) -> None:
+        """Waits for those that CUDA graphs have launched again too, which nothing counts."""
+        if self.queued.value:
+            self._finished = 0
+            self.wait()
+
 
 def launches_of(device: Hashable, synchronize: Callable[[], object]) -> ForeignLaunches:
     return _BY_DEVICE.get(device) or _BY_DEVICE.setdefault(device, ForeignLaunches(synchronize))
@@ -27,4 +33,4 @@ def launches_of(device: Hashable, synchronize: Callable[[], object]) -> ForeignL
 
 def wait_for_all() -> None:
     for launches in list(_BY_DEVICE.values()):
-        launches.wait()
+        launches.wait_for_replays()
