@@ -13,4 +13,3 @@ COMPILE_SECONDS = 300
 # IREE's limits on one dispatch. A 64-bit operand takes two words.
 BUFFERS = 32
 OPERAND_WORDS = 64
-WORKGROUPS = 65535  # along one axis: all that Vulkan promises, and CUDA's limit on y and z

@@ -16,6 +16,7 @@ from shark_tk.targets.base import KEEP_F64, Target
 # The targets that messages and help list. Other CUDA and HIP architectures are found by name too.
 NAMES = "vulkan", "cuda:sm_80", "cuda:sm_90", "hip:gfx942", "hip:gfx1100", "metal"
 TENSOR_CORES = "+tensor-cores"
+MOST_WORKGROUPS = 65535  # along one axis: all that Vulkan promises, and CUDA's limit on y and z
 
 # What a GPU may lack: widths other than 32 bits, and atomics beyond those on 32-bit integers.
 # "atomic_swap" is a compare-and-swap, from which a loop builds any other atomic.

@@ -11,12 +11,12 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shark_tk import limits
 from shark_tk.errors import DeviceError
 from shark_tk.runtime.arrays.device_arrays import Array
 from shark_tk.runtime.arrays.memory import DeviceAllocation
 from shark_tk.runtime.devices.backends.cuda import THREADS_STREAM, Cuda
 from shark_tk.runtime.devices.device import Device
+from shark_tk.targets.gpu import MOST_WORKGROUPS
 
 _ERROR_LOG_BUFFER, _ERROR_LOG_BYTES = 5, 6  # each a CUjit_option
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
@@ -37,8 +37,8 @@ class CudaCode(NamedTuple):
         pairs = zip(grid, [*self.coarsening, *[1] * len(grid)], strict=False)
         programs = math.prod([-(-extent // factor) for extent, factor in pairs])
         count = max(-(-programs // self.programs_per_workgroup), 1)
-        z = -(-count // limits.WORKGROUPS**2)
-        y = -(-count // (z * limits.WORKGROUPS))
+        z = -(-count // MOST_WORKGROUPS**2)
+        y = -(-count // (z * MOST_WORKGROUPS))
         return -(-count // (y * z)), y, z
 
 

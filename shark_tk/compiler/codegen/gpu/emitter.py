@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
-from shark_tk import limits
 from shark_tk.compiler.codegen.common import control, mlir, scheduling, simd, statements
 from shark_tk.compiler.codegen.common.evaluator import Evaluator
 from shark_tk.compiler.codegen.common.scheduling import Leaf, LoopRange, loop_order
@@ -24,6 +23,7 @@ from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Fold, Monoid, Node, Var
 from shark_tk.compiler.loop_ir.statements import Nest, fastest_first
 from shark_tk.ir import dtypes
+from shark_tk.targets.gpu import MOST_WORKGROUPS
 
 # A tile stays in real registers only if its loops are unrolled. Other loops are left to the driver.
 _MOST_UNROLLED_ITERATIONS, _MOST_UNROLLED_NODES = 64, 2500
@@ -53,8 +53,8 @@ class GpuCodeGenerator:
         count = self._programs
         if self._threads.is_program_per_thread:
             count = indices.ceil_divide(count, self._threads.thread_count)
-        z = indices.ceil_divide(count, limits.WORKGROUPS**2)
-        y = indices.ceil_divide(count, indices.mul(z, limits.WORKGROUPS))
+        z = indices.ceil_divide(count, MOST_WORKGROUPS**2)
+        y = indices.ceil_divide(count, indices.mul(z, MOST_WORKGROUPS))
         return indices.ceil_divide(count, indices.mul(y, z)), y, z
 
     def emit(self, variables: dict[Node, SimdValue], memrefs: Mapping[ArrayBinding, Any]) -> None:

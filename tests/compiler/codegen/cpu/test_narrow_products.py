@@ -172,6 +172,7 @@ def test_operands_that_are_computed_padded_or_read_again(on_target):
     assert schedule_of(products, x, target=VNNI).count("vpdpbusd") >= 2
 
 
+@thorough
 def test_an_infinity_or_nan_spoils_only_its_own_row_or_column(on_target):
     a, b = integers(20, 33, dtype=bf16), integers(33, 40, dtype=bf16)
     a[3, 32], b[0, 7], c = np.inf, np.nan, np.zeros((20, 40), np.float32)
@@ -184,7 +185,7 @@ def test_an_infinity_or_nan_spoils_only_its_own_row_or_column(on_target):
     ("target", "dtype", "pattern"),
     [
         (BF16, bf16, r"vdpbf16ps\s.*zmm"),
-        (AVX2_VNNI, np.int8, r"\{vex\}\s+vpdpbusd\s.*ymm"),
+        pytest.param(AVX2_VNNI, np.int8, r"\{vex\}\s+vpdpbusd\s.*ymm", marks=thorough),
         pytest.param(VNNI, np.int8, r"vpdpbusd\s.*zmm", marks=thorough),
         pytest.param(AVX2, np.int8, r"vpmaddwd\s.*ymm", marks=thorough),
     ],
@@ -196,6 +197,7 @@ def test_the_instruction_reaches_the_assembly(target, dtype, pattern, tmp_path):
     assert len(re.findall(pattern, tools.assembly(context.launches[0], tmp_path))) >= 12
 
 
+@thorough
 def test_an_exported_kernel_needs_a_new_instruction_only_if_its_target_is_named(tmp_path):
     if not cpu.NAMED[VNNI].runs_here():
         pytest.skip("this CPU has no VNNI")

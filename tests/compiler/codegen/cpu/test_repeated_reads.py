@@ -76,6 +76,7 @@ def test_a_row_of_packed_weights_with_scales(target, storage, dtype):
     assert "main loop: unrolling 4, guards dropped 2" in schedule_of(matvec, q, scales, x)
 
 
+@pytest.mark.thorough
 @targets
 @pytest.mark.parametrize("dtype", [np.float32, np.int8])
 def test_packed_weights_in_a_product(target, dtype):
