@@ -276,10 +276,8 @@ class CudaRunner(DeviceRunner, AddressingRunner):
     def load(self, remote: RemoteCompiler | None = None) -> None:
         if self.dispatch is None:
             spec, kernel = self.spec, self.build.cuda_kernel(self._device, remote)
-            grid, words = (
-                (*spec.grid, math.prod(spec.batch)),
-                operand_words(len(spec.workload), spec.scalars),
-            )
+            grid = *spec.grid, math.prod(spec.batch)
+            words = operand_words(len(spec.workload), spec.scalars)
             self.dispatch = CudaDispatch(kernel, grid, len(spec.buffers), words)
 
     def temporary(

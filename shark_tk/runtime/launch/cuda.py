@@ -54,23 +54,12 @@ class CudaKernel:
         options = (ctypes.c_int * 2)(_ERROR_LOG_BUFFER, _ERROR_LOG_BYTES)
         values = (ctypes.c_void_p * 2)(ctypes.addressof(log), len(log))
         (entry,) = re.findall(r"^\.visible \.entry ([^(\s]+)", code.ptx, re.MULTILINE)
+        ptx, shared_bytes = code.ptx.encode(), code.shared_bytes
         try:
             with self.driver.activated(device._require()):
-                call(
-                    "cuModuleLoadDataEx",
-                    ctypes.byref(module),
-                    code.ptx.encode(),
-                    2,
-                    options,
-                    values,
-                )
+                call("cuModuleLoadDataEx", ctypes.byref(module), ptx, len(options), options, values)
                 call("cuModuleGetFunction", ctypes.byref(self.function), module, entry.encode())
-                call(
-                    "cuFuncSetAttribute",
-                    self.function,
-                    _MAX_DYNAMIC_SHARED_BYTES,
-                    code.shared_bytes,
-                )
+                call("cuFuncSetAttribute", self.function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
         except DeviceError as error:
             details = log.value.decode(errors="replace")
             raise DeviceError(f"{device} could not load the kernel: {error}. {details}") from None

@@ -254,14 +254,10 @@ class VectorAccesses:
             return loaded.shuffle([lane // run for lane in range(lanes)])
         pieces = []
         for number, lane in enumerate(range(0, lanes, run)):
-            load = functools.partial(
-                self._memory.load, memory, rest + (dividend + lane >> shift), 0, None, pad
-            )
-            pieces.append(
-                control.choose(None if mask is None else mask.lane(number), load, pad).broadcast(
-                    run
-                )
-            )
+            address = rest + (dividend + lane >> shift)
+            load = functools.partial(self._memory.load, memory, address, 0, None, pad)
+            is_inside = None if mask is None else mask.lane(number)
+            pieces.append(control.choose(is_inside, load, pad).broadcast(run))
         return simd.concatenate(pieces)
 
     def _read_or_recompute(self, node: nodes.ReadOrRecompute) -> SimdValue:
