@@ -59,13 +59,8 @@ TARGET = None
 """
 
 
-@pytest.mark.parametrize(
-    ("place", "seed"),
-    [
-        ("cpu", 0),
-        *(pytest.param(*x, marks=pytest.mark.thorough) for x in [("cpu", 1), ("gpu", 2)]),
-    ],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize(("place", "seed"), [("cpu", 0), ("cpu", 1), ("gpu", 2)])
 def test_compiled_kernels_agree_with_the_debugger_and_numpy(place, seed):
     target = gpu_device().kind if place == "gpu" else None
     counts = Counter()
