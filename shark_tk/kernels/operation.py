@@ -79,7 +79,13 @@ class Operation:
             return MISS
         if out is None:
             return self._launchers[0].repeat(args, _NO_KEYWORDS)
-        return MISS if self._launchers[1].repeat((*args, out), _NO_KEYWORDS) is MISS else out
+        args += (out,)  # unpacking would go through a list
+        return MISS if self._launchers[1].repeat(args, _NO_KEYWORDS) is MISS else out
+
+
+def repeat(kernel: Any, *args: Any) -> Any:
+    """`Operation.repeat`, for a kernel whose outputs only the library sees."""
+    return MISS if is_traced() else launcher_of(kernel).repeat(args, _NO_KEYWORDS)
 
 
 def operation(

@@ -16,6 +16,7 @@ from shark_tk.kernels.operation import (
     is_statically_true,
     named,
     operation,
+    repeat,
     shape_of,
     upcast,
 )
@@ -43,6 +44,8 @@ def sum(x: Any, *, out: Any = None) -> Any:
     """
     if (result := _sum_matrix.repeat((x,), out)) is not MISS:
         return result
+    if (parts := repeat(_BLOCK_SUMS["f32"], x)) is not MISS:
+        return _total_of_blocks(parts, out)
     shape, dtype = shape_of("x", x), "f64" if own_variant(x) == "float64" else "f32"
     size = math.prod(shape)
     if (
@@ -53,15 +56,22 @@ def sum(x: Any, *, out: Any = None) -> Any:
         return _sum_matrix(x, out=out, shape=())
     # A reshape would cost a long sum a tenth of its time, since the sum empties the caches.
     if len(shape) == 2 and is_statically_true(shape[1] >= _LONG_ROW):
-        return _sum_matrix(_BLOCK_SUMS[dtype](x), out=out, shape=())
+        return _total_of_blocks(_BLOCK_SUMS[dtype](x), out)
     # In a graph, joining the blocks would put a guard on their number.
     if len(shape) > 1 and type(size) is int and not is_traced() and not is_contiguous(x):
-        parts = _BLOCK_SUMS[dtype](x)
-        return _sum_parts(parts.reshape(math.prod(parts.shape)), out=out, shape=())
+        return _total_of_blocks(_BLOCK_SUMS[dtype](x), out)
     flat = x if len(shape) == 1 else x.reshape(size)
     if is_statically_true(size <= _SHORT):
         return _sum_vector(flat, out=out, shape=())
     return _sum_parts(_PARTIAL_SUMS[dtype](flat), out=out, shape=())
+
+
+def _total_of_blocks(parts: Any, out: Any) -> Any:
+    if (result := _sum_blocks.repeat((parts,), out)) is not MISS:
+        return result
+    if len(parts.shape) == 2:
+        return _sum_blocks(parts, out=out, shape=())
+    return _sum_parts(parts.reshape(math.prod(parts.shape)), out=out, shape=())
 
 
 @operation("sum_matrix", 1)
@@ -122,6 +132,13 @@ def _sum_parts(parts: tkl.InputBuffer[N, T], out: tkl.OutputBuffer[tkl.f32]) -> 
     out[...] = tkl.sum(parts[:])
 
 
+# `_sum_matrix` would do, but would then repeat for a caller's matrix that it should not take.
+@operation("sum_blocks", 1)
+def _sum_blocks(parts: tkl.InputBuffer[M, N, T], out: tkl.OutputBuffer[tkl.f32]) -> None:
+    out[...] = tkl.sum(parts[:, :])
+
+
+@_sum_blocks.backward()
 @_sum_matrix.backward()
 @_sum_vector.backward()
 @_sum_parts.backward()

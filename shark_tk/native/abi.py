@@ -37,11 +37,13 @@ call_object, get_attribute = extern("PyObject_CallObject"), extern("PyObject_Get
 call_with_array = extern("PyObject_Vectorcall")
 context_value = extern("PyContextVar_Get", _INT)
 new_bytes = extern("PyBytes_FromStringAndSize")
+bytes_data, bytes_size = extern("PyBytes_AsString"), extern("PyBytes_Size")
+list_item, set_list_item = extern("PyList_GetItem"), extern("PyList_SetItem", _INT)
 dict_item, dict_size = extern("PyDict_GetItemWithError"), extern("PyDict_Size")
 new_tuple, tuple_size = extern("PyTuple_New"), extern("PyTuple_Size")
 tuple_item, set_tuple_item = extern("PyTuple_GetItem"), extern("PyTuple_SetItem", _INT)
 set_contains = extern("PySet_Contains", _INT)
-as_integer, as_double = extern("PyLong_AsLongLong"), extern("PyFloat_AsDouble", _DOUBLE)
+as_integer, as_double = extern("PyLong_AsLong"), extern("PyFloat_AsDouble", _DOUBLE)
 
 # NumPy
 

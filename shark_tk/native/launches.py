@@ -128,7 +128,8 @@ class Repeats:
     def __init__(self, parameters: Sequence[repeat.PassedParameter]) -> None:
         assert NativeLauncher.current
         self._by_context: dict[Hashable, dict[bytes, object]] = {}
-        table = repeat.RepeatTable(*counted(repeat.PassedParameter, parameters), self._by_context)
+        passed = counted(repeat.PassedParameter, parameters)
+        table = repeat.RepeatTable(*passed, self._by_context, [b""])
         self.launch = NativeLauncher.current.builtin("repeat_launch", table)
         self.key_of = NativeLauncher.current.builtin("key_of_launch", table)
         self.clear = self._by_context.clear

@@ -18,7 +18,12 @@ from shark_tk.runtime import cache
 from shark_tk.runtime.devices import threads
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
-_OPENMP_FUNCTIONS = "GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads"
+_OPENMP_FUNCTIONS = (
+    "GOMP_parallel",
+    "omp_get_thread_num",
+    "omp_get_num_threads",
+    "omp_get_max_threads",
+)
 
 
 def _cache_key() -> str:
@@ -71,7 +76,8 @@ def use_openmp(path: str) -> None:
     if not int(flags) & _FORKED_WITHOUT_EXEC:
         openmp = scheduler.settings.openmp
         # Launches on other threads look at `parallel`, so it is set last.
-        openmp.max_threads, openmp.thread_number, openmp.parallel = reversed(functions)
+        parallel, openmp.thread_number, openmp.team_size, openmp.max_threads = functions
+        openmp.parallel = parallel
 
 
 def _words(values: list[int]) -> Any:

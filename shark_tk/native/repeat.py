@@ -81,6 +81,7 @@ class RepeatTable(Struct):
     # By the launch context's key, a dict that has the handle of a `Repeat` for each key. A handle
     # is a tuple of a struct's address and the struct.
     repeats: Object
+    latest_keys: Object  # a list of one
 
 
 @struct
@@ -319,7 +320,19 @@ def read_key(table: RepeatTable, given: Arguments, args: int, kwargs: int) -> in
     if unused:
         return 0
     given.key[0], given.key[1], given.key[2] = abi.tuple_item(placement, 0), positional, by_name
-    return abi.new_bytes(given.key, 8 * given.length)
+    return as_bytes(table, given.key, 8 * given.length)
+
+
+@native
+def as_bytes(table: RepeatTable, data: int, size: int) -> int:
+    """The latest key again if it is equal, since its hash is known."""
+    key = abi.list_item(table.latest_keys, 0)
+    if abi.bytes_size(key) != size or abi.memcmp(abi.bytes_data(key), data, size):
+        key = abi.new_bytes(data, size)
+        if key:
+            abi.set_list_item(table.latest_keys, 0, key)
+    abi.incref(key)
+    return key
 
 
 @native

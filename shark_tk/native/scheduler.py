@@ -35,12 +35,14 @@ _MAX_THREADS = 256
 MAX_PARTS = 1 << 16
 
 _MICROSECOND = 3000  # in ticks, roughly
-# The least work that pays for a thread that is spinning, and for one that must be woken.
-_WARM_WORK, _COLD_WORK = 3 * _MICROSECOND // 2, 20 * _MICROSECOND
+# The least work that pays for a thread: ours that is spinning, OpenMP's, and ours that is asleep.
+_WARM_WORK, _TEAM_WORK, _COLD_WORK = 3 * _MICROSECOND // 2, 5 * _MICROSECOND // 2, 20 * _MICROSECOND
 # A launch this long is always shared, since even a busy machine costs it little.
 LONG_WORK = 4000 * _MICROSECOND
 # A thread claims about this much work at a time, but never under 1/_MAX_CLAIMS of its range.
 _CLAIM_WORK, _MAX_CLAIMS = 5 * _MICROSECOND, 128
+# With less than this for each thread, even looking for parts to steal costs more than it saves.
+_STEALING_WORK = 20 * _MICROSECOND
 # A launch that runs alone times this fraction of its grid first, to find out if it is long.
 _PROBES = 64
 # A thread that waits spins, then lets others have its CPU, and then sleeps.
@@ -68,6 +70,7 @@ class Workload(Struct):
     has_loops: Word  # if so, a launch may be far longer than the last
     ticks: Word  # how long its latest launch would have taken one thread
     least_ticks: Word  # the lesser of the latest two, since a thread may have lost its CPU in one
+    is_shared: Word  # whether its latest launch was
 
 
 @struct
@@ -77,10 +80,12 @@ class Job(Struct):
     function: Word
     scratch_bytes: Word
     state: abi.DispatchState
+    first: Word  # the parts before this one have been run
     threads: Word
     team: Word  # the size of OpenMP's team, or 0 for our own workers
     claim: Word  # the parts that a thread takes at once
     may_steal: Word
+    has_leftovers: Word  # whether a thread has put its static share in its seat, unrun
 
 
 @struct
@@ -108,6 +113,7 @@ class OpenMp(Struct):
 
     parallel: Word
     thread_number: Word
+    team_size: Word
     max_threads: Word
 
 
@@ -199,7 +205,7 @@ def find_scratch(group: abi.WorkgroupState, size: int) -> int:
 def schedule(workload: Workload, job: Job, group: abi.WorkgroupState) -> None:
     """Runs alone for as long as sharing would not pay, or another launch has the threads."""
     parts, expected, least = workload.parts, workload.ticks, workload.least_ticks
-    done, spent, now = 0, 0, ticks()
+    done, spent, whole, now = 0, 0, 0, ticks()
     while done < parts:
         is_paused = now < pool.paused_until and least < LONG_WORK
         job.threads = 1 if is_paused else min(threads_for(workload, expected, now), parts - done)
@@ -219,16 +225,25 @@ def schedule(workload: Workload, job: Job, group: abi.WorkgroupState) -> None:
             rest = (now - start) * (parts - end) // (end - done)
             expected, least = rest, min(rest, expected)
         done = end
-    workload.ticks, workload.least_ticks = spent, min(spent, workload.ticks)
+    record(workload, spent, whole > 0)
     if spent > 2 * _WARM_WORK:
         pool.busy_at = now
 
 
 @native
+def record(workload: Workload, spent: int, is_shared: int) -> None:
+    """A change to or from sharing moves data between caches, so a short launch's time is void."""
+    if is_shared == workload.is_shared or spent > 2 * _COLD_WORK:
+        workload.ticks, workload.least_ticks = spent, min(spent, workload.ticks)
+    workload.is_shared = is_shared
+
+
+@native
 def threads_for(workload: Workload, work: int, now: int) -> int:
-    """How many threads this much work pays for."""
-    is_warm = settings.openmp.parallel or now - pool.busy_at < _WAKEFUL
-    threads = work // (_WARM_WORK if is_warm else _COLD_WORK)
+    """How many threads this much work pays for. Less will keep them, so that it does not waver."""
+    own = _WARM_WORK if now - pool.busy_at < _WAKEFUL else _COLD_WORK
+    least = _TEAM_WORK if settings.openmp.parallel else own
+    threads = work // (least * 2 // 3 if workload.is_shared else least)
     return settings.limit if threads > 1 and workload.has_loops else min(threads, settings.limit)
 
 
@@ -263,28 +278,12 @@ def follow_affinity() -> None:
 @native
 def share(job: Job, first: int, expected: int) -> int:
     """Runs the parts from `first` on. Returns the ticks that the whole grid would take alone."""
-    start, threads, parts = ticks(), job.threads, job.state.count_x
-    claims = min(expected // (threads * _CLAIM_WORK) + 1, _MAX_CLAIMS)
+    start, threads, parts, caller = ticks(), job.threads, job.state.count_x, pool.seats[0]
+    job.first, job.may_steal = first, expected > threads * _STEALING_WORK
+    claims = min(expected // (threads * _CLAIM_WORK), _MAX_CLAIMS) if job.may_steal else 1
     job.claim = (parts - first - 1) // (threads * claims) + 1
-    job.may_steal = claims > 1  # in a short launch, even looking costs more than it could save
-    for number in range(threads):
-        seat = pool.seats[number]
-        low = first + (parts - first) * number // threads
-        high = first + (parts - first) * (number + 1) // threads
-        seat.span, seat.job, seat.ticks = low | high << 32, job, 0
-    if job.team:
-        call(settings.openmp.parallel, join_as_team_member, job, job.team, 0)
-        work_through(job, 0, threads)  # the team may have been smaller than was asked for
-    else:
-        for worker in range(threads - 1):
-            offer(pool.seats[worker + 1])
-        join(job, 0, 1)
-        for worker in range(threads - 1):
-            withdraw(pool.seats[worker + 1])
-
-    helped, caller, now = 0, pool.seats[0], ticks()
-    for worker in range(threads - 1):
-        helped += pool.seats[worker + 1].ticks
+    helped = share_statically(job) if job.team and not job.may_steal else share_by_seats(job)
+    now = ticks()
     # A helper that took far longer than the whole launch should have had lost its CPU.
     settle(min(helped, 2 * expected + _COLD_WORK) - (now - start - caller.ticks), now)
     work = caller.ticks + helped
@@ -295,9 +294,49 @@ def share(job: Job, first: int, expected: int) -> int:
 
 
 @native
+def share_by_seats(job: Job) -> int:
+    """Returns the ticks for which the other threads worked."""
+    helpers, helped = job.threads - 1, 0
+    for number in range(job.threads):
+        seat = pool.seats[number]
+        seat.span, seat.job, seat.ticks = span_of(job, number, job.threads), job, 0
+    if job.team:
+        call(settings.openmp.parallel, join_as_team_member, job, job.team, 0)
+        work_through(job, 0, job.threads)  # the team may have been smaller than was asked for
+    else:
+        for worker in range(helpers):
+            offer(pool.seats[worker + 1])
+        join(job, 0, 1)
+        for worker in range(helpers):
+            withdraw(pool.seats[worker + 1])
+    for worker in range(helpers):
+        helped += pool.seats[worker + 1].ticks
+    return helped
+
+
+@native
+def share_statically(job: Job) -> int:
+    """The same, as an estimate. It spares the seats, whose cache lines would pass between cores."""
+    start, job.has_leftovers = ticks(), 0
+    call(settings.openmp.parallel, run_static_share, job, job.team, 0)
+    if job.has_leftovers:
+        work_through(job, 0, job.threads)
+    elapsed = ticks() - start
+    return elapsed if elapsed > LONG_WORK else pool.seats[0].ticks * (job.threads - 1)
+
+
+@native
+def span_of(job: Job, number: int, threads: int) -> int:
+    """One thread's parts, in the form of `Seat.span`."""
+    count = job.state.count_x - job.first
+    low, high = count * number // threads, count * (number + 1) // threads
+    return (job.first + low) | (job.first + high) << 32
+
+
+@native
 def settle(saved: int, now: int) -> None:
     """Pauses sharing if it has lost too much time, and for longer if it did so just before."""
-    pool.credit = min(pool.credit + saved, 0)
+    pool.credit = min(pool.credit + saved + _WARM_WORK, 0)  # a near miss is no sign of a crowd
     if pool.credit < -_ALLOWED_LOSS:
         is_relapse = now - pool.paused_until < _RELAPSE
         pool.pause = min(pool.pause * _BACKOFF, _MAX_PAUSE) if is_relapse else _FIRST_PAUSE
@@ -311,6 +350,23 @@ def join_as_team_member(job: Job) -> None:
     prefetch(job)
     if number < job.threads:
         join(job, number, job.may_steal)
+
+
+@native
+def run_static_share(job: Job) -> None:
+    prefetch(job.state.bindings)
+    prefetch(job.state.constants)
+    number, group = call(settings.openmp.thread_number), on_stack(abi.WorkgroupState)
+    threads = min(call(settings.openmp.team_size), job.threads)
+    if number < threads:
+        span, start = span_of(job, number, threads), ticks()
+        low, high = span & 0xFFFFFFFF, span >> 32
+        if find_scratch(group, job.scratch_bytes):
+            run_parts(job, group, low, high)
+        else:
+            pool.seats[number].span, job.has_leftovers = span, 1
+        if not number:
+            pool.seats[0].parts_done, pool.seats[0].ticks = high - low, ticks() - start
 
 
 @native

@@ -164,11 +164,20 @@ class VectorAccesses:
 
         control.when(condition, store)
 
-    def prefetch(self, prefetches: Sequence[RowPrefetch]) -> None:
+    def prefetch(self, prefetches: Sequence[RowPrefetch], condition: Node) -> None:
         """Prefetches as much of each row as the current vector covers, unless that is masked."""
-        vector, bound = self.position.vector, self.evaluator.bound
-        if vector is None or vector.mask is not None:
+        vector = self.position.vector
+        if not prefetches or vector is None or vector.mask is not None:
             return
+
+        def emit() -> None:
+            with self.evaluator.scope():
+                self._prefetch_rows(prefetches, vector)
+
+        control.when(self.evaluator.value(condition), emit)
+
+    def _prefetch_rows(self, prefetches: Sequence[RowPrefetch], vector: _CurrentVector) -> None:
+        bound = self.evaluator.bound
         for element, counter, distance in prefetches:
             later: dict[Node, SimdValue] = {}
             for term in dict.fromkeys([*bound, counter]):

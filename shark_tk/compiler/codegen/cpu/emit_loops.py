@@ -52,7 +52,7 @@ class CpuNestEmitter:
         evaluator, nest = self._evaluator, schedule.nest
 
         def steps(_: sch.LoopBody) -> Values:
-            self.accesses.prefetch(schedule.prefetches)
+            self.accesses.prefetch(schedule.prefetches, schedule.prefetch_condition)
             return emit_steps(self.accesses, nest)
 
         def reduced_loops(body: sch.LoopBody) -> Values:

@@ -5,6 +5,7 @@ The hardware's prefetcher stops at each page, and knows nothing of what the next
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from shark_tk.compiler.codegen.common import scheduling
@@ -15,11 +16,13 @@ from shark_tk.compiler.codegen.cpu.layout import ScratchLayout
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Node, Var
 from shark_tk.compiler.loop_ir.statements import LoopProgram, Nest, Statement, effects_of, flattened
+from shark_tk.ir import dtypes
 
 # For nests.
 _MAX_PREFETCHES = 6
 _BYTES_AHEAD = 2048
 _ROWS_AHEAD = 4
+_CACHED_BYTES = 256 << 10  # a few such arrays fit in a second-level cache
 _LONG_ROW = 512  # elements
 _BUSY_WEIGHT = 12  # a loop that computes this much leaves the memory system idle
 
@@ -58,6 +61,18 @@ class Prefetcher:
             tiles = [x for x in rows if len(others) == 1 and others[0] in _terms(x)]
             found = [sch.RowPrefetch(x, others[0], _ROWS_AHEAD) for x in tiles]
         return [*found, *self._while_busy.get(nest, ())][:_MAX_PREFETCHES]
+
+
+def is_worth_prefetching(prefetches: Iterable[sch.RowPrefetch]) -> Node:
+    """Whether an array is large. Small ones tend to be cached, and prefetches then cost a tenth."""
+    arrays = dict.fromkeys(x.element.memory for x in prefetches)
+    sizes = [
+        functools.reduce(indices.mul, x.extents, indices.add(x.dtype.itemsize))
+        for x in arrays
+        if isinstance(x, ArrayBinding)
+    ]
+    largest = functools.reduce(indices.maximum, sizes, indices.ZERO)
+    return nodes.apply("gt", dtypes.bool, largest, nodes.const(_CACHED_BYTES))
 
 
 def _while_busy(body: Sequence[Statement], program_id: Var) -> dict[Nest, list[sch.RowPrefetch]]:

@@ -47,6 +47,7 @@ class NestSchedule(NamedTuple):
     limits: Mapping[Axis, Node]  # the axes that bounds inference has cut short
     preconditions: Sequence[Node]  # the whole nest is skipped unless these hold
     prefetches: Sequence[RowPrefetch]
+    prefetch_condition: Node
     body: LoopBody
 
 

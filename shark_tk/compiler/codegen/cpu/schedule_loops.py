@@ -16,7 +16,7 @@ from shark_tk.compiler.codegen.cpu import schedule as sch
 from shark_tk.compiler.codegen.cpu import vectorization
 from shark_tk.compiler.codegen.cpu.bounds_inference import InferredBounds
 from shark_tk.compiler.codegen.cpu.layout import ScratchLayout
-from shark_tk.compiler.codegen.cpu.prefetch import Prefetcher
+from shark_tk.compiler.codegen.cpu.prefetch import Prefetcher, is_worth_prefetching
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir import statements as st
 from shark_tk.compiler.loop_ir.indices import ZERO
@@ -118,7 +118,8 @@ class NestScheduler:
         enclosing = _Enclosing(limits, outer_axes, frozenset(preconditions))
         body = self._body(work.ordered(kept) + work.ordered(nest.reduced), work, enclosing)
         prefetches = self._prefetcher.for_nest(nest, vector_axis)
-        return sch.NestSchedule(nest, limits, preconditions, prefetches, body)
+        condition = is_worth_prefetching(prefetches)
+        return sch.NestSchedule(nest, limits, preconditions, prefetches, condition, body)
 
     def _body(self, axes: Sequence[Axis], work: _Computation, outer: _Enclosing) -> sch.LoopBody:
         """A fold is computed in the outermost body in which all its free axes are known."""
