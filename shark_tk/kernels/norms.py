@@ -30,7 +30,7 @@ from shark_tk.kernels.promotion import (
     variant_dtypes,
     variant_for,
 )
-from shark_tk.kernels.sum import ROWS, column_sums, sum_column_parts
+from shark_tk.kernels.sum import ROWS, column_sums, sum_column_pairs, sum_column_parts
 
 T, U, V, W = map(tkl.DTypeVar, "TUVW")
 M, K, BK = tkl.sym.M, tkl.sym.K, tkl.sym.BK
@@ -231,7 +231,13 @@ def _add_rmsnorm(name: str, variant: str | None, sum_variant: str | None) -> Ope
     return _add_rmsnorm
 
 
-def _backward_kernels(variant: str | None) -> tuple[Any, Any]:
+class _BackwardKernels(NamedTuple):
+    rows: Any
+    weight: Any
+    affine: Any  # for the weight and the bias together
+
+
+def _backward_kernels(variant: str | None) -> _BackwardKernels:
     _, scalar = variant_dtypes(variant)
 
     @internal_kernel(operator_name("norm_backward_rows", variant), M)
@@ -256,11 +262,11 @@ def _backward_kernels(variant: str | None) -> tuple[Any, Any]:
         for n, value in enumerate(found):
             statistics[n, i] = value
 
-    grid = tkl.cdiv(K, BK), tkl.cdiv(M, ROWS)
+    def for_columns(name: str) -> Any:
+        grid = tkl.cdiv(K, BK), tkl.cdiv(M, ROWS)
+        return internal_kernel(operator_name(name, variant), *grid, cpu={BK: 128}, gpu={BK: 256})
 
-    @internal_kernel(
-        operator_name("norm_backward_weight", variant), *grid, cpu={BK: 128}, gpu={BK: 256}
-    )
+    @for_columns("norm_backward_weight")
     def _weight_parts(
         x: tkl.InputBuffer[M, K, T],
         residual: tkl.InputBuffer[M, K, U] | None,
@@ -268,41 +274,62 @@ def _backward_kernels(variant: str | None) -> tuple[Any, Any]:
         statistics: tkl.InputBuffer[_STATISTICS, M, scalar],
         parts: tkl.OutputBuffer[tkl.cdiv(M, ROWS), K, scalar],
     ) -> None:
-        k, part = tkl.program_id(0) * BK, tkl.program_id(1)
-        rows, columns = tkl.s_[part * ROWS : part * ROWS + ROWS], tkl.s_[k : k + BK]
-        found = Statistics(*(statistics[n, rows][:, None] for n in range(_STATISTICS)))
-        y = _normalized(_unrounded_sum(x, residual, (rows, columns)), found)
-        parts[part, columns] = tkl.sum(y * dy[rows, columns], axis=0)
+        _store_parts(x, residual, dy, statistics, parts, None)
 
-    return _norm_backward, _weight_parts
+    @for_columns("norm_backward_affine")
+    def _affine_parts(
+        x: tkl.InputBuffer[M, K, T],
+        dy: tkl.InputBuffer[M, K, V],
+        statistics: tkl.InputBuffer[_STATISTICS, M, scalar],
+        weight_parts: tkl.OutputBuffer[tkl.cdiv(M, ROWS), K, scalar],
+        bias_parts: tkl.OutputBuffer[tkl.cdiv(M, ROWS), K, scalar],
+    ) -> None:
+        _store_parts(x, None, dy, statistics, weight_parts, bias_parts)
+
+    return _BackwardKernels(_norm_backward, _weight_parts, _affine_parts)
+
+
+def _store_parts(
+    x: Any, residual: Any, dy: Any, statistics: Any, weight_parts: Any, bias_parts: Any
+) -> None:
+    """One block's terms of the weight's gradient, and of the bias's unless that is None."""
+    k, part = tkl.program_id(0) * BK, tkl.program_id(1)
+    rows, columns = tkl.s_[part * ROWS : part * ROWS + ROWS], tkl.s_[k : k + BK]
+    found = Statistics(*(statistics[n, rows][:, None] for n in range(_STATISTICS)))
+    y = _normalized(_unrounded_sum(x, residual, (rows, columns)), found)
+    weight_parts[part, columns] = tkl.sum(y * dy[rows, columns], axis=0)
+    if bias_parts is not None:
+        bias_parts[part, columns] = tkl.sum(upcast(dy[rows, columns]), axis=0)
 
 
 def _norm_gradients(
-    x: Any, residual: Any, weight: Any, dy: Any, bypass: Any, *rest: Any
-) -> tuple[Any, Any]:
+    x: Any, residual: Any, weight: Any, bias: Any, dy: Any, bypass: Any, *rest: Any
+) -> tuple[Any, Any, Any]:
     """`dy` is as wide as `x` and `residual`. Autograd rounds each gradient to its input's dtype."""
-    shape, (for_rows, for_weight) = dy.shape, _BACKWARD[own_variant(dy)]
+    shape, backward = dy.shape, _BACKWARD[own_variant(dy)]
     if residual is not None:  # `vmap` may have left one of them without its dim
         x, residual = x.expand(shape), residual.expand(shape)
     x, residual, dy, bypass = map(as_matrix, (x, residual, dy, bypass))
-    dx, statistics = for_rows(x, residual, weight, dy, bypass, *rest)
+    dx, statistics = backward.rows(x, residual, weight, dy, bypass, *rest)
     dx = dx if len(shape) == 2 else dx.reshape(shape)
     if not needs_gradient(weight):
-        return dx, None
-    return dx, sum_column_parts(for_weight(x, residual, dy, statistics))
+        return dx, None, column_sums(dy) if needs_gradient(bias) else None
+    if needs_gradient(bias):
+        return dx, *sum_column_pairs(*backward.affine(x, dy, statistics))
+    return dx, sum_column_parts(backward.weight(x, residual, dy, statistics)), None
 
 
 def _layernorm_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
-    (x, weight, bias, eps), dy = inputs, grads[0].contiguous()
-    dbias = column_sums(as_matrix(dy)) if needs_gradient(bias) else None
-    return *_norm_gradients(x, None, weight, dy, None, eps, True), dbias, None
+    x, weight, bias, eps = inputs
+    return *_norm_gradients(x, None, weight, bias, grads[0].contiguous(), None, eps, True), None
 
 
 def _add_rmsnorm_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
     x, residual, weight, eps = inputs
     if outputs[1].dtype.itemsize >= 4:  # the stored sum was not narrowed, and is less to read
         x, residual = outputs[1], None
-    dx, dweight = _norm_gradients(x, residual, weight, grads[0].contiguous(), grads[1], eps, False)
+    dy = grads[0].contiguous()
+    dx, dweight, _ = _norm_gradients(x, residual, weight, None, dy, grads[1], eps, False)
     return dx, dx, dweight, None
 
 

@@ -176,3 +176,15 @@ _COLUMN_PARTS = {x: _column_parts(x) for x in (None, "float64")}
 def sum_column_parts(parts: tkl.InputBuffer[M, N, T], out: tkl.OutputBuffer[N, T]) -> None:
     n = tkl.program_id(0) * BN
     out[n : n + BN] = tkl.sum(parts[:, n : n + BN], axis=0)
+
+
+@internal_kernel("sum_column_pairs", tkl.cdiv(N, BN), cpu={BN: 128}, gpu={BN: 64})
+def sum_column_pairs(
+    a: tkl.InputBuffer[M, N, T],
+    b: tkl.InputBuffer[M, N, T],
+    a_sums: tkl.OutputBuffer[N, T],
+    b_sums: tkl.OutputBuffer[N, T],
+) -> None:
+    n = tkl.program_id(0) * BN
+    for parts, out in (a, a_sums), (b, b_sums):
+        out[n : n + BN] = tkl.sum(parts[:, n : n + BN], axis=0)
