@@ -228,12 +228,12 @@ class Compilation:
         loop_ir, generator, _ = self.lower()
         assert isinstance(generator, GpuCodeGenerator)
         memory = generator.schedule.memory
-        threads, axes = memory.threads, zip(self.program.grid, loop_ir.program.grid, strict=True)
+        threads = memory.threads
         return {
             "ptx": ptx,
             "threads": threads.thread_count,
             "shared_bytes": memory.shared_bytes,
-            "coarsening": [1 if old == new else coarsening.FACTOR for old, new in axes],
+            "coarsening": coarsening.factors(self.program, loop_ir.program),
             "programs_per_workgroup": threads.thread_count if threads.is_program_per_thread else 1,
         }
 

@@ -15,7 +15,7 @@ from shark_tk.jit.checks import size_in
 from shark_tk.jit.contexts import ContextState, LaunchContext
 from shark_tk.jit.definition import Definition
 from shark_tk.jit.launcher import Bindings, Check, Constants, Launcher
-from shark_tk.jit.runners import CompiledRunner, Runner
+from shark_tk.jit.runners.base import CompiledRunner, Runner
 from shark_tk.lang.symbols import Expr
 from shark_tk.runtime import cache
 from shark_tk.runtime.arrays.adapter import Argument

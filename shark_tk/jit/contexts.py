@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from shark_tk import targets
 from shark_tk.errors import DeviceError
 from shark_tk.ir.symbolic import Symbol
-from shark_tk.jit.runners import CompiledRunner, DebugRunner, DryRunner, Runner, compiled_runner
+from shark_tk.jit.runners import compiled_runner
+from shark_tk.jit.runners.base import CompiledRunner, DryRunner, Runner
+from shark_tk.jit.runners.debugger import DebugRunner
 from shark_tk.jit.spec import LaunchSpec
 from shark_tk.lang.symbols import Expr, as_constants
 from shark_tk.runtime.devices.device import (

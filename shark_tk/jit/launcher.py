@@ -19,7 +19,9 @@ from shark_tk.jit.arguments import ADAPTERS, ConstKey, as_argument, describe_val
 from shark_tk.jit.checks import check_launch
 from shark_tk.jit.contexts import ContextState, entered
 from shark_tk.jit.definition import Definition
-from shark_tk.jit.runners import CudaRunner, NativeRunner, Runner
+from shark_tk.jit.runners.base import Runner
+from shark_tk.jit.runners.cpu import NativeRunner
+from shark_tk.jit.runners.devices import CudaRunner
 from shark_tk.jit.spec import LaunchFamily, LaunchSpec
 from shark_tk.lang.buffer_types import DTypeVar
 from shark_tk.lang.signature import BufferParameter, ScalarParameter, SymbolParameter

@@ -13,7 +13,8 @@ from shark_tk.ir.core import BufferRole, Scalar
 from shark_tk.jit.arguments import ADAPTERS, check_scalar, pack_scalar
 from shark_tk.jit.builds import link_launcher
 from shark_tk.jit.contexts import ContextState, entered
-from shark_tk.jit.runners import CudaRunner, NativeRunner
+from shark_tk.jit.runners.cpu import NativeRunner
+from shark_tk.jit.runners.devices import CudaRunner
 from shark_tk.lang.signature import BufferParameter, ConstParameter, ScalarParameter, Signature
 from shark_tk.lang.state.guards import Guards, is_immutable
 from shark_tk.lang.tracing import builder

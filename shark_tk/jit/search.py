@@ -19,7 +19,7 @@ from shark_tk.compiler.toolchain.concurrency import Cancellation
 from shark_tk.compiler.toolchain.remote import RemoteCompiler
 from shark_tk.errors import KernelWarning, LimitError, OutOfMemoryError
 from shark_tk.ir.dtypes import Array
-from shark_tk.jit.runners import CompiledRunner, Runner
+from shark_tk.jit.runners.base import CompiledRunner, Runner
 from shark_tk.runtime.arrays.adapter import NUMPY, Argument
 from shark_tk.runtime.devices.device import placement
 from shark_tk.runtime.devices.threads import available_cpus

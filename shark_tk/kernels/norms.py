@@ -262,7 +262,7 @@ def _backward_kernels(variant: str | None) -> _BackwardKernels:
         for n, value in enumerate(found):
             statistics[n, i] = value
 
-    def for_columns(name: str) -> Any:
+    def for_columns(name: str) -> Callable[[Callable[..., None]], Any]:
         grid = tkl.cdiv(K, BK), tkl.cdiv(M, ROWS)
         return internal_kernel(operator_name(name, variant), *grid, cpu={BK: 128}, gpu={BK: 256})
 

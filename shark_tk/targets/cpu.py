@@ -140,6 +140,7 @@ def host_features() -> dict[str, bool]:
     return features | {name: True for word, name in _LINUX_FEATURES.items() if word in words}
 
 
+@functools.cache
 def _first_processor() -> list[str]:
     """Its lines in cpuinfo, if there is such a file."""
     try:
@@ -150,8 +151,7 @@ def _first_processor() -> list[str]:
 
 
 def _host_identity() -> str:
-    facts = [platform.machine(), *sorted(name for name, has in host_features().items() if has)]
-    facts += [x for x in _first_processor() if x.startswith(_IDENTIFYING_FIELDS)] or [
-        platform.processor()
-    ]
+    features = sorted(name for name, has in host_features().items() if has)
+    described = [x for x in _first_processor() if x.startswith(_IDENTIFYING_FIELDS)]
+    facts = platform.machine(), *features, *(described or [platform.processor()])
     return hashlib.sha256("\n".join(facts).encode()).hexdigest()[:16]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from shark_tk import limits
 from shark_tk.errors import BadValueError
@@ -230,3 +230,12 @@ def _with_device_flag(
     executable = f'"{backend}","{format}",{{iree_codegen.target_info={info}}}'
     device = f'#hal.device.target<"{target.driver}",[#hal.executable.target<{executable}>]>'
     return dataclasses.replace(target, flags=(f"--iree-hal-target-device={device}", *target.flags))
+
+
+def spread_workgroups(
+    count: Any, ceil_divide: Callable[[Any, Any], Any], multiply: Callable[[Any, Any], Any]
+) -> tuple[Any, Any, Any]:
+    """At least `count` workgroups, as counts along x, y and z. They are numbers or IR alike."""
+    z = ceil_divide(count, MOST_WORKGROUPS**2)
+    y = ceil_divide(count, multiply(z, MOST_WORKGROUPS))
+    return ceil_divide(count, multiply(y, z)), y, z

@@ -11,7 +11,7 @@ import torch
 import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.jit import search
-from shark_tk.jit.runners import CompiledRunner
+from shark_tk.jit.runners.base import CompiledRunner
 from shark_tk.native.launches import NativeDispatch
 from shark_tk.runtime import cache
 from shark_tk.runtime.devices import threads

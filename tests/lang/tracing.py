@@ -4,7 +4,7 @@ import numpy as np
 
 import shark_tk as tk
 from shark_tk.ir import ops, symbolic
-from shark_tk.jit.runners import DryRunner
+from shark_tk.jit.runners.base import DryRunner
 from shark_tk.runtime.launch import staging
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import shark_tk as tk
 from shark_tk.ir.printer import print_program
 from shark_tk.ir.verifier import verify
-from shark_tk.jit.runners import Runner
+from shark_tk.jit.runners.base import Runner
 from tests.schedules import schedule_of, stages_of
 
 TARGET = "cpu:x86-64-v3"  # so that the output is the same on every machine

@@ -35,6 +35,12 @@ def coarsen_scalar_programs(program: Program) -> Program:
     return dataclasses.replace(program, grid=tuple(grid), body=_Coarsener(program, axis).body)
 
 
+def factors(program: Program, coarsened: Program) -> list[int]:
+    """How many of the first's programs each of the second's does, along each axis of the grid."""
+    axes = zip(program.grid, coarsened.grid, strict=True)
+    return [1 if old == new else FACTOR for old, new in axes]
+
+
 def _contiguous_axis(store: Op) -> int | None:
     """The grid axis that the store's last index follows."""
     pending, seen = store[ops.Store.starts][-1:], set()

@@ -18,9 +18,12 @@ from iree.runtime import _binding
 from shark_tk.errors import DeviceError
 from shark_tk.ir.dtypes import Array
 from shark_tk.runtime import forking
-from shark_tk.runtime.devices.backends.cuda import Cuda
-from shark_tk.runtime.devices.backends.protocol import Backend, DriverDevice, check_answer
-from shark_tk.runtime.devices.backends.vendor import VendorBackend
+from shark_tk.runtime.devices.backends.protocol import (
+    Backend,
+    DriverDevice,
+    check_answer,
+    wait_for_semaphore,
+)
 from shark_tk.runtime.devices.foreign_streams import ForeignLaunches
 from shark_tk.runtime.devices.threads import confining_workers, demoting_spinners
 from shark_tk.runtime.iree_runtime import IREE_ERRORS, ErrorTranslator, reason
@@ -33,7 +36,6 @@ _WORD, _WIDEST_ELEMENT = 4, 8  # a GPU binds whole words, and at least one eleme
 _ON_DEVICE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
 _MAPPING = int(rt.BufferUsage.MAPPING_SCOPED)
 _HOST_MAPPABLE = sum(int(rt.MemoryType[f"HOST_{x}"]) for x in ("VISIBLE", "COHERENT", "CACHED"))
-_SPIN_SECONDS, _LONGEST_NAP_SECONDS = 200e-6, 1e-3
 # Unless it is cached, CUDA's is write-combined memory, which is very slow to read.
 _STAGING = (
     int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE | rt.MemoryType.HOST_CACHED),
@@ -55,7 +57,7 @@ def list_devices(backend: Backend) -> list[DriverDevice]:
         ]
     except IREE_ERRORS as error:
         raise DeviceError(reason(error)) from None
-    if isinstance(backend, VendorBackend):  # or the library that it has initialised is unloaded
+    if backend._is_never_closed:
         _never_free(driver)
     return [x._replace(ordinal=n) for n, x in enumerate(filter(backend.accepts, listed))]
 
@@ -89,7 +91,7 @@ class Connection:
 
     def wait(self, semaphore: Any, value: int, seconds: float = math.inf) -> None:
         """Waits for a semaphore to reach a value, or for this long."""
-        semaphore.wait(value, timeout=None if seconds == math.inf else int(seconds * 1e9))
+        wait_for_semaphore(semaphore, value, seconds)
 
 
 _ConnectionType = TypeVar("_ConnectionType", bound=Connection)
@@ -161,7 +163,7 @@ class DeviceConnection(Connection):
             with demoting_spinners() if self.idle_seconds else contextlib.nullcontext():
                 super().__init__(instance, backend.driver, device.id)
             self.is_mappable = self._shares_host_memory()
-        if isinstance(backend, VendorBackend):  # closing it hangs after a fault, or in a fork
+        if backend._is_never_closed:
             _never_free(self)
 
     @contextlib.contextmanager
@@ -174,14 +176,7 @@ class DeviceConnection(Connection):
             yield
 
     def wait(self, semaphore: Any, value: int, seconds: float = math.inf) -> None:
-        """IREE's CUDA driver can crash if a host thread waits on a semaphore, so that is polled."""
-        if not (isinstance(self._backend, Cuda) and self._backend.driver == "cuda"):
-            return super().wait(semaphore, value, seconds)
-        start = time.monotonic()
-        while semaphore.query() < value and (waited := time.monotonic() - start) < seconds:
-            if waited > _SPIN_SECONDS:
-                self._backend.check_for_fault(self._device)  # which no semaphore reports
-                time.sleep(min(waited / 16, _LONGEST_NAP_SECONDS))
+        self._backend._wait(self._device, semaphore, value, seconds)
 
     def allocate(self, size: int, *, zeroed: bool) -> Any:
         with self.calling(f"allocate {size} bytes"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+import operator
 import re
 import struct
 import threading
@@ -16,7 +17,7 @@ from shark_tk.runtime.arrays.device_arrays import Array
 from shark_tk.runtime.arrays.memory import DeviceAllocation
 from shark_tk.runtime.devices.backends.cuda import THREADS_STREAM, Cuda
 from shark_tk.runtime.devices.device import Device
-from shark_tk.targets.gpu import MOST_WORKGROUPS
+from shark_tk.targets.gpu import spread_workgroups
 
 _ERROR_LOG_BUFFER, _ERROR_LOG_BYTES = 5, 6  # each a CUjit_option
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
@@ -35,11 +36,13 @@ class CudaCode(NamedTuple):
     def workgroups(self, grid: Sequence[int]) -> tuple[int, int, int]:
         """The counts along x, y and z. `grid` ends with the size of the batch."""
         pairs = zip(grid, [*self.coarsening, *[1] * len(grid)], strict=False)
-        programs = math.prod([-(-extent // factor) for extent, factor in pairs])
-        count = max(-(-programs // self.programs_per_workgroup), 1)
-        z = -(-count // MOST_WORKGROUPS**2)
-        y = -(-count // (z * MOST_WORKGROUPS))
-        return -(-count // (y * z)), y, z
+        programs = math.prod([_ceil_divide(extent, factor) for extent, factor in pairs])
+        count = max(_ceil_divide(programs, self.programs_per_workgroup), 1)
+        return spread_workgroups(count, _ceil_divide, operator.mul)
+
+
+def _ceil_divide(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 class CudaKernel:

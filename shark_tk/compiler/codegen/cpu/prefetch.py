@@ -71,7 +71,7 @@ def is_worth_prefetching(prefetches: Iterable[sch.RowPrefetch]) -> Node:
         for x in arrays
         if isinstance(x, ArrayBinding)
     ]
-    largest = functools.reduce(indices.maximum, sizes, indices.ZERO)
+    largest = functools.reduce(indices.maximum, sizes, indices.add(0))
     return nodes.apply("gt", dtypes.bool, largest, nodes.const(_CACHED_BYTES))
 
 

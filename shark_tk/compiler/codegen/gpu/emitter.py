@@ -23,7 +23,7 @@ from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Fold, Monoid, Node, Var
 from shark_tk.compiler.loop_ir.statements import Nest, fastest_first
 from shark_tk.ir import dtypes
-from shark_tk.targets.gpu import MOST_WORKGROUPS
+from shark_tk.targets.gpu import spread_workgroups
 
 # A tile stays in real registers only if its loops are unrolled. Other loops are left to the driver.
 _MOST_UNROLLED_ITERATIONS, _MOST_UNROLLED_NODES = 64, 2500
@@ -53,9 +53,7 @@ class GpuCodeGenerator:
         count = self._programs
         if self._threads.is_program_per_thread:
             count = indices.ceil_divide(count, self._threads.thread_count)
-        z = indices.ceil_divide(count, MOST_WORKGROUPS**2)
-        y = indices.ceil_divide(count, indices.mul(z, MOST_WORKGROUPS))
-        return indices.ceil_divide(count, indices.mul(y, z)), y, z
+        return spread_workgroups(count, indices.ceil_divide, indices.mul)
 
     def emit(self, variables: dict[Node, SimdValue], memrefs: Mapping[ArrayBinding, Any]) -> None:
         loop_ir, memory, products, barriers = self.schedule

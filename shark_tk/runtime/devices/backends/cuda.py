@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from shark_tk.runtime.dlpack import DeviceType
 
 _MAXIMUM_TEXTURE2D_WIDTH = 22  # a CUdevice_attribute
 _NOT_READY = 600  # a CUresult
+_SPIN_SECONDS, _LONGEST_NAP_SECONDS = 200e-6, 1e-3
 THREADS_STREAM = 2  # CU_STREAM_PER_THREAD
 
 
@@ -45,7 +47,17 @@ class Cuda(VendorBackend):
         with self.activated(device):
             self.call("cuCtxSynchronize")
 
-    def check_for_fault(self, device: DriverDevice) -> None:
+    def _wait(self, device: DriverDevice, semaphore: Any, value: int, seconds: float) -> None:
+        """IREE's CUDA driver can crash if a host thread waits on a semaphore, so that is polled."""
+        if self.driver != "cuda":
+            return super()._wait(device, semaphore, value, seconds)
+        start = time.monotonic()
+        while semaphore.query() < value and (waited := time.monotonic() - start) < seconds:
+            if waited > _SPIN_SECONDS:
+                self._check_for_fault(device)  # which no semaphore reports
+                time.sleep(min(waited / 16, _LONGEST_NAP_SECONDS))
+
+    def _check_for_fault(self, device: DriverDevice) -> None:
         """Raises if a kernel has faulted, after which nothing more runs in this process."""
         with self.activated(device):
             status = self.library.cuStreamQuery(ctypes.c_void_p(THREADS_STREAM))

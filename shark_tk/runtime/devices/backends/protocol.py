@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from collections.abc import Mapping
 from numbers import Integral, Real
@@ -51,6 +52,7 @@ class Backend:
     host_dlpack_types: tuple[int, ...] = ()  # memory that its driver pins, and the CPU can read
     has_addresses = True  # whether its memory has pointers, which other libraries can share
     alignment = 1  # an argument whose address is not a multiple of this is copied
+    _is_never_closed = False
 
     def target(self, device: DriverDevice) -> str | Target:
         """The name of the target to compile for `device`, such as "cpu" or "cuda:sm_80"."""
@@ -100,6 +102,13 @@ class Backend:
     def activated(self, device: DriverDevice) -> contextlib.AbstractContextManager[object]:
         """Makes `device` current round each call, if the driver has a current device per thread."""
         return contextlib.nullcontext()
+
+    def _wait(self, device: DriverDevice, semaphore: Any, value: int, seconds: float) -> None:
+        wait_for_semaphore(semaphore, value, seconds)
+
+
+def wait_for_semaphore(semaphore: Any, value: int, seconds: float) -> None:
+    semaphore.wait(value, timeout=None if seconds == math.inf else int(seconds * 1e9))
 
 
 # For each method whose answer is used, the types that it may have and how to say so.

@@ -13,6 +13,8 @@ from shark_tk.runtime.devices.backends.protocol import Backend, DriverDevice
 
 class VendorBackend(Backend):
     alignment = 16  # IREE marks each pointer `align 16`, and `noalias`
+    # Closing a device hangs after a fault or in a fork, and closing the driver unloads the library.
+    _is_never_closed = True
     library_name: str  # the file that IREE's driver loads
 
     @functools.cached_property
