@@ -10,12 +10,12 @@ from benchmarks import page, timing
 
 def parse_arguments():
     parser = argparse.ArgumentParser(
-        "python -m benchmarks", description="Times the library, whole programs, and GPT-2."
+        "python -m benchmarks", description="Times the library, whole programs, and two models."
     )
     parser.add_argument(
         "only",
         nargs="?",
-        help="library, programs, gpt2, or a pattern of names, which leaves the docs alone",
+        help="library, programs, gpt2, llama, or a pattern of names, which leaves the docs alone",
     )
     parser.add_argument("--rounds", type=int, default=9, help="the phases that each contender gets")
     return parser.parse_args()
@@ -71,6 +71,14 @@ def time_gpt2(threads, rounds):
     page.rewrite("gpt2", text)
 
 
+def time_llama(threads, rounds):
+    from benchmarks import llama
+
+    machine = describe_machine(threads, "torch", "transformers")
+    print(text := f"{machine}. {llama.table(rounds)}")
+    page.rewrite("llama", text)
+
+
 def main():
     arguments = parse_arguments()
     timing.spare_allocation_cost()  # before the libraries start their threads
@@ -90,7 +98,9 @@ def main():
         time_programs(None, threads, rounds)
     if only in (None, "gpt2"):
         time_gpt2(threads, rounds)
-    if only not in (None, "library", "programs", "gpt2"):
+    if only in (None, "llama"):
+        time_llama(threads, rounds)
+    if only not in (None, "library", "programs", "gpt2", "llama"):
         time_programs(only, threads, rounds)
         time_library(only, threads, rounds)
 

@@ -27,17 +27,19 @@ class _Ours:
         gpt2.DECODE = linear, attend.bind({})
 
 
-class _Theirs:
+class Theirs:
     """The bare forward pass, without what `generate` adds to each step."""
 
-    def __init__(self):
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(gpt2.MODEL).eval()
-        self._cache = transformers.DynamicCache()
+    def __init__(self, name, dtype=torch.float32):
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
+        self._cache, self.weights = transformers.DynamicCache(), self._model.num_parameters()
 
     @torch.inference_mode()
     def extend(self, tokens):
-        result = self._model(torch.tensor([tokens]), self._cache, use_cache=True, logits_to_keep=1)
-        return result.logits[0, -1].numpy()
+        result = self._model(
+            torch.tensor([tokens]), past_key_values=self._cache, use_cache=True, logits_to_keep=1
+        )
+        return result.logits[0, -1].float().numpy()
 
     def rewind(self, length):
         if not length:
@@ -48,7 +50,7 @@ class _Theirs:
 
 def table(rounds):
     transformers.logging.disable_progress_bar()
-    models = {"ours": _Ours(), "theirs": _Theirs()}
+    models = {"ours": _Ours(), "theirs": Theirs(gpt2.MODEL)}
     tokens = np.random.default_rng(0).integers(50_000, size=_PROMPT + _STEPS).tolist()
 
     def prefill(model):

@@ -47,6 +47,16 @@ def memory_bandwidth(rounds):
     return 3 * a.nbytes / race({"add": lambda: torch.add(a, b, out=out)}, rounds)["add"]
 
 
+def read_bandwidth(rounds):
+    """Bytes per second of the faster sum, PyTorch's or ours, of an array far beyond the caches."""
+    import torch
+
+    from shark_tk import kernels
+
+    x = torch.ones(1 << 16, 1024)
+    return x.nbytes / min(race({"ours": lambda: kernels.sum(x), "peer": x.sum}, rounds).values())
+
+
 def fma_peak(threads, rounds):
     """FLOP per second of products whose operands stay in the first-level cache."""
     rows, depth, columns, trips, programs = 24, 64, 64, 1000, 4 * threads

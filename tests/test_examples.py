@@ -17,7 +17,9 @@ from tests.devices import device_for, vulkan_device
 
 FOLDER = Path(__file__).parents[1] / "examples"
 OPERATORS = {path.stem for path in FOLDER.glob("custom_op_*.py")}
-STANDALONE = sorted({path.stem for path in FOLDER.glob("*.py")} - {"demo", "gpt2"} - OPERATORS)
+STANDALONE = sorted(
+    {path.stem for path in FOLDER.glob("*.py")} - {"demo", "gpt2", "llama"} - OPERATORS
+)
 MILLION = 1_000_000
 
 

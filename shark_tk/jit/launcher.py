@@ -90,6 +90,7 @@ class Launcher:
         self._runners: dict[tuple[Any, ...], Runner] = {}
         self._families: dict[tuple[Any, ...], LaunchFamily] = {}
         self._seen: set[int] = set()
+        self._latest: tuple[object, Runner | None] = None, None  # of those that were not kept
         self._repeats: Repeats | None = None
         # A call tries this first, and goes to `launch` if it gives MISS.
         self.repeat: RepeatFunction = _always_miss
@@ -130,7 +131,9 @@ class Launcher:
         key = tuple(parts)
         runner = self._runners.get(key)
         if runner is None or not runner.is_current():
-            runner = self._new_runner(state, key[2:], arrays, scalars)
+            latest, runner = self._latest
+            if not (runner and latest == key and runner.is_current()):
+                runner = self._new_runner(state, key[2:], arrays, scalars)
             self._keep(key, runner)
 
         spec = runner.spec
@@ -168,6 +171,7 @@ class Launcher:
                 if len(self._seen) >= _MAX_RUNNERS:
                     self._seen.clear()
                 self._seen.add(digest)
+                self._latest = key, runner
                 return
             runner.direct_runs = 1
         if len(self._runners) >= _MAX_RUNNERS:

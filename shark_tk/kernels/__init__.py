@@ -9,20 +9,26 @@ it writes there instead of allocating. On tensors each has a gradient, and works
 from shark_tk.kernels import retired  # noqa: F401
 from shark_tk.kernels.attention import attention
 from shark_tk.kernels.elementwise import add, swiglu
+from shark_tk.kernels.int4 import Int4Matrix, pack_int4
 from shark_tk.kernels.matmul import matmul
-from shark_tk.kernels.norms import add_rmsnorm, layernorm
+from shark_tk.kernels.norms import add_rmsnorm, layernorm, rmsnorm
+from shark_tk.kernels.rope import rope
 from shark_tk.kernels.softmax import cross_entropy, softmax
 from shark_tk.kernels.stencil import stencil
 from shark_tk.kernels.sum import sum
 from shark_tk.kernels.transpose import transpose
 
 __all__ = [
+    "Int4Matrix",
     "add",
     "add_rmsnorm",
     "attention",
     "cross_entropy",
     "layernorm",
     "matmul",
+    "pack_int4",
+    "rmsnorm",
+    "rope",
     "softmax",
     "stencil",
     "sum",

@@ -118,6 +118,10 @@ def _swiglu_backward(
     dup[()] = sigmoid * x * grad
 
 
+def gelu_of(x: Any) -> Any:
+    return 0.5 * x * (1 + tkl.erf(x * math.sqrt(0.5)))
+
+
 @internal_kernel("gelu_backward", 1)
 def gelu_backward(
     x: tkl.InputBuffer[..., T], dy: tkl.InputBuffer[..., U], dx: tkl.OutputBuffer[..., T]

@@ -1,13 +1,18 @@
 """Matrix products."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import shark_tk.lang as tkl
-from shark_tk.kernels import promotion
-from shark_tk.kernels.elementwise import gelu_backward
+from shark_tk.kernels import int4, promotion
+from shark_tk.kernels.elementwise import gelu_backward, gelu_of
+from shark_tk.kernels.int4 import Int4Matrix
 from shark_tk.kernels.operation import (
+    MISS,
+    DTypeError,
     Operation,
+    Shape,
     ShapeError,
     as_matrix,
     is_contiguous,
@@ -22,7 +27,10 @@ from shark_tk.kernels.sum import column_sums
 T, U, V, W = map(tkl.DTypeVar, "TUVW")
 M, N, K = tkl.sym.M, tkl.sym.N, tkl.sym.K
 BM, BN, BK = tkl.sym.BM, tkl.sym.BN, tkl.sym.BK
-_WIDE = "float32", "float64"
+# A CPU packs up to this many narrow elements in a word, so its blocks of them are that much deeper.
+PACKING = tkl.sym.PACKING
+_WIDE, _BYTES = ("float32", "float64"), ("int8", "uint8")
+_FEW_INT4_ROWS = 4
 
 # (BM, BN, BK) on a CPU and on a GPU. A product with one row is bound by reading `b`, so a CPU reads
 # long pieces of its rows. Large blocks reuse more, but there must be enough for every thread.
@@ -50,7 +58,7 @@ def matmul(
     Args:
         a: An array of shape (..., M, K).
         b: A matrix (K, N), or one with `a`'s leading dims as well. It may have a dtype of its own,
-            such as int8 weights, whose columns `scales` then restore.
+            such as int8 weights, whose columns `scales` then restore, or come from `pack_int4`.
         bias, scales: Each (N,) or None.
         transpose_b: Whether the last two dims of `b` are (N, K).
         gelu: Whether to apply the exact GELU last.
@@ -58,53 +66,110 @@ def matmul(
 
     Returns:
         An array of shape (..., M, N). It has the dtype of `a` if `bias` has that too and `scales`
-        is f32. Otherwise it has autocast's, or else the one to which all four promote.
+        is f32. Otherwise it has autocast's, or else the one to which all four promote. Two arrays
+        of 8-bit integers are multiplied exactly, and give int32, or a float if anything is fused.
 
     Example:
         >>> a, b = np.float32([[1, 2]]), np.int8([[3], [4]])
         >>> kernels.matmul(a, b, scales=np.float32([0.5]))
         array([[5.5]], dtype=float32)
     """
+    gelu = bool(gelu)
+    if isinstance(b, Int4Matrix):
+        if scales is not None or transpose_b:
+            raise ShapeError("`b` is packed, so it has its own scales and cannot be transposed")
+        return _int4_product(a, b, bias, gelu, out)
+    is_mixed = promotion.dtypes_differ(a, bias) or (
+        scales is not None and promotion.dtype_name(scales) not in ("", "float32")
+    )
+    if transpose_b and not is_mixed:  # a model makes many such calls for each token
+        result = _KERNELS["b"][None]["row by rows"].repeat((a, b, bias, scales, gelu), out)
+        if result is not MISS:
+            return result
     left, right = shape_of("a", a, 1), shape_of("b", b, 2)
     if len(right) > 2 and left[:-2] != right[:-2]:
         raise ShapeError(f"`a` is {left} and `b` is {right}, but their leading dims must match")
-    columns = right[-2 if transpose_b else -1]
-    variant = None
-    if promotion.dtypes_differ(a, bias) or (
-        scales is not None and promotion.dtype_name(scales) not in ("", "float32")
-    ):
+    variant, is_exact = None, all(promotion.dtype_name(x) in _BYTES for x in (a, b))
+    if is_exact:
+        is_fused = gelu or bias is not None or scales is not None
+        is_f64 = promotion.promoted(a, bias, scales) == "float64"
+        variant = "float64" if is_f64 else "float32" if is_fused else "int32"
+    elif is_mixed:
         dtype = promotion.promoted(a, b, bias, scales)
         if dtype != "float64" and (cast := promotion.autocast(a, b, bias, out=out)):
             a, b, bias = cast
         elif dtype in _WIDE:
             variant = promotion.variant_for(a, dtype)
-    shape, written = (
-        (*left[:-1], columns),
-        out[0] if isinstance(out, tuple) and len(out) == 1 else out,
-    )
+
+    def launch(a: Any, out: Any, shape: Shape) -> Any:
+        transposed, batch = "b" if transpose_b else None, math.prod(shape[:-2])
+        kernel = _choose_kernel(transposed, variant, batch, *shape[-2:], has_row_forms=not is_exact)
+        return kernel(a, b, bias, scales, gelu, out=out, shape=shape)
+
+    return _on_matrices(launch, a, right[-2 if transpose_b else -1], len(right) == 2, out)
+
+
+def _on_matrices(
+    launch: Callable[[Any, Any, Shape], Any], a: Any, columns: int, has_one_b: bool, out: Any
+) -> Any:
+    """Calls `launch(a, out, shape)`, with a vector as a row, and stacked matrices if it can."""
+    left = tuple(a.shape)
+    shape = (*left[:-1], columns)
+    written = out[0] if isinstance(out, tuple) and len(out) == 1 else out
     if out is not None:
         require_shape("out", written, shape)
     # With one `b` for all, the rows of `a` make one taller matrix, which reuses `b` far better.
-    is_stacked = len(right) == 2 < len(left) and all(
-        is_contiguous(x) for x in (a, written) if x is not None
+    is_stacked = (
+        has_one_b and len(left) > 2 and all(is_contiguous(x) for x in (a, written) if x is not None)
     )
     if is_stacked or len(left) == 1:
         left = math.prod(left[:-1]), left[-1]
         a, written = a.reshape(left), None if out is None else written.reshape(left[0], columns)
-    batch, rows = math.prod(left[:-2]), left[-2]
-    kernel = _choose_kernel("b" if transpose_b else None, variant, batch, rows, columns)
-    result = kernel(a, b, bias, scales, bool(gelu), out=written, shape=(*left[:-1], columns))
+    result = launch(a, written, (*left[:-1], columns))
     if out is not None:
         return out
     return result if len(left) == len(shape) else result.reshape(shape)
 
 
+def _int4_product(a: Any, b: Int4Matrix, bias: Any, gelu: bool, out: Any) -> Any:
+    words, scales, (depth, columns), group_size = b
+    rest = words, scales, bias, depth, columns, group_size, gelu
+    if (result := int4.by_rows.repeat((a, *rest), out)) is not MISS:
+        return result
+    if (left := shape_of("a", a, 1))[-1] != depth:
+        raise ShapeError(f"`a` is {left} and `b` is {b.shape}, but their inner dims must match")
+
+    def launch(a: Any, out: Any, shape: Shape) -> Any:
+        kernel = int4.by_rows if is_statically_true(shape[-2] <= _FEW_INT4_ROWS) else int4.by_blocks
+        return kernel(a, *rest, out=out, shape=shape)
+
+    return _on_matrices(launch, a, columns, True, out)
+
+
+@int4.by_rows.backward()
+@int4.by_blocks.backward()
+def _int4_gradients(inputs: Any, outputs: Any, grads: Any) -> Any:
+    a, words, scales, bias, depth, columns, group_size, gelu = inputs
+    if needs_gradient(scales):
+        raise DTypeError("the scales of a packed matrix have no gradient. Detach them.")
+    b = Int4Matrix(words, scales, (depth, columns), group_size).unpack()
+    da, _, dbias, _, _ = _gradients(None, a, b, bias, None, gelu, *grads)
+    return da, None, None, dbias
+
+
 def _choose_kernel(
-    transposed: str | None, variant: str | None, batch: int, rows: int, columns: int
+    transposed: str | None,
+    variant: str | None,
+    batch: int,
+    rows: int,
+    columns: int,
+    *,
+    has_row_forms: bool = True,
 ) -> Operation:
-    if transposed == "b" and is_statically_true(rows == 1):
+    is_row = has_row_forms and is_statically_true(rows == 1)
+    if transposed == "b" and is_row:
         size = "row by rows"
-    elif transposed is None and is_statically_true(rows == 1):
+    elif transposed is None and is_row:
         size = "short row" if is_statically_true(columns < 2048) else "long row"
     elif (
         is_statically_true(rows <= 128)
@@ -132,31 +197,35 @@ def _kernels(transposed: str | None, variant: str | None, *sizes: str) -> dict[s
     ) -> None:
         m, n = tkl.program_id(0) * BM, tkl.program_id(1) * BN
         rows, columns = tkl.s_[m : m + BM], tkl.s_[n : n + BN]
-        total: Any = 0.0
-        if swaps_b and BM == 1:
+        is_exact = all(x.dtype in (tkl.i8, tkl.u8) for x in (a, b))
+        total: Any = 0 if is_exact else 0.0
+        if swaps_b and BM == 1 and not is_exact:
             total = tkl.sum(upcast(a[m, :], b, out) * b[columns, :], axis=1)[None, :]
         else:
-            for k in range(0, K, BK):
-                inner = tkl.s_[k : k + BK]
+            packing = 4 if is_exact else 2 if a.dtype is b.dtype is tkl.bf16 else 1
+            depth = BK * min(packing, int(PACKING))
+            for k in range(0, K, depth):
+                inner = tkl.s_[k : k + depth]
                 right = b[columns, inner].T if swaps_b else b[inner, columns]
-                left = upcast(a[inner, rows].T if swaps_a else a[rows, inner], b, out)
+                left = a[inner, rows].T if swaps_a else a[rows, inner]
+                left = tkl.to_dtype(left, tkl.i32) if is_exact else upcast(left, b, out)
                 total = tkl.dot(left, tkl.to_dtype(right, left.dtype), total)
+        if is_exact and variant in _WIDE:
+            total = tkl.to_dtype(total, out.dtype)
         if scales is not None:
             total = total * scales[columns]
         if bias is not None:
             total = total + bias[columns]
-        if gelu:
-            total = 0.5 * total * (1 + tkl.erf(total * math.sqrt(0.5)))
-        tkl.store(out, (m, n), total)
+        tkl.store(out, (m, n), gelu_of(total) if gelu else total)
 
     kernel = Operation(matmul, (tkl.cdiv(M, BM), tkl.cdiv(N, BN)))
     kernel.backward()(lambda inputs, outputs, grads: _gradients(transposed, *inputs, *grads))
     stem = "matmul" if transposed is None else f"matmul_transposed_{transposed}"
     kernels = {}
     for size in ("small", "large", *sizes):
-        blocks = (dict(zip((BM, BN, BK), x, strict=True)) for x in _BLOCKS[size])
+        cpu, gpu = (dict(zip((BM, BN, BK), x, strict=True)) for x in _BLOCKS[size])
         name = promotion.operator_name(f"{stem}_{size.replace(' ', '_')}", variant)
-        kernels[size] = kernel.sized(*blocks).named(name)
+        kernels[size] = kernel.sized(cpu | {PACKING: 4}, gpu | {PACKING: 1}).named(name)
     return kernels
 
 
@@ -209,3 +278,4 @@ _KERNELS = {
     transposed: {variant: _kernels(transposed, variant, *sizes) for variant in (None, *_WIDE)}
     for transposed, sizes in [(None, ["short row", "long row"]), ("a", []), ("b", ["row by rows"])]
 }
+_KERNELS[None]["int32"], _KERNELS["b"]["int32"] = (_kernels(x, "int32") for x in (None, "b"))

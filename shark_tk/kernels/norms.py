@@ -80,6 +80,27 @@ def layernorm(
     return _LAYERNORM[variant](x, weight, bias, eps, out=out, shape=shape)
 
 
+def rmsnorm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Any:
+    """Divides the last dim by its root mean square, then scales it.
+
+    Args:
+        x: An array of shape (..., K). The result has its shape and dtype.
+        weight: The scale, (K,) or None. It may have another dtype.
+        eps: Added to the mean square.
+        out: An array to write the result to, in place of a new one.
+
+    Example:
+        >>> kernels.rmsnorm(np.float32([[2, -2]]), np.float32([1, 3]), eps=0)
+        array([[ 1., -3.]], dtype=float32)
+    """
+    if (result := _RMSNORM[None].repeat((x, weight, eps), out)) is not MISS:
+        return result
+    shape, variant = shape_of("x", x, 1), own_variant(x)
+    if dtypes_differ(x, weight) and is_norm_widened(x, dtype_name(x), out):
+        variant = "float32"
+    return _RMSNORM[variant](x, weight, eps, out=out, shape=shape)
+
+
 def add_rmsnorm(
     x: Any, residual: Any, weight: Any, eps: float = 1e-6, *, out: tuple[Any, Any] | None = None
 ) -> Any:
@@ -99,6 +120,11 @@ def add_rmsnorm(
         >>> kernels.add_rmsnorm(x, x, weight, eps=0)
         (array([[ 1., -3.]], dtype=float32), array([[ 2., -2.]], dtype=float32))
     """
+    if (
+        out is None
+        and (result := _ADD_RMSNORM[None].repeat((x, residual, weight, eps), None)) is not MISS
+    ):
+        return result
     shape = shape_of("x", x, 1)
     require_shape("residual", residual, shape)
     kernel = _ADD_RMSNORM[own_variant(x)]
@@ -205,6 +231,27 @@ def _layernorm(variant: str | None) -> Operation:
 
     _layernorm.backward()(_layernorm_gradient)
     return _layernorm
+
+
+def _rmsnorm(variant: str | None) -> Operation:
+    result, scalar = variant_dtypes(variant)
+
+    @operation(operator_name("rmsnorm", variant), 1)
+    def _rmsnorm(
+        x: tkl.InputBuffer[..., K, T],
+        weight: tkl.InputBuffer[K, W] | None,
+        eps: scalar,
+        out: tkl.OutputBuffer[..., K, result],
+    ) -> None:
+
+        def store(y: Any) -> None:
+            out[:] = y if weight is None else y * upcast(weight[:])
+
+        row = upcast(x[:])
+        _normalize(row, row, eps, False, store)
+
+    _rmsnorm.backward()(_rmsnorm_gradient)
+    return _rmsnorm
 
 
 def _add_rmsnorm(name: str, variant: str | None, sum_variant: str | None) -> Operation:
@@ -324,6 +371,11 @@ def _layernorm_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
     return *_norm_gradients(x, None, weight, bias, grads[0].contiguous(), None, eps, True), None
 
 
+def _rmsnorm_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
+    x, weight, eps = inputs
+    return _norm_gradients(x, None, weight, None, grads[0].contiguous(), None, eps, False)[:2]
+
+
 def _add_rmsnorm_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
     x, residual, weight, eps = inputs
     if outputs[1].dtype.itemsize >= 4:  # the stored sum was not narrowed, and is less to read
@@ -334,6 +386,7 @@ def _add_rmsnorm_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
 
 
 _LAYERNORM = {x: _layernorm(x) for x in (None, "float32", "float64")}
+_RMSNORM = {x: _rmsnorm(x) for x in (None, "float32", "float64")}
 _ADD_RMSNORM = {x: _add_rmsnorm(operator_name("add_rmsnorm", x), x, x) for x in (None, *FLOATS)}
 _ADD_RMSNORM_WIDENED = _add_rmsnorm("add_rmsnorm_widened", "float32", None)  # for CUDA's autocast
 _BACKWARD = {x: _backward_kernels(x) for x in (None, "float64")}

@@ -159,6 +159,23 @@ def require_shape(name: str, array: Any, shape: Shape) -> None:
         raise ShapeError(f"`{name}` must have shape {shape}, but has {tuple(array.shape)}")
 
 
+def require_broadcast(name: str, shape: Shape, target: Shape) -> None:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    if len(shape) > len(target) or not all(mine == 1 or mine == other for mine, other in pairs):
+        raise ShapeError(f"`{name}` has shape {shape}, which does not broadcast to {target}")
+
+
+def reshaped_out(out: Any, shape: Shape, view: Shape) -> Any:
+    """`out`, which must have `shape`, with some of its dims split. None stays None."""
+    if out is None:
+        return None
+    out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
+    require_shape("out", out, shape)
+    if isinstance(out, tk.Array) and not out.is_contiguous():  # its `reshape` would copy
+        raise ShapeError("for this call, a `tk.Array` must be contiguous to be `out`")
+    return out.reshape(view)
+
+
 def as_matrix(tensor: Any) -> Any:
     """A tensor with its leading dims as one, for a gradient that sums over them."""
     if tensor is None or tensor.ndim == 2:

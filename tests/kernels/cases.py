@@ -55,6 +55,17 @@ def _quantised(library, a, bias, scales):
     return library.matmul(a, weights.to(a.device), bias, scales=scales.float() / 512, gelu=True)
 
 
+def _packed(library, a, bias):
+    b = kernels.pack_int4(normal(torch.float32, (a.shape[1], len(bias)))[0].to(a.device) / 8)
+    return library.matmul(a, b if library is kernels else b.unpack(), bias)
+
+
+def _masked(library, q, k, v):
+    (noise,) = normal(torch.float32, (q.shape[-2], k.shape[-2]))
+    return library.attention(q, k, v, mask=noise.to(q.device) > 0)
+
+
+FUNCTIONS = set(kernels.__all__) - {"Int4Matrix"}
 CASES = {
     "add": plain("add", (37, 333), (37, 333)),
     "swiglu": plain("swiglu", (3, 4500), (3, 4500)),
@@ -65,12 +76,19 @@ CASES = {
     "cross_entropy": Case(_cross_entropy, ((37, 333),)),
     "layernorm": plain("layernorm", (2, 75, 333), (333,), (333,)),
     "add_rmsnorm": plain("add_rmsnorm", (70, 333), (70, 333), (333,)),
+    "rmsnorm": plain("rmsnorm", (2, 35, 333), (333,)),
+    "rope": plain("rope", (2, 3, 7, 42), (7, 21), (7, 21)),
+    "rope interleaved": plain("rope", (7, 3, 42), (7, 1, 21), (7, 1, 21), interleaved=True),
     "matmul": plain("matmul", (2, 70, 131), (2, 131, 150)),
     "matmul large": plain("matmul", (515, 520), (520, 530)),
     "matmul transposed": plain("matmul", (2, 35, 131), (150, 131), (150,), transpose_b=True),
     "matmul short row": plain("matmul", (100,), (100, 300)),
     "matmul long row": plain("matmul", (1, 100), (100, 2100)),
     "matmul quantised": Case(_quantised, ((70, 131), (45,), (45,))),
+    "pack_int4 blocks": Case(_packed, ((70, 131), (77,))),
+    "pack_int4 rows": Case(_packed, ((2, 131), (77,))),
+    "attention masked": Case(_masked, ((4, 20, 24), (2, 35, 24), (2, 35, 24))),
+    "attention decoding": plain("attention", (4, 2, 24), (2, 300, 24), (2, 300, 24), causal=True),
     "attention 24": attention(24, scale=0.3),
     "attention 64": attention(64, causal=True),
     "attention 128": attention(128, 20, 35),

@@ -71,6 +71,10 @@ def _scaled_product(library, a, b, bias, scales):
     return library.matmul(a, b, bias, scales=scales, gelu=True)
 
 
+def _rope(library, x, cos, sin):
+    return library.rope(torch.cat([x, x.flip(-2)], -1), cos, sin)
+
+
 def _loss(library, logits):
     rows, classes = logits.shape
     labels = torch.arange(4, rows + 4) % classes
@@ -88,10 +92,13 @@ SMALL = {
     "cross_entropy": (_loss, [(3, 19)]),
     "layernorm": (function("layernorm"), [(3, 19), (19,), (19,)]),
     "add_rmsnorm": (function("add_rmsnorm"), [(3, 19), (3, 19), (19,)]),
+    "rmsnorm": (function("rmsnorm"), [(3, 19), (19,)]),
+    "rope": (_rope, [(3, 19), (19,), (19,)]),
     "matmul": (function("matmul"), [(3, 19), (19, 5)]),
     "matmul transposed": (function("matmul", transpose_b=True), [(3, 19), (5, 19), (5,)]),
     "matmul fused": (_scaled_product, [(3, 19), (19, 5), (5,), (5,)]),
-    "attention": (function("attention", scale=0.3), [(1, 3, 24), (1, 5, 24), (1, 5, 24)]),
+    "attention": (function("attention", scale=0.3), [(1, 9, 24), (1, 5, 24), (1, 5, 24)]),
+    "attention decoding": (function("attention", scale=0.3), [(2, 3, 24), (1, 5, 24), (1, 5, 24)]),
 }
 
 

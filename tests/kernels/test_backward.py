@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import shark_tk as tk
 from shark_tk import kernels
 from tests.kernels import references
-from tests.kernels.cases import CASES, plain, with_gradients
+from tests.kernels.cases import CASES, FUNCTIONS, plain, with_gradients
 
 # Of the largest element. A narrow backward reads what the forward has rounded, and rounds again.
 TOLERANCE = {torch.float32: 4e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -34,7 +34,7 @@ def test_every_kernel(name, device):
 
 
 def test_the_cases_cover_the_library():
-    assert {name.split()[0] for name in CASES} == set(kernels.__all__)
+    assert {name.split()[0] for name in CASES} == FUNCTIONS
 
 
 @pytest.mark.thorough

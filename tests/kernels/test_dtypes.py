@@ -16,6 +16,7 @@ import shark_tk as tk
 from shark_tk import kernels
 from shark_tk.kernels import promotion
 from tests.kernels import references
+from tests.kernels.cases import FUNCTIONS
 from tests.kernels.comparing import SMALL, assert_agree, compare, evaluate, exactly, operands
 from tests.kernels.references import normal
 
@@ -38,7 +39,7 @@ def result_dtype(name, dtypes):
     """The rule in docs/library.md. The exceptions to promotion are what release 0.1 gave."""
     if name in ("sum", "cross_entropy"):
         return F32
-    if name == "layernorm":
+    if name in ("layernorm", "rmsnorm", "rope"):
         return dtypes[0]
     if name == "add_rmsnorm":
         return promoted(*dtypes[:2])
@@ -57,7 +58,7 @@ def check(name, dtypes):
 
 
 def test_the_cases_cover_the_library():
-    assert {name.split()[0] for name in SMALL} == set(kernels.__all__)
+    assert {name.split()[0] for name in SMALL} == FUNCTIONS - {"pack_int4"}
 
 
 @thorough
@@ -106,6 +107,8 @@ def test_autocast_of_narrow_activations_and_f32_parameters(name, narrow, debugge
         "matmul transposed": F.linear,
         "matmul fused": lambda a, b, bias, _: F.linear(a, b.T, bias),
         "attention": F.scaled_dot_product_attention,
+        "attention decoding": functools.partial(F.scaled_dot_product_attention, enable_gqa=True),
+        "rope": lambda x, *angles: call(references, x, *(y.to(narrow) for y in angles)),
         "sum": lambda x: x.float().sum(),
     }.get(name, lambda *xs: call(references, *xs))
     with autocast:

@@ -15,7 +15,14 @@ from shark_tk.compiler.codegen.cpu import vectorization
 from shark_tk.compiler.codegen.cpu.layout import ScratchLayout
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Node, Var
-from shark_tk.compiler.loop_ir.statements import LoopProgram, Nest, Statement, effects_of, flattened
+from shark_tk.compiler.loop_ir.statements import (
+    ForLoop,
+    LoopProgram,
+    Nest,
+    Statement,
+    effects_of,
+    flattened,
+)
 from shark_tk.ir import dtypes
 
 # For nests.
@@ -38,13 +45,16 @@ class Prefetcher:
         self._program_id = loop_ir.program_ids[grid.order[0]]
         self._while_busy = _while_busy(loop_ir.body, self._program_id)
         self._first_reader: dict[Element, Nest] = {}
-        for nest in flattened(loop_ir.body):
-            if isinstance(nest, Nest):
-                for element in elements_read(nest.roots()):
-                    self._first_reader.setdefault(element, nest)
+        self._loops: dict[Statement, ForLoop] = {}  # the innermost one around each
+        for statement in flattened(loop_ir.body):
+            if isinstance(statement, ForLoop):
+                self._loops.update(dict.fromkeys(flattened(statement.body), statement))
+            elif isinstance(statement, Nest):
+                for element in elements_read(statement.roots()):
+                    self._first_reader.setdefault(element, statement)
 
     def for_nest(self, nest: Nest, vector_axis: Axis | None) -> list[sch.RowPrefetch]:
-        """Further along the row if rows are long, and else a later row of the tile."""
+        """Further along the row if rows are long, and else a later row of the tile or the loop."""
         if vector_axis is None:
             return []
         fresh = [x for x in elements_read(nest.roots()) if self._first_reader.get(x, nest) is nest]
@@ -57,22 +67,37 @@ class Prefetcher:
                 for x in rows
                 if _terms(x) != {vector_axis}  # a row that all programs share stays in the cache
             ]
+        elif not others and nest in self._loops:
+            found = list(_later_iteration(rows, self._loops[nest]))
         else:
             tiles = [x for x in rows if len(others) == 1 and others[0] in _terms(x)]
             found = [sch.RowPrefetch(x, others[0], _ROWS_AHEAD) for x in tiles]
         return [*found, *self._while_busy.get(nest, ())][:_MAX_PREFETCHES]
 
 
-def is_worth_prefetching(prefetches: Iterable[sch.RowPrefetch]) -> Node:
-    """Whether an array is large. Small ones tend to be cached, and prefetches then cost a tenth."""
+def is_worth_prefetching(nest: Nest, prefetches: Iterable[sch.RowPrefetch]) -> Node:
+    """Whether an array is large. Small ones tend to be cached, and prefetches then cost a tenth.
+
+    A nest that stores no row also prefetches from smaller ones, such as a model's cold weights.
+    """
     arrays = dict.fromkeys(x.element.memory for x in prefetches)
     sizes = [
         functools.reduce(indices.mul, x.extents, indices.add(x.dtype.itemsize))
         for x in arrays
         if isinstance(x, ArrayBinding)
     ]
+    stores = (x for x in elements_written(nest) if isinstance(x.memory, ArrayBinding))
+    limit = _CACHED_BYTES if any(stores) and not nest.reduced else _CACHED_BYTES // 8
     largest = functools.reduce(indices.maximum, sizes, indices.add(0))
-    return nodes.apply("gt", dtypes.bool, largest, nodes.const(_CACHED_BYTES))
+    return nodes.apply("gt", dtypes.bool, largest, nodes.const(limit))
+
+
+def _later_iteration(rows: Iterable[Element], loop: ForLoop) -> Iterator[sch.RowPrefetch]:
+    """The rows that a loop's counter chooses, some iterations on."""
+    if step := nodes.static_value(loop.bounds[2]):
+        for row in rows:
+            if any(loop.counter in indices.terms(x)[0] for x in row.indices[:-1]):
+                yield sch.RowPrefetch(row, loop.counter, _ROWS_AHEAD * step)
 
 
 def _while_busy(body: Sequence[Statement], program_id: Var) -> dict[Nest, list[sch.RowPrefetch]]:

@@ -118,7 +118,7 @@ class NestScheduler:
         enclosing = _Enclosing(limits, outer_axes, frozenset(preconditions))
         body = self._body(work.ordered(kept) + work.ordered(nest.reduced), work, enclosing)
         prefetches = self._prefetcher.for_nest(nest, vector_axis)
-        condition = is_worth_prefetching(prefetches)
+        condition = is_worth_prefetching(nest, prefetches)
         return sch.NestSchedule(nest, limits, preconditions, prefetches, condition, body)
 
     def _body(self, axes: Sequence[Axis], work: _Computation, outer: _Enclosing) -> sch.LoopBody:

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import shark_tk as tk
-from shark_tk import kernels
 from tests.compiler.codegen.gpu import tools
-from tests.kernels.cases import CASES
+from tests.kernels.cases import CASES, FUNCTIONS
 
 # Between them, the targets cover each dtype.
 TARGETS = {
@@ -34,7 +33,7 @@ def builds():
 
 
 def test_the_cases_cover_the_library():
-    assert {name.split()[0] for name in CASES} == set(kernels.__all__)
+    assert {name.split()[0] for name in CASES} == FUNCTIONS
 
 
 @pytest.mark.parametrize(("name", "target", "dtype"), list(builds()))

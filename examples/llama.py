@@ -1,0 +1,203 @@
+"""Chat with a Llama model, with a KV cache. Every operation of the model is a shark_tk kernel.
+
+    pip install huggingface_hub jinja2 safetensors tokenizers
+    python examples/llama.py "Why is the sky blue?" --weights int8
+
+With no question it reads one from each line of its input. The first run downloads the weights
+(270 MB) and compiles the kernels, which then serve every length of text.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from ml_dtypes import bfloat16
+from safetensors.numpy import load_file
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+import shark_tk as tk
+import shark_tk.lang as tkl
+from shark_tk import kernels
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FORMS = "f32", "bf16", "int8", "int4"
+ARCHITECTURE = {
+    "model_type": "llama",
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "rope_scaling": None,
+}
+
+M, N, V, T = tkl.sym.M, tkl.sym.N, tkl.sym.V, tkl.DTypeVar("T")
+
+
+@tk.gen.kernel(M)
+def embed(
+    tokens: tkl.InputBuffer[M, tkl.i64],
+    table: tkl.InputBuffer[V, N, T],
+    out: tkl.OutputBuffer[M, N, T],
+):
+    i = tkl.program_id(0)
+    out[i, :] = table[tokens[i], :]
+
+
+@tk.gen.kernel(M)
+def to_int8(
+    weight: tkl.InputBuffer[M, N, T],
+    integers: tkl.OutputBuffer[M, N, tkl.i8],
+    scales: tkl.OutputBuffer[M, tkl.f32],
+):
+    i = tkl.program_id(0)
+    row = tkl.to_dtype(weight[i, :], tkl.f32)
+    scales[i] = scale = tkl.max(abs(row)) / 127
+    integers[i, :] = tkl.floor(row / scale + 0.5)  # a row of zeros gives NaN, which is stored as 0
+
+
+def linear(weight, form):
+    """The function `x @ weight.T`, with the weight held in one of FORMS."""
+    if form == "int4":
+        packed = kernels.pack_int4(weight, transpose_b=True)
+        return lambda x, out=None: kernels.matmul(x, packed, out=out)
+    weight, scales = to_int8(weight) if form == "int8" else (weight, None)
+    return lambda x, out=None: kernels.matmul(x, weight, scales=scales, transpose_b=True, out=out)
+
+
+class Layer:
+    def __init__(self, weights, config, form, context):
+        self.eps, self.heads = config["rms_norm_eps"], config["num_attention_heads"]
+        self.norms = weights["input_layernorm"], weights["post_attention_layernorm"]
+        self.q, self.k, self.v, self.o = (
+            linear(weights[f"self_attn.{x}_proj"], form) for x in "qkvo"
+        )
+        both = np.concatenate([weights["mlp.gate_proj"], weights["mlp.up_proj"]])
+        self.gate_up, self.down = linear(both, form), linear(weights["mlp.down_proj"], form)
+        shape = context, config["num_key_value_heads"], config["head_dim"]
+        self.keys, self.values = np.empty((2, *shape), both.dtype)
+
+    def __call__(self, x, residual, start, angles):
+        """A layer's input and its output are each the sum of two arrays, which a norm adds."""
+        x, residual = kernels.add_rmsnorm(x, residual, self.norms[0], self.eps)
+        x = self.o(self.attend(x, start, angles))
+        x, residual = kernels.add_rmsnorm(x, residual, self.norms[1], self.eps)
+        both = self.gate_up(x)
+        half = both.shape[1] // 2
+        return self.down(kernels.swiglu(both[:, :half], both[:, half:])), residual
+
+    def attend(self, x, start, angles):
+        rows, end = len(x), start + len(x)
+        queries = kernels.rope(self.q(x).reshape(rows, self.heads, -1), *angles)
+        # The new keys and values go straight into the cache.
+        newest = self.keys[start:end]
+        kernels.rope(self.k(x).reshape(newest.shape), *angles, out=newest)
+        self.v(x, out=self.values[start:end].reshape(rows, -1))
+        # Attention wants the heads first. These are views, so nothing is copied.
+        mixed = np.empty_like(queries)
+        q, k, v, out = (y.swapaxes(0, 1) for y in (queries, self.keys, self.values, mixed))
+        kernels.attention(q, k[:, :end], v[:, :end], causal=True, out=out)
+        return mixed.reshape(rows, -1)
+
+
+class Llama:
+    """One sequence. Each call of `extend` continues it, and lowering `length` takes tokens back."""
+
+    def __init__(self, model=MODEL, form="bf16", context=2048):
+        self.config = config = read_json(model, "config.json")
+        for key, value in ARCHITECTURE.items():
+            if config.get(key, value) != value:
+                raise ValueError(f"{model} has {key}={config[key]!r}, but this needs {value!r}")
+        rope = config.get("rope_parameters", config)
+        if rope.get("rope_type", "default") != "default":
+            raise ValueError(f"{model} scales its rotary angles, which this does not")
+        size = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+        frequencies = rope["rope_theta"] ** -(np.arange(0, size, 2) / size)
+        angles = np.arange(context)[:, None, None] * frequencies
+        self.cos, self.sin = np.float32([np.cos(angles), np.sin(angles)])
+
+        dtype, stored = np.float32 if form == "f32" else bfloat16, fetch(model, "model.safetensors")
+        weights = {
+            key.removesuffix(".weight"): x.astype(dtype) for key, x in load_file(stored).items()
+        }
+        self.table, self.norm = weights["model.embed_tokens"], weights["model.norm"]
+        self.head = linear(weights.get("lm_head", self.table), form)
+        self.layers, self.context, self.length = [], context, 0
+        for n in range(config["num_hidden_layers"]):
+            own = {key.removeprefix(f"model.layers.{n}."): x for key, x in weights.items()}
+            self.layers.append(Layer(own, config, form, context))
+
+    def extend(self, tokens, last=1):
+        """Adds the tokens, and returns the logits that follow each of the `last` of them."""
+        start, end = self.length, self.length + len(tokens)
+        if not len(tokens) or not all(0 <= token < len(self.table) for token in tokens):
+            raise ValueError(f"the model needs one or more tokens, from 0 to {len(self.table) - 1}")
+        if end > self.context:
+            raise ValueError(f"this needs a context of {end} tokens, but it is {self.context}")
+        x = embed(np.array(tokens, np.int64), self.table)
+        residual, angles = np.zeros_like(x), (self.cos[start:end], self.sin[start:end])
+        for layer in self.layers:
+            x, residual = layer(x, residual, start, angles)
+        self.length, eps = end, self.config["rms_norm_eps"]
+        x, _ = kernels.add_rmsnorm(x[-last:], residual[-last:], self.norm, eps)
+        return self.head(x).astype(np.float32)
+
+    def generate(self, tokens, count):
+        """Adds the tokens, and yields up to `count` that follow, each the most likely."""
+        for _ in range(count):
+            tokens = [int(self.extend(tokens).argmax())]
+            if tokens[0] in np.ravel(self.config["eos_token_id"]):
+                return
+            yield tokens[0]
+
+
+def fetch(model, file):
+    """A file of a model, which is a folder or a name on the Hugging Face hub."""
+    return Path(model, file) if Path(model).is_dir() else Path(hf_hub_download(model, file))
+
+
+def read_json(model, file):
+    return json.loads(fetch(model, file).read_bytes())
+
+
+def chat(model, form, questions, count):
+    llama = Llama(model, form)
+    tokenizer = Tokenizer.from_buffer(fetch(model, "tokenizer.json").read_bytes())
+    settings = read_json(model, "tokenizer_config.json")
+    template = ImmutableSandboxedEnvironment(trim_blocks=True).from_string(
+        settings["chat_template"]
+    )
+    messages, cached = [], []
+    for question in filter(None, map(str.strip, questions)):
+        messages.append({"role": "user", "content": question})
+        text = template.render(settings, messages=messages, add_generation_prompt=True)
+        prompt = tokenizer.encode(text, add_special_tokens=False).ids
+        # The cache still holds the earlier prompt, which is the start of this one.
+        llama.length = len(cached) if prompt[: len(cached)] == cached else 0
+        decoder, answer, cached = DecodeStream(), "", prompt
+        for token in llama.generate(prompt[llama.length :], count):
+            answer += (piece := decoder.step(tokenizer, token) or "")
+            print(piece, end="", flush=True)
+        print()
+        messages.append({"role": "assistant", "content": answer})
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description="Chats with a Llama model.")
+    parser.add_argument("question", nargs="?")
+    parser.add_argument("--weights", choices=FORMS, default="bf16")
+    parser.add_argument("--tokens", type=int, default=200, help="the most in an answer")
+    parser.add_argument("--model", default=MODEL, help="a folder, or a name on the hub")
+    options = parser.parse_args(arguments)
+    questions = sys.stdin if options.question is None else [options.question]
+    try:
+        chat(options.model, options.weights, questions, options.tokens)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,364 @@
+"""Attention by blocks, and its backward. Memory does not grow with the square of the length."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import shark_tk as tk
+import shark_tk.lang as tkl
+from shark_tk.kernels import promotion
+from shark_tk.kernels.operation import (
+    DTypeError,
+    Operation,
+    Shape,
+    named,
+    needs_gradient,
+    reshaped_out,
+    sized,
+    upcast,
+)
+
+T, U, V, W, X = map(tkl.DTypeVar, "TUVWX")
+L, S, D, E = tkl.sym.L, tkl.sym.S, tkl.sym.D, tkl.sym.E
+BM, BN, R = tkl.sym.BM, tkl.sym.BN, tkl.sym.R
+_Queries, _Keys = tkl.InputBuffer[..., L, D, T], tkl.InputBuffer[..., S, D, U]
+_Values, _Results = tkl.InputBuffer[..., S, E, V], tkl.InputBuffer[..., L, E, W]
+_Mask = tkl.InputBuffer[..., R, S, X]  # R is L or 1
+_LOG2_E = math.log2(math.e)  # so that a weight costs just an exp2
+_LARGEST = {tkl.f32: 3.4028234663852886e38, tkl.f64: sys.float_info.max}
+_WIDE = "float32", "float64"
+
+_CPU_BLOCKS = {BM: 64, BN: 64}
+# By the largest head size that they suit, a GPU's (BM, BN) in the forward and in the backward.
+# A block of each operand has to fit in 32 KiB of shared memory.
+_GPU_BLOCKS = {
+    32: ((64, 32), (32, 32)),
+    64: ((32, 32), (16, 16)),
+    128: ((16, 16), (8, 8)),
+    256: ((8, 8), (4, 4)),
+}
+
+
+def _head_class(q: Any, v: Any) -> int:
+    for size in _GPU_BLOCKS:
+        if q.shape[-1] <= size and v.shape[-1] <= size:
+            break
+    return size
+
+
+def first_end(m: Any, causal: Any) -> Any:
+    """The first key that query `m` does not see."""
+    return m + S - L + 1 if causal else S
+
+
+def _masked(tile: Any, fill: float, m: Any, n: Any, causal: Any) -> Any:
+    """A tile of queries by keys, with `fill` for each key that is hidden or is padding."""
+    end = first_end(m, causal)
+    if n + BN > end:
+        ends = tkl.minimum(end + tkl.arange(BM)[:, None], S) if causal else S
+        tile = tkl.where(n + tkl.arange(BN) < ends, tile, fill)
+    return tile
+
+
+def split_scale(scale: Any) -> tuple[Any, Any]:
+    """Two factors of the scale: a power of two that can only shrink the queries, and the rest.
+
+    The rest waits until the top score is subtracted, when no overflow can change a weight.
+    """
+    power = tkl.exp2(tkl.floor(tkl.log2(tkl.minimum(abs(scale), 1))))
+    return tkl.where(scale < 0, -power, power), tkl.where(power == 0, 1, abs(scale) / power)
+
+
+def weights_of(scores: Any, top: Any, gain: Any) -> Any:
+    return tkl.exp2((scores - top) * tkl.minimum(gain * _LOG2_E, _LARGEST[gain.dtype]))
+
+
+def lowest(dtype: Any, shape: tuple[Any, ...]) -> Any:
+    """The first `top`. With -inf, a query that has seen no key yet would compute inf - inf."""
+    return tkl.constant(shape, dtype, -_LARGEST[dtype])
+
+
+def _share(dtype: Any) -> Any:
+    """A power of two below 1 / S. Weights are that small, so that no weighted sum overflows."""
+    return tkl.exp2(-tkl.ceil(tkl.log2(tkl.to_dtype(S, dtype))))
+
+
+def softmax_step(scores: Any, gain: Any, top: Any, total: Any) -> tuple[Any, ...]:
+    """A block's weights, the factor for what earlier blocks gave, and the new `top` and `total`."""
+    new_top = tkl.maximum(top, tkl.max(scores, axis=-1, keepdims=True))
+    weights = weights_of(scores, new_top, gain) * _share(scores.dtype)
+    decay = weights_of(top, new_top, gain)
+    return weights, decay, new_top, total * decay + tkl.sum(weights, axis=-1, keepdims=True)
+
+
+def under_mask(scores: Any, mask: Any, gain: Any) -> Any:
+    """`mask` is a tile of the mask."""
+    if mask.dtype is tkl.bool:
+        return tkl.where(mask, scores, -math.inf)
+    return scores + tkl.to_dtype(upcast(mask), scores.dtype) / gain
+
+
+def _with_mask(scores: Any, mask: Any, m: Any, n: Any, gain: Any) -> Any:
+    if mask is None:
+        return scores
+    if R == 1:
+        return under_mask(scores, tkl.load(mask, (0, n), (BN,)), gain)
+    return under_mask(scores, tkl.load(mask, (m, n), (BM, BN)), gain)
+
+
+def _forward(q: Any, k: Any, v: Any, scale: Any, causal: Any, mask: Any, out: Any) -> None:
+    m = tkl.program_id(0) * BM
+    shrink, gain = split_scale(upcast(scale, out))
+    queries = upcast(tkl.load(q, (m, 0), (BM, D)), out) * shrink
+    if q.dtype is k.dtype is tkl.bf16:  # this is exact, and lets the product use bf16 instructions
+        queries = upcast(tkl.to_dtype(queries, tkl.bf16), out)
+    top = lowest(queries.dtype, (BM, 1))
+    total: Any = 0.0
+    weighted: Any = tkl.constant((BM, E), queries.dtype, 0.0)
+    for n in range(0, min(first_end(m, causal) + BM - 1, S), BN):
+        scores = queries @ upcast(tkl.load(k, (n, 0), (BN, D)), out).T
+        scores = _masked(_with_mask(scores, mask, m, n, gain), -math.inf, m, n, causal)
+        weights, decay, top, total = softmax_step(scores, gain, top, total)
+        values = upcast(tkl.load(v, (n, 0), (BN, E)), out)
+        weighted = tkl.dot(weights, values, weighted * decay)
+    tkl.store(out, (m, 0), tkl.where(total == 0, 0, weighted * (1 / total)))
+
+
+def _backward_queries(inputs: Sequence[Any], out: Any, dout: Any, dq: Any, statistics: Any) -> None:
+    """Recomputes the softmax, and stores each query's statistics for the keys' kernel.
+
+    A score's gradient is its weight, times how far that weight's gradient is from their mean.
+    `out` gives the mean, but rounded, and large keys magnify the error. So the loop also finds
+    that error, `drift`, and the mean key that it multiplies.
+    """
+    q, k, v, scale, causal, mask = inputs
+    m = tkl.program_id(0) * BM
+    shrink, gain = split_scale(upcast(scale, dout))
+    queries = upcast(tkl.load(q, (m, 0), (BM, D)), dout) * shrink
+    grads = upcast(tkl.load(dout, (m, 0), (BM, E)))
+    mean = tkl.sum(grads * tkl.load(out, (m, 0), (BM, E)), axis=1, keepdims=True)
+    top = upcast(lowest(statistics.dtype, (BM, 1)), dout)
+    total: Any = 0.0
+    drift: Any = 0.0
+    result: Any = tkl.constant((BM, D), queries.dtype, 0.0)
+    mean_key: Any = tkl.constant((BM, D), queries.dtype, 0.0)
+    for n in range(0, min(first_end(m, causal) + BM - 1, S), BN):
+        dweights = grads @ upcast(tkl.load(v, (n, 0), (BN, E)), dout).T
+        keys = upcast(tkl.load(k, (n, 0), (BN, D)), dout)
+        scores = _masked(_with_mask(queries @ keys.T, mask, m, n, gain), -math.inf, m, n, causal)
+        weights, decay, top, total = softmax_step(scores, gain, top, total)
+        dscores = _masked(weights * (dweights - mean), 0.0, m, n, causal)
+        drift = drift * decay + tkl.sum(dscores, axis=1, keepdims=True)
+        result = tkl.dot(dscores, keys, result * decay)
+        mean_key = tkl.dot(weights, keys, mean_key * decay)
+    inverse = tkl.where(total == 0, 0, 1 / total)
+    drift = drift * inverse
+    result = (result - drift * mean_key) * inverse * scale
+    tkl.store(dq, (m, 0), result)
+    for row, values in enumerate([top, inverse * _share(top.dtype), mean + drift]):
+        statistics[row, m : m + BM] = values[:, 0]
+
+
+def _backward_keys(inputs: Sequence[Any], dout: Any, statistics: Any, dk: Any, dv: Any) -> None:
+    """A program owns a block of keys, so no sum needs an atomic."""
+    q, k, v, scale, causal, mask = inputs
+    n = tkl.program_id(0) * BN
+    shrink, gain = split_scale(upcast(scale, dout))
+    keys = upcast(tkl.load(k, (n, 0), (BN, D)), dout)
+    values = upcast(tkl.load(v, (n, 0), (BN, E)), dout)
+    dkeys: Any = tkl.constant((BN, D), keys.dtype, 0.0)
+    dvalues: Any = tkl.constant((BN, E), keys.dtype, 0.0)
+    for m in range(max(n + L - S, 0) // BM * BM if causal else 0, L, BM):
+        top, inverse, mean = (statistics[row, m : m + BM][:, None] for row in range(3))
+        # A padded query is masked too, since its zeros would meet any infinite key or value.
+        rows = m + tkl.arange(BM)[:, None]
+        is_seen = rows < L
+        if causal:
+            is_seen = is_seen & (n + tkl.arange(BN) < first_end(rows, causal))
+        # These products and blocks match the queries' kernel's, so that both round alike.
+        queries = upcast(tkl.load(q, (m, 0), (BM, D)), dout) * shrink
+        scores = _with_mask(queries @ keys.T, mask, m, n, gain)
+        weights = tkl.where(is_seen, weights_of(scores, top, gain) * inverse, 0)
+        grads = upcast(tkl.load(dout, (m, 0), (BM, E)))
+        dvalues = tkl.dot(weights.T, grads, dvalues)
+        dscores = tkl.where(is_seen, weights * (grads @ values.T - mean), 0)
+        dkeys = tkl.dot(dscores.T, queries, dkeys)
+    tkl.store(dk, (n, 0), dkeys * gain)
+    tkl.store(dv, (n, 0), dvalues)
+
+
+# A released operator keeps its parameters, so each kernel has a twin that takes a mask.
+
+
+def _forward_kernels(variant: str | None, has_mask: bool) -> dict[int, Operation]:
+    result, scalar = promotion.variant_dtypes(variant)
+
+    def _attention(
+        q: _Queries,
+        k: _Keys,
+        v: _Values,
+        scale: scalar,
+        causal: tkl.Const,
+        out: tkl.OutputBuffer[..., L, E, result],
+    ) -> None:
+        _forward(q, k, v, scale, causal, None, out)
+
+    def _attention_masked(
+        q: _Queries,
+        k: _Keys,
+        v: _Values,
+        scale: scalar,
+        causal: tkl.Const,
+        mask: _Mask,
+        out: tkl.OutputBuffer[..., L, E, result],
+    ) -> None:
+        _forward(q, k, v, scale, causal, mask, out)
+
+    kernel = Operation(_attention_masked if has_mask else _attention, (tkl.cdiv(L, BM),))
+    kernel.backward(keep_outputs=True)(_gradient)
+    return {
+        size: kernel.sized(_CPU_BLOCKS, {BM: rows, BN: columns}).named(
+            promotion.operator_name(f"{_stem(has_mask)}_{size}", variant)
+        )
+        for size, ((rows, columns), _) in _GPU_BLOCKS.items()
+    }
+
+
+def _for_queries(scalar: Any, has_mask: bool) -> Any:
+    def _attention_backward_queries(
+        q: _Queries,
+        k: _Keys,
+        v: _Values,
+        scale: scalar,
+        causal: tkl.Const,
+        out: _Results,
+        dout: _Results,
+        dq: tkl.OutputBuffer[..., L, D, T],
+        statistics: tkl.OutputBuffer[..., 3, L, scalar],
+    ) -> None:
+        _backward_queries((q, k, v, scale, causal, None), out, dout, dq, statistics)
+
+    def _attention_backward_queries_masked(
+        q: _Queries,
+        k: _Keys,
+        v: _Values,
+        scale: scalar,
+        causal: tkl.Const,
+        mask: _Mask,
+        out: _Results,
+        dout: _Results,
+        dq: tkl.OutputBuffer[..., L, D, T],
+        statistics: tkl.OutputBuffer[..., 3, L, scalar],
+    ) -> None:
+        _backward_queries((q, k, v, scale, causal, mask), out, dout, dq, statistics)
+
+    body = _attention_backward_queries_masked if has_mask else _attention_backward_queries
+    return tk.gen.kernel(tkl.cdiv(L, BM))(body)
+
+
+def _for_keys(scalar: Any, has_mask: bool) -> Any:
+    def _attention_backward_keys(
+        q: _Queries,
+        k: _Keys,
+        v: _Values,
+        scale: scalar,
+        causal: tkl.Const,
+        dout: _Results,
+        statistics: tkl.InputBuffer[..., 3, L, scalar],
+        dk: tkl.OutputBuffer[..., S, D, U],
+        dv: tkl.OutputBuffer[..., S, E, V],
+    ) -> None:
+        _backward_keys((q, k, v, scale, causal, None), dout, statistics, dk, dv)
+
+    def _attention_backward_keys_masked(
+        q: _Queries,
+        k: _Keys,
+        v: _Values,
+        scale: scalar,
+        causal: tkl.Const,
+        mask: _Mask,
+        dout: _Results,
+        statistics: tkl.InputBuffer[..., 3, L, scalar],
+        dk: tkl.OutputBuffer[..., S, D, U],
+        dv: tkl.OutputBuffer[..., S, E, V],
+    ) -> None:
+        _backward_keys((q, k, v, scale, causal, mask), dout, statistics, dk, dv)
+
+    body = _attention_backward_keys_masked if has_mask else _attention_backward_keys
+    return tk.gen.kernel(tkl.cdiv(S, BN))(body)
+
+
+def _backward_kernels(variant: str | None, has_mask: bool) -> dict[int, list[Any]]:
+    _, scalar = promotion.variant_dtypes(variant)
+    kernels = {"queries": _for_queries(scalar, has_mask), "keys": _for_keys(scalar, has_mask)}
+    return {
+        size: [
+            named(
+                # With a mask, whole blocks would spill from a GPU's registers.
+                sized(kernel, _CPU_BLOCKS, {BM: rows, BN: columns // (1 + has_mask)}),
+                promotion.operator_name(f"{_stem(has_mask)}_backward_{part}_{size}", variant),
+            )
+            for part, kernel in kernels.items()
+        ]
+        for size, (_, (rows, columns)) in _GPU_BLOCKS.items()
+    }
+
+
+def _stem(has_mask: bool) -> str:
+    return "attention_masked" if has_mask else "attention"
+
+
+def _gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
+    return _gradients(inputs, *outputs, *grads, needed=inputs)
+
+
+def _gradients(inputs: Sequence[Any], out: Any, dout: Any, needed: Sequence[Any]) -> Any:
+    """`inputs` may be views of `needed`, which show the gradients that are wanted."""
+    (q, _, v, _, _, *masks), dout = inputs, dout.contiguous()
+    if any(map(needs_gradient, needed[5:])):
+        raise DTypeError("`mask` requires grad, but attention gives it none. Detach it.")
+    kernels = _BACKWARD[promotion.own_variant(dout), bool(masks)]
+    for_queries, for_keys = kernels[_head_class(q, v)]
+    dq, statistics = for_queries(*inputs, out, dout)
+    dk = dv = None
+    if any(map(needs_gradient, needed[1:3])):
+        dk, dv = for_keys(*inputs, dout, statistics)
+    return dq, dk, dv, *[None] * len(masks)
+
+
+def gradients_of_heads(inputs: Sequence[Any], out: Any, dout: Any) -> list[Any]:
+    """Those of `q`, `k` and `v`, for inputs that have heads, as `attend_by_blocks` takes them."""
+    results = (x.reshape(_in_groups(x.shape, inputs[1].shape[-3])) for x in (out, dout))
+    dq, dk, dv, *_ = _gradients(_grouped_inputs(inputs), *results, needed=inputs)
+    return [
+        dq.reshape(*out.shape[:-1], dq.shape[-1]),
+        *(x if x is None else x.sum(-3) for x in (dk, dv)),
+    ]
+
+
+def attend_by_blocks(variant: str | None, inputs: Sequence[Any], out: Any, shape: Shape) -> Any:
+    """`inputs` are `q`, `k`, `v`, `scale`, `causal` and `mask`."""
+    q, k, v, _, _, mask = inputs
+    kernel = _FORWARD[variant, mask is not None][_head_class(q, v)]
+    if q.shape[:-2] == k.shape[:-2]:
+        return kernel(*(inputs[:-1] if mask is None else inputs), out=out, shape=shape)
+    view = _in_groups(shape, k.shape[-3])
+    result = kernel(*_grouped_inputs(inputs), out=reshaped_out(out, shape, view), shape=view)
+    return result.reshape(shape) if out is None else out
+
+
+def _grouped_inputs(inputs: Sequence[Any]) -> list[Any]:
+    """The heads become two batch dims, and the keys and values are broadcast along the second."""
+    q, k, v, scale, causal, mask = inputs
+    arrays = [x.reshape(_in_groups(x.shape, k.shape[-3])) for x in (q, k, v, mask) if x is not None]
+    return [*arrays[:3], scale, causal, *arrays[3:]]
+
+
+def _in_groups(shape: Shape, groups: int) -> Shape:
+    *batch, heads, rows, columns = shape
+    return *batch, *((1, 1) if heads == 1 else (groups, heads // groups)), rows, columns
+
+
+_FORWARD = {(x, y): _forward_kernels(x, y) for x in (None, *_WIDE) for y in (False, True)}
+_BACKWARD = {(x, y): _backward_kernels(x, y) for x in (None, "float64") for y in (False, True)}
