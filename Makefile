@@ -13,7 +13,7 @@ test: $(VENV)/.installed-test
 	$(PYTEST) -m "not thorough"
 	$(BIN)/lit -v tests/lit
 
-test-thorough: $(VENV)/.installed-test
+test-thorough: $(VENV)/.installed-test $(VENV)/.installed-aarch64
 	$(PYTEST) -m thorough
 
 test-gpu: $(VENV)/.installed-test
@@ -46,6 +46,12 @@ clean:
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# IREE's runtime for 64-bit Arm, which the tests run under QEMU.
+$(VENV)/.installed-aarch64: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/aarch64 --no-deps \
+		--platform manylinux_2_28_aarch64 --only-binary :all: 'iree-base-runtime==3.14.*'
 	touch $@
 
 # mypy checks the PyTorch interop against PyTorch's own types.

@@ -85,6 +85,7 @@ CASES = [
     *(_rows("sum", kernels.sum, peers.SUM, size) for size in (_BASE, _SMALL, _IN_CACHE)),
     _product("matmul", 1024, 1024, 1024),
     _product("matmul", 1000, 1033, 1017),
+    _product("ragged matmul", 2011, 1531, 1777),
     _product("matmul", 256, 256, 256),
     _product("batched matmul", 256, 256, 256, batch=(16,)),
     _product("matmul, b transposed", 1024, 1024, 1024, _transposed, peers.MATMUL_TRANSPOSED),

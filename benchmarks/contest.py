@@ -11,7 +11,7 @@ from benchmarks import timing
 from benchmarks.cases import Case
 
 OURS = "shark_tk"
-PEERS = "PyTorch", "torch.compile", "JAX", "Numba"
+PEERS = "PyTorch", "torch.compile", "JAX", "Numba", "NumPy"
 
 
 class Result(NamedTuple):
@@ -65,6 +65,9 @@ def _contenders(case, inputs, outputs, chosen):
     if "Numba" in chosen and peers.numba:
         views = [x.numpy() for x in (*inputs, *outputs)]
         contenders["Numba"] = lambda: peers.numba(*views)
+    if "NumPy" in chosen and peers.numpy:
+        *operands, result = (x.numpy() for x in (*inputs, *outputs))
+        contenders["NumPy"] = lambda: peers.numpy(*operands, out=result)
     return contenders
 
 

@@ -1,4 +1,4 @@
-"""Products of narrow operands, written as a user would write them."""
+"""Products of narrow operands, by the library and as a user would write them."""
 
 import functools
 
@@ -6,6 +6,7 @@ import torch
 
 import shark_tk as tk
 import shark_tk.lang as tkl
+from shark_tk import kernels
 from shark_tk.lang import InputBuffer, OutputBuffer
 
 M, N, K = tkl.sym.M, tkl.sym.N, tkl.sym.K
@@ -44,12 +45,12 @@ def contests():
         a, b = torch.randint(-8, 8, (2, 1024, 1024)).to(dtype)
         ours, theirs = torch.empty(2, 1024, 1024, dtype=result)
         for right, label in (b, ""), (b.T, ", `b` transposed"):
-            yield (
-                f"Product of {str(dtype).removeprefix('torch.')}, 1024 cubed{label}",
-                lambda a=a, b=right, out=ours: matmul(a, b, out) or out,
-                f"`torch.{peer.__name__}`",
-                functools.partial(peer, a, right, out=theirs),
-            )
+            name = f"{str(dtype).removeprefix('torch.')}, 1024 cubed{label}"
+            against = f"`torch.{peer.__name__}`", functools.partial(peer, a, right, out=theirs)
+            mine = lambda a=a, b=right, out=ours: matmul(a, b, out) or out  # noqa: E731
+            yield f"A blocked kernel's product of {name}", mine, *against
+            library = functools.partial(kernels.matmul, a, b, transpose_b=bool(label), out=ours)
+            yield f"`kernels.matmul` of {name}", library, *against
     q, x = torch.randint(-128, 128, (4096, 2048), dtype=torch.int8), torch.randn(4096)
     yield (
         "4096x4096 of `i4` by a vector, unpacked with `bitcast`",

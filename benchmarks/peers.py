@@ -1,4 +1,4 @@
-"""Each operation as a user of PyTorch, JAX or Numba would write it."""
+"""Each operation as a user of PyTorch, JAX, Numba or NumPy would write it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,6 +19,7 @@ class Peers(NamedTuple):
     jax: Callable
     torch_out: Callable | None = None  # where eager PyTorch can write to an array that exists
     numba: Callable | None = None  # takes the outputs last
+    numpy: Callable | None = None  # takes `out=`
 
 
 @_loop
@@ -159,9 +160,12 @@ STENCIL = Peers(
 CROSS_ENTROPY = Peers(lambda x, y: F.cross_entropy(x, y, reduction="none"), _jax_cross_entropy)
 TRANSPOSE = Peers(lambda x: x.T.contiguous(), lambda x: x.T, lambda x, out: out.copy_(x.T))
 SUM = Peers(lambda x: x.sum(), jnp.sum, numba=_sum_loop)
-MATMUL = Peers(lambda a, b: a @ b, jnp.matmul, torch.matmul)
+MATMUL = Peers(lambda a, b: a @ b, jnp.matmul, torch.matmul, numpy=np.matmul)
 MATMUL_TRANSPOSED = Peers(
-    lambda a, b: a @ b.T, lambda a, b: a @ b.T, lambda a, b, out: torch.matmul(a, b.T, out=out)
+    lambda a, b: a @ b.T,
+    lambda a, b: a @ b.T,
+    lambda a, b, out: torch.matmul(a, b.T, out=out),
+    numpy=lambda a, b, out: np.matmul(a, b.T, out=out),
 )
 MATMUL_GELU = Peers(
     lambda a, b, bias: F.gelu(torch.addmm(bias, a, b)),

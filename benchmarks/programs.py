@@ -69,11 +69,11 @@ def row_softmax(x: tkl.InputBuffer[tkl.sym.M, N], y: tkl.OutputBuffer[tkl.sym.M,
     y[i, :] = e * (1 / tkl.sum(e))
 
 
-def _compare(case, ours, against, peer, rounds, calls=1):
+def _compare(case, ours, against, peer, rounds, calls=1, tolerance=1e-4):
     """Each call gives tensors or arrays, which must agree."""
     for got, want in zip(*(_flat(call()) for call in (ours, peer)), strict=True):
         np.testing.assert_allclose(
-            got, want, rtol=1e-3, atol=1e-4 * np.abs(want).max(), err_msg=case
+            got, want, rtol=1e-3, atol=tolerance * np.abs(want).max(), err_msg=case
         )
 
     def repeated(call):
@@ -215,6 +215,20 @@ def narrow_products(rounds):
         yield _compare(*contest, rounds)
 
 
+def decoding(rounds):
+    for dtype, (heads, groups, keys, size) in itertools.product(
+        (torch.float32, torch.bfloat16), [(8, 8, 1000, 64), (9, 3, 300, 64), (32, 8, 2000, 128)]
+    ):
+        query = torch.randn(1, heads, 1, size).to(dtype)
+        cache = torch.randn(2, 1, groups, 4096, size).to(dtype)[..., :keys, :]
+        ours = functools.partial(kernels.attention, query, *cache)
+        peer = functools.partial(F.scaled_dot_product_attention, query, *cache, enable_gqa=True)
+        name = str(dtype).removeprefix("torch.")
+        case = f"One query in {name}, {heads} heads of {size} on {groups}, {keys} keys of a cache"
+        tolerance = 1e-4 if dtype is torch.float32 else torch.finfo(dtype).eps
+        yield _compare(case, ours, "PyTorch", peer, rounds, tolerance=tolerance)
+
+
 def crowds(rounds):
     for imports, label in ("", ""), ("import torch", ", with PyTorch imported"):
         script = _CROWDED.format(imports=imports)
@@ -239,6 +253,6 @@ def _crowded(script, threads):
 
 def rows(only, rounds):
     """`only` is a pattern of the names of the groups."""
-    for group in launches, models, time_steps, views, maps, narrow_products, crowds:
+    for group in launches, models, time_steps, views, maps, narrow_products, decoding, crowds:
         if re.search(only or "", group.__name__):
             yield from (comparison.row() for comparison in group(rounds))

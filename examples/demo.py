@@ -1,6 +1,12 @@
 """Runs softmax, matmul and attention, checks them against NumPy, and prints their times."""
+# ruff: noqa: E402
 
+import os
 import time
+
+# Such variables could hold NumPy's products to one thread. OpenBLAS reads them as it loads.
+for name in [x for x in os.environ if x.startswith("OPENBLAS_")]:
+    del os.environ[name]
 
 import attention
 import matmul

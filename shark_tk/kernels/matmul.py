@@ -39,6 +39,7 @@ _BLOCKS = {
     "short row": ((1, 256, 8), (1, 64, 64)),
     "long row": ((1, 1024, 8), (1, 256, 16)),
     "small": ((64, 128, 128), (64, 64, 32)),
+    "medium": ((128, 128, 128), (64, 64, 32)),
     "large": ((256, 256, 128), (128, 128, 16)),
 }
 
@@ -166,6 +167,7 @@ def _choose_kernel(
     *,
     has_row_forms: bool = True,
 ) -> Operation:
+    elements = batch * rows * columns
     is_row = has_row_forms and is_statically_true(rows == 1)
     if transposed == "b" and is_row:
         size = "row by rows"
@@ -174,9 +176,10 @@ def _choose_kernel(
     elif (
         is_statically_true(rows <= 128)
         or is_statically_true(columns <= 128)
-        or is_statically_true(batch * rows * columns < 512**2)
+        or is_statically_true(elements < 512**2)
     ):
-        size = "small"
+        is_small = is_statically_true(rows <= 64) or is_statically_true(elements < 256**2)
+        size = "small" if is_small else "medium"
     else:
         size = "large"
     return _KERNELS[transposed][variant][size]
@@ -222,7 +225,7 @@ def _kernels(transposed: str | None, variant: str | None, *sizes: str) -> dict[s
     kernel.backward()(lambda inputs, outputs, grads: _gradients(transposed, *inputs, *grads))
     stem = "matmul" if transposed is None else f"matmul_transposed_{transposed}"
     kernels = {}
-    for size in ("small", "large", *sizes):
+    for size in ("small", "medium", "large", *sizes):
         cpu, gpu = (dict(zip((BM, BN, BK), x, strict=True)) for x in _BLOCKS[size])
         name = promotion.operator_name(f"{stem}_{size.replace(' ', '_')}", variant)
         kernels[size] = kernel.sized(cpu | {PACKING: 4}, gpu | {PACKING: 1}).named(name)

@@ -25,7 +25,7 @@ _X86_FLAGS = (*_COMMON_FLAGS, "--x86-experimental-pref-innermost-loop-alignment=
 _FEATURES_FLAG = "--iree-llvmcpu-target-cpu-features="
 _IDENTIFYING_FIELDS = "model", "flags", "Features", "CPU part", "CPU implementer"  # in cpuinfo
 # The features that NumPy may not report, by their names in cpuinfo.
-_LINUX_FEATURES = {"avx_vnni": "AVXVNNI", "avx512_bf16": "AVX512BF16"}
+_LINUX_FEATURES = {"avx_vnni": "AVXVNNI", "avx512_bf16": "AVX512BF16", "bf16": "ARMBF16"}
 
 
 class DotInstruction(NamedTuple):
@@ -42,6 +42,9 @@ _MADD_512 = DotInstruction("llvm.x86.avx512.pmaddw.d.512", ("i16", "i16"), "i32"
 _VNNI_256 = DotInstruction("llvm.x86.avx512.vpdpbusd.256", ("u8", "i8"), "i32")
 _VNNI_512 = DotInstruction("llvm.x86.avx512.vpdpbusd.512", ("u8", "i8"), "i32")
 _BF16_512 = DotInstruction("llvm.x86.avx512bf16.dpbf16ps.512", ("bf16", "bf16"), "f32")
+_SDOT = DotInstruction("llvm.aarch64.neon.sdot", ("i8", "i8"), "i32")
+_UDOT = DotInstruction("llvm.aarch64.neon.udot", ("u8", "u8"), "i32")
+_BFDOT = DotInstruction("llvm.aarch64.neon.bfdot", ("bf16", "bf16"), "f32")
 
 
 @dataclass(frozen=True)
@@ -64,9 +67,9 @@ def _flags(architecture: str, cpu: str) -> tuple[str, ...]:
 
 
 def _extended(
-    base: CpuTarget, suffix: str, feature: str, llvm_feature: str, instruction: DotInstruction
+    base: CpuTarget, suffix: str, feature: str, llvm_feature: str, *instructions: DotInstruction
 ) -> CpuTarget:
-    """A target with one more instruction. It has a new name, as exported files hold the old."""
+    """A target with one more feature. It has a new name, as exported files hold the old."""
     *flags, last = base.flags
     is_listed = last.startswith(_FEATURES_FLAG)
     listed = (
@@ -77,7 +80,7 @@ def _extended(
         name=f"{base.name}-{suffix}",
         flags=(*flags, *listed),
         needs=(*base.needs, feature),
-        dot_instructions=(instruction, *base.dot_instructions),
+        dot_instructions=(*instructions, *base.dot_instructions),
     )
 
 
@@ -99,6 +102,10 @@ _V4 = CpuTarget(
     dot_instructions=(_MADD_512,),
 )
 _V4_VNNI = _extended(_V4, "vnni", "AVX512VNNI", "avx512vnni", _VNNI_512)
+_ARM = CpuTarget(
+    "cpu:aarch64", _flags("aarch64", "generic"), vector_bytes=16, registers=32, needs=("ASIMD",)
+)
+_ARM_DOT = _extended(_ARM, "dotprod", "ASIMDDP", "dotprod", _SDOT, _UDOT)
 NAMED = {
     target.name: target
     for target in (
@@ -107,13 +114,9 @@ NAMED = {
         _V4,
         _V4_VNNI,
         _extended(_V4_VNNI, "bf16", "AVX512BF16", "avx512bf16", _BF16_512),
-        CpuTarget(
-            "cpu:aarch64",
-            _flags("aarch64", "generic"),
-            vector_bytes=16,
-            registers=32,
-            needs=("ASIMD",),
-        ),
+        _ARM,
+        _ARM_DOT,
+        _extended(_ARM_DOT, "bf16", "ARMBF16", "bf16", _BFDOT),
     )
 }
 # What is assumed of a host that can run none of those.

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shark_tk.compiler.codegen.common import control, simd
@@ -24,6 +24,15 @@ from shark_tk.compiler.loop_ir.nodes import Axis, Element, Node, Read, Slot
 from shark_tk.ir import dtypes
 
 _Steps = tuple[SimdValue, int]  # a loop's stop and step
+_PREFETCH_STEPS = 16  # of the micro-kernel, from one turn of its prefetches to the next
+_MAX_STREAMS = 3  # of one operand
+
+
+class _Stream(NamedTuple):
+    """A row that the micro-kernel prefetches as it goes. In a burst, prefetches would stall it."""
+
+    start: Pointer
+    lines: Sequence[int]  # as offsets, at equal distances
 
 
 class _MatrixPointer(NamedTuple):
@@ -121,11 +130,16 @@ class ProductEmitter:
             return self.evaluator.value(source.value).broadcast(self.lanes)
 
     def prefetch_row(self, prefetch: sch.OperandPrefetch, at: Mapping[Node, SimdValue]) -> None:
-        for number in prefetch.parts:
-            part: dict[Node, SimdValue] = {prefetch.part: constant(number)} if prefetch.part else {}
-            start = self.nests.accesses.pointer_at(prefetch.element, {**at, **part})
+        for start in self.row_starts(prefetch, at):
             for offset in prefetch.offsets:
                 start.moved(offset).prefetch(is_imminent=False)
+
+    def row_starts(
+        self, prefetch: sch.OperandPrefetch, at: Mapping[Node, SimdValue]
+    ) -> Iterator[Pointer]:
+        for number in prefetch.parts:
+            part: dict[Node, SimdValue] = {prefetch.part: constant(number)} if prefetch.part else {}
+            yield self.nests.accesses.pointer_at(prefetch.element, {**at, **part})
 
 
 class _BlockedGemmEmitter:
@@ -170,10 +184,10 @@ class _BlockedGemmEmitter:
         micro_kernel = functools.partial(self._micro_kernel, row, height, errors)
 
         def panel(number: SimdValue) -> None:
-            if height == self._form.rows:
-                for prefetch in self._form.prefetches:
-                    self._prefetch(prefetch, row, panels - 1 - number, panels)
-            micro_kernel(number * span, width)
+            streams: list[_Stream] = []
+            for prefetch in self._form.prefetches if height == self._form.rows else ():
+                streams += self._prefetch(prefetch, row, panels - 1 - number, panels, whole)
+            micro_kernel(number * span, width, streams)
 
         control.repeat(panels, 1, panel)
         if rest:
@@ -204,7 +218,13 @@ class _BlockedGemmEmitter:
         return [product.nests.reduce_lanes(summing, [total])[0] for total in sums]
 
     def _micro_kernel(
-        self, row: SimdValue, height: int, errors: Values, column: SimdValue, width: int
+        self,
+        row: SimdValue,
+        height: int,
+        errors: Values,
+        column: SimdValue,
+        width: int,
+        streams: Sequence[_Stream] = (),
     ) -> None:
         product, lanes, zero = self._product, self._product.lanes, constant(0)
         cells = list(itertools.product(range(height), range(0, width * lanes, lanes)))
@@ -221,10 +241,26 @@ class _BlockedGemmEmitter:
             return following
 
         depth = select((row < self._live[0]) & (column < self._live[1]), self._depth, 0)
-        sums = control.loop(0, depth, 1, self._start_values(row, column, cells), step)
+
+        def turn(k: SimdValue, sums: Values) -> Values:
+            for stream in streams:
+                self._advance(stream, k)
+            return control.loop(k, lesser(k + _PREFETCH_STEPS, depth), 1, sums, step)
+
+        steps, body = (_PREFETCH_STEPS, turn) if streams else (1, step)
+        sums = control.loop(0, depth, steps, self._start_values(row, column, cells), body)
         results = product.matrix(product.result, row, column)
         for total, cell in zip(sums, cells, strict=True):
             results.store(*cell, total - errors[cell[0]] if errors else total)
+
+    def _advance(self, stream: _Stream, k: SimdValue) -> None:
+        """Prefetches the part of a row that is due at one step of the depth."""
+        turns = -(-self._product.schedule.product.left.capacity[1] // _PREFETCH_STEPS)
+        each = -(-len(stream.lines) // turns)
+        line = self._product.layout.cache_line(stream.start.dtype)
+        first = lesser(k / _PREFETCH_STEPS * each, len(stream.lines) - each) * line
+        for offset in stream.lines[:each]:
+            stream.start.moved(first + offset).prefetch(is_imminent=False)
 
     def _start_values(
         self, row: SimdValue, column: SimdValue, cells: Sequence[tuple[int, int]]
@@ -244,11 +280,17 @@ class _BlockedGemmEmitter:
         return values
 
     def _prefetch(
-        self, prefetch: sch.OperandPrefetch, row: SimdValue, left: SimdValue, shares: SimdValue
-    ) -> None:
+        self,
+        prefetch: sch.OperandPrefetch,
+        row: SimdValue,
+        left: SimdValue,
+        shares: SimdValue,
+        most_shares: int,
+    ) -> list[_Stream]:
         """Prefetches one micro-tile's share of the next strip, or of the next whole operand.
 
-        The current strip has `shares` micro-tiles, of which `left` are still to come.
+        The current strip has `shares` micro-tiles, of which `left` are still to come. It returns
+        the rows that are left to the micro-kernel: as many as a share of a whole block has.
         """
         source, height, strip = prefetch.source, self._form.rows, self._form.strip
         # The operand is fetched from `first` on, as it will be after `iterations` more of its loop.
@@ -259,6 +301,7 @@ class _BlockedGemmEmitter:
             first, iterations = constant(0), constant(1)
             strips = simd.greater(self._rows / height, 1)
             left, shares = (strips - 1 - row / height) * shares + left, strips * shares
+            most_shares *= self._shape[0] // height
         rows, later = len(prefetch.rows), dict[Node, SimdValue]()
         exists = iterations == 0
         if loop := source.loop:
@@ -266,16 +309,26 @@ class _BlockedGemmEmitter:
             later[loop.counter] = self._evaluator.variables[loop.counter] + iterations * step
             exists |= later[loop.counter] < stop
 
-        def fetch(row: SimdValue, _: Values) -> None:
+        def position(row: SimdValue) -> dict[Node, SimdValue]:
             is_along_depth = prefetch.along is source.depth
             index, k = (first + row, constant(0)) if is_along_depth else (first, row)
-            self._product.prefetch_row(prefetch, {**later, source.axis: index, source.depth: k})
+            return {**later, source.axis: index, source.depth: k}
+
+        def fetch(row: SimdValue, _: Values) -> None:
+            self._product.prefetch_row(prefetch, position(row))
 
         each = (shares + (rows - 1)) / shares
         end = rows - left * each  # as late as possible, so that it is still cached when used
-        control.loop(
-            simd.greater(end - each, 0), select(exists, lesser(end, rows), 0), 1, [], fetch
-        )
+        begin, end = simd.greater(end - each, 0), select(exists, lesser(end, rows), 0)
+        spread = min(-(-rows // max(most_shares, 1)), _MAX_STREAMS // len(prefetch.parts))
+        control.loop(begin + spread, end, 1, [], fetch)
+        # A row that is not wanted is replaced by the first, which is soon cached.
+        wanted = [select(begin + n < end, begin + n, 0) for n in range(spread)]
+        starts = [x for row in wanted for x in self._product.row_starts(prefetch, position(row))]
+        *lines, last = prefetch.offsets
+        for start in starts:
+            start.moved(last).prefetch(is_imminent=False)
+        return [_Stream(start, lines) for start in starts]
 
 
 def _emit_outer_products(product: ProductEmitter, form: sch.SkinnyGemm) -> None:
