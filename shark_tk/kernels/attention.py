@@ -4,8 +4,9 @@ from typing import Any
 
 from shark_tk.kernels import promotion
 from shark_tk.kernels.attention_blocks import attend_by_blocks
-from shark_tk.kernels.attention_decoding import attend_by_chunks
+from shark_tk.kernels.attention_decoding import attend_by_chunks, repeat_by_chunks
 from shark_tk.kernels.operation import (
+    MISS,
     DTypeError,
     Shape,
     ShapeError,
@@ -44,14 +45,20 @@ def attention(
         >>> kernels.attention(q, q, v, causal=True).tolist()
         [[2.0], [3.0]]
     """
-    queries, keys, values = shape_of("q", q, 2), shape_of("k", k, 2), shape_of("v", v, 2)
+    queries, keys, causal = shape_of("q", q, 2), shape_of("k", k, 2), bool(causal)
+    scale = max(queries[-1], 1) ** -0.5 if scale is None else scale
+    is_mixed = promotion.dtypes_differ(q, k) or promotion.dtypes_differ(q, v)
+    if not is_mixed and len(queries) == len(keys) > 2:
+        result = repeat_by_chunks((q, k, v, scale, causal, mask), queries, keys, out)
+        if result is not MISS:
+            return result
+    values = shape_of("v", v, 2)
     if not queries[:-2] == keys[:-2] == values[:-2]:
         _require_groups(queries, keys, values)
     if mask is not None:
         mask = _checked_mask(mask, (*queries[:-1], keys[-2]))
-    scale = max(queries[-1], 1) ** -0.5 if scale is None else scale
     variant = promotion.own_variant(q)
-    if promotion.dtypes_differ(q, k) or promotion.dtypes_differ(q, v):
+    if is_mixed:
         dtype = promotion.promoted(q, k, v)
         if dtype != "float64" and (cast := promotion.autocast(q, k, v, out=out)):
             q, k, v = cast
@@ -59,7 +66,7 @@ def attention(
             variant = promotion.variant_for(q, dtype)
     is_few = is_statically_true(queries[-2] <= _FEW_QUERIES) and 0 not in keys[-3:-2]
     attend = attend_by_chunks if is_few else attend_by_blocks
-    inputs, shape = (q, k, v, scale, bool(causal), mask), (*queries[:-1], values[-1])
+    inputs, shape = (q, k, v, scale, causal, mask), (*queries[:-1], values[-1])
     return attend(variant, inputs, out, shape)
 
 

@@ -12,11 +12,13 @@ import shark_tk.lang as tkl
 from shark_tk.kernels import attention_blocks as blocks
 from shark_tk.kernels.attention_blocks import BN, D, E, L, R, S, T, U, V, X
 from shark_tk.kernels.operation import (
+    MISS,
     Operation,
     Shape,
     internal_kernel,
     is_statically_true,
     operation,
+    repeat,
     reshaped_out,
     upcast,
 )
@@ -40,14 +42,31 @@ def attend_by_chunks(variant: str | None, inputs: Sequence[Any], out: Any, shape
         inputs, view = (q, k, v, scale, causal, mask), (1, *shape)
         result = attend_by_chunks(variant, inputs, reshaped_out(out, shape, view), view)
         return result.reshape(shape) if out is None else out
-    (*_, heads, length, size), groups = inputs[0].shape, inputs[1].shape[-3]
-    rows = 1 if is_statically_true(heads * length == groups) else _BLOCK_ROWS
-    parts = _PARTS["float64" if variant == "float64" else None](*inputs, int(size), rows)
+    (q, k, _, scale, causal, _), kernel = (
+        inputs,
+        _PARTS["float64" if variant == "float64" else None],
+    )
+    parts = kernel(*inputs, int(q.shape[-1]), _block_rows(q.shape, k.shape))
     if hasattr(parts, "detach"):
         return _COMBINE[variant](*inputs, parts.detach(), out=out, shape=shape)
     # Only autograd needs the keys here. Without them, a longer cache is no new shape to check.
-    q, _, _, scale, causal, _ = inputs
     return _COMBINE[variant](q, None, None, scale, causal, None, parts, out=out, shape=shape)
+
+
+def repeat_by_chunks(inputs: Sequence[Any], queries: Shape, keys: Shape, out: Any) -> Any:
+    """Repeats a call on arrays of one dtype, or gives MISS. See `Operation.repeat`."""
+    parts = repeat(_PARTS[None], *inputs, queries[-1], _block_rows(queries, keys))
+    if parts is MISS:
+        return MISS
+    q, _, v, scale, causal, _ = inputs
+    arguments, combine = (q, None, None, scale, causal, None, parts), _COMBINE[None]
+    if (result := combine.repeat(arguments, out)) is not MISS:
+        return result
+    return combine(*arguments, out=out, shape=(*queries[:-1], v.shape[-1]))
+
+
+def _block_rows(queries: Shape, keys: Shape) -> int:
+    return 1 if is_statically_true(queries[-3] * queries[-2] == keys[-3]) else _BLOCK_ROWS
 
 
 def _parts_kernel(variant: str | None) -> Any:

@@ -37,7 +37,7 @@ _FEW_INT4_ROWS = 4
 _BLOCKS = {
     "row by rows": ((1, 32, 8), (1, 8, 8)),
     "short row": ((1, 256, 8), (1, 64, 64)),
-    "long row": ((1, 1024, 8), (1, 256, 16)),
+    "long row": ((1, 1024, 16), (1, 256, 16)),
     "small": ((64, 128, 128), (64, 64, 32)),
     "medium": ((128, 128, 128), (64, 64, 32)),
     "large": ((256, 256, 128), (128, 128, 16)),
@@ -83,9 +83,8 @@ def matmul(
     is_mixed = promotion.dtypes_differ(a, bias) or (
         scales is not None and promotion.dtype_name(scales) not in ("", "float32")
     )
-    if transpose_b and not is_mixed:  # a model makes many such calls for each token
-        result = _KERNELS["b"][None]["row by rows"].repeat((a, b, bias, scales, gelu), out)
-        if result is not MISS:
+    for kernel in () if is_mixed else _SHORT["b" if transpose_b else None]:
+        if (result := kernel.repeat((a, b, bias, scales, gelu), out)) is not MISS:
             return result
     left, right = shape_of("a", a, 1), shape_of("b", b, 2)
     if len(right) > 2 and left[:-2] != right[:-2]:
@@ -236,13 +235,16 @@ def _product(
     dtype: str, transposed: str | None, a: Any, b: Any, bias: Any = None, scales: Any = None
 ) -> Any:
     """Its result has `dtype`, or f32 in place of a narrow float that is not that of `a`."""
-    rows, columns = (
-        a.shape[-1 if transposed == "a" else -2],
-        b.shape[-2 if transposed == "b" else -1],
-    )
+    columns = b.shape[-2 if transposed == "b" else -1]
     variant = None if dtype == promotion.dtype_name(a) else dtype if dtype in _WIDE else "float32"
-    kernel = _choose_kernel(transposed, variant, math.prod(a.shape[:-2]), rows, columns)
-    return kernel.allocating(a, b, bias, scales, False)
+
+    def launch(a: Any, *_: Any) -> Any:
+        rows = a.shape[-1 if transposed == "a" else -2]
+        kernel = _choose_kernel(transposed, variant, math.prod(a.shape[:-2]), rows, columns)
+        return kernel.allocating(a, b, bias, scales, False)
+
+    # It stacks as `matmul` does, which repeats any launch that has been made here.
+    return launch(a) if transposed == "a" else _on_matrices(launch, a, columns, b.ndim == 2, None)
 
 
 def _gradients(
@@ -282,3 +284,8 @@ _KERNELS = {
     for transposed, sizes in [(None, ["short row", "long row"]), ("a", []), ("b", ["row by rows"])]
 }
 _KERNELS[None]["int32"], _KERNELS["b"]["int32"] = (_kernels(x, "int32") for x in (None, "b"))
+# The kernels whose launches are short enough for `matmul`'s checks to matter.
+_SHORT = {
+    None: [_KERNELS[None][None][x] for x in ("small", "medium", "short row")],
+    "b": [_KERNELS["b"][None][x] for x in ("row by rows", "small", "medium")],
+}

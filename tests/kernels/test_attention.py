@@ -60,6 +60,15 @@ def test_a_few_queries_on_each_length_of_a_cache():
         compare(function("attention", causal=True), q, k[:, :, :keys], v[:, :, :keys])
 
 
+def test_a_repeated_call_still_checks_out_and_sees_gradients():
+    q, k, v = operands(2, 300)
+    first, *others = (kernels.attention(q, k, v) for _ in range(5))
+    assert all(torch.equal(x, first) for x in others)
+    with pytest.raises(tk.Error, match="`out` must have shape"):
+        kernels.attention(q, k, v, out=torch.empty(3, *q.shape))
+    assert torch.equal(compare(function("attention"), q, k, v)[0], first)
+
+
 @pytest.mark.parametrize("scale", [0, -0.3, 1e-30, 3e30])
 @few_and_many
 def test_any_scale(length, scale):

@@ -54,8 +54,9 @@ def test_narrow_floats(name, dtype):
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", [x for x in CASES if x not in LARGE])
 def test_no_backward_has_a_race_or_a_missing_mask(name):
+    is_ufunc = name in ("add", "swiglu")  # the debugger runs a program for each element
     with tk.gen.DebugLaunchContext():
-        check(CASES[name])
+        check(plain(name, (3, 45), (3, 45)) if is_ufunc else CASES[name])
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (4, 0), (1, 1), (2, 40000)], ids=str)

@@ -65,13 +65,14 @@ class Prefetcher:
             found = [
                 sch.RowPrefetch(x, vector_axis, _BYTES_AHEAD // x.memory.dtype.itemsize)
                 for x in rows
-                if _terms(x) != {vector_axis}  # a row that all programs share stays in the cache
+                # A row that all programs share stays in the cache.
+                if len(_terms(x)) > 1
             ]
         elif not others and nest in self._loops:
             found = list(_later_iteration(rows, self._loops[nest]))
         else:
             tiles = [x for x in rows if len(others) == 1 and others[0] in _terms(x)]
-            found = [sch.RowPrefetch(x, others[0], _ROWS_AHEAD) for x in tiles]
+            found = [sch.RowPrefetch(x, others[0], _rows_ahead(x, vector_axis)) for x in tiles]
         return [*found, *self._while_busy.get(nest, ())][:_MAX_PREFETCHES]
 
 
@@ -90,6 +91,10 @@ def is_worth_prefetching(nest: Nest, prefetches: Iterable[sch.RowPrefetch]) -> N
     limit = _CACHED_BYTES if any(stores) and not nest.reduced else _CACHED_BYTES // 8
     largest = functools.reduce(indices.maximum, sizes, indices.add(0))
     return nodes.apply("gt", dtypes.bool, largest, nodes.const(limit))
+
+
+def _rows_ahead(row: Element, along: Axis) -> int:
+    return max(_ROWS_AHEAD, _BYTES_AHEAD // (extent_of(along) * row.memory.dtype.itemsize))
 
 
 def _later_iteration(rows: Iterable[Element], loop: ForLoop) -> Iterator[sch.RowPrefetch]:
@@ -129,10 +134,12 @@ def _rows(elements: Iterable[Element], along: Axis, axes: Collection[Axis]) -> l
     for element in elements:
         if isinstance(element.memory, ArrayBinding) and element.indices:
             (*leading, last), terms = element.indices, _terms(element)
-            is_row = indices.terms(last)[0].get(along) == 1
+            packed = vectorization.repetition_along(last, along)  # as two nibbles are in a byte
+            step = packed.quotient if packed and packed.times == 2 else along
+            is_row = indices.terms(last)[0].get(step) == 1
             is_row &= element.memory.strides[-1:] in ((), (indices.ONE,))
             is_row &= not any(along in x.axes for x in leading)
-            if is_row and all(x is along or x in axes or isinstance(x, Var) for x in terms):
+            if is_row and all(x is step or x in axes or isinstance(x, Var) for x in terms):
                 rows.setdefault((element.memory, *leading, frozenset(terms)), element)
     return list(rows.values())
 

@@ -1,4 +1,4 @@
-"""Every library kernel, forward and backward, builds for every GPU target."""
+"""Every library kernel, forward and backward, builds for the GPU targets."""
 
 import pytest
 import torch
@@ -21,12 +21,14 @@ WITH_TENSOR_CORES = {
     "cuda:sm_90+tensor-cores": torch.float16,
     "hip:gfx942+tensor-cores": torch.float16,
 }
+FOR_VARIANTS = "metal", "cuda:sm_90", "hip:gfx942"  # test_backward.py runs those on Vulkan
 NEVER_SPILL = "softmax", "matmul", "attention"
 
 
 def builds():
     for name in CASES:
-        targets = TARGETS | (WITH_TENSOR_CORES if name.startswith("matmul") else {})
+        targets = {x: TARGETS[x] for x in (FOR_VARIANTS if " " in name else TARGETS)}
+        targets |= WITH_TENSOR_CORES if name.startswith("matmul") else {}
         for target, dtype in targets.items():
             marks = () if name == "softmax" else pytest.mark.thorough
             yield pytest.param(name, target, dtype, marks=marks, id=f"{name}-{target}")
