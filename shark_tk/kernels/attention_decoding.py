@@ -26,7 +26,7 @@ from shark_tk.kernels.promotion import operator_name, variant_dtypes
 
 H, G, C, MASK_HEADS = tkl.sym.H, tkl.sym.G, tkl.sym.C, tkl.sym.MASK_HEADS
 _CHUNK = 256  # it sizes an output, so it is the same on every target
-_CHUNKS = tkl.cdiv(S, _CHUNK)
+_CHUNKS = tkl.cdiv(S, _CHUNK) + 1  # the last is empty. PyTorch would guard a dim that may be 1.
 # The queries of the heads in one group are the *rows* that share its keys.
 _ROWS, _BLOCK_ROWS = H // G * L, 4
 _Size: Any = tkl.Const  # an int

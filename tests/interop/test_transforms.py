@@ -71,6 +71,7 @@ def outcomes_of(cases):
     return outcomes
 
 
+@pytest.mark.thorough
 def test_random_nestings():
     cases = (nestings.generate(seed, (), nestings.QUICK) for seed in range(60))
     assert outcomes_of(cases)["equal"] > 20

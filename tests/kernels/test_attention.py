@@ -69,6 +69,19 @@ def test_a_repeated_call_still_checks_out_and_sees_gradients():
     assert torch.equal(compare(function("attention"), q, k, v)[0], first)
 
 
+def test_an_export_for_one_query_serves_every_length_of_cache():
+    class Decode(torch.nn.Module):
+        def forward(self, q, k, v):
+            return kernels.attention(q, k, v)
+
+    keys = {2: torch.export.Dim("keys", max=5000)}
+    program = torch.export.export(Decode(), (*operands(1, 30),), dynamic_shapes=({}, keys, keys))
+    inputs = operands(1, 600)
+    assert_close(
+        program.module()(*inputs), F.scaled_dot_product_attention(*inputs, enable_gqa=True)
+    )
+
+
 @pytest.mark.parametrize("scale", [0, -0.3, 1e-30, 3e30])
 @few_and_many
 def test_any_scale(length, scale):

@@ -136,6 +136,7 @@ def test_attention_allocates_only_its_result():
     assert peak < 2 * out.nbytes
 
 
+@pytest.mark.thorough
 def test_every_kernel_is_free_of_races_and_warnings():
     x, w, q = normal(torch.float32, (70, 130), (130,), (2, 70, 16))
     labels = torch.zeros(70, dtype=torch.int64)
