@@ -42,10 +42,8 @@ def attend_by_chunks(variant: str | None, inputs: Sequence[Any], out: Any, shape
         inputs, view = (q, k, v, scale, causal, mask), (1, *shape)
         result = attend_by_chunks(variant, inputs, reshaped_out(out, shape, view), view)
         return result.reshape(shape) if out is None else out
-    (q, k, _, scale, causal, _), kernel = (
-        inputs,
-        _PARTS["float64" if variant == "float64" else None],
-    )
+    q, k, _, scale, causal, _ = inputs
+    kernel = _PARTS["float64" if variant == "float64" else None]
     parts = kernel(*inputs, int(q.shape[-1]), _block_rows(q.shape, k.shape))
     if hasattr(parts, "detach"):
         return _COMBINE[variant](*inputs, parts.detach(), out=out, shape=shape)

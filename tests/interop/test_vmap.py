@@ -62,7 +62,7 @@ CASES = {
     "attention": (
         lambda q, k: kernels.attention(q, k, k),
         attention,
-        [(6, 3, 4), (5, 4)],
+        [(6, 9, 4), (5, 4)],  # fewer queries take two launches, with or without `vmap`
         (0, None),
     ),
 }

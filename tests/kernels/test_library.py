@@ -123,7 +123,7 @@ def test_attention(dtype, causal, device):
 def test_attention_allocates_only_its_result():
     q = np.ones((1, 4096, 32), np.float32)
     v = np.ones((1, 4096, 24), np.float32)
-    kernels.attention(q[:, :1], q[:, :1], v[:, :1])
+    kernels.attention(q[:, :9], q[:, :9], v[:, :9])
     with tk.gen.TestLaunchContext(run=False) as context:
         kernels.attention(q, q, v)
     assert "memref<?xf32, #iree_codegen.workgroup_local>" not in context.launches[0].mlir

@@ -138,7 +138,8 @@ class Recorder:
         self.uncarried: set[Address] = set()  # outer counters that regions leave to Python
         self.cache_sizes: dict[int, tuple[dict[Any, Any], int]] = {}  # each cache's first size
         self.arguments: Deferred = None  # the reads for the call that is starting
-        self.root: types.FrameType | None = None  # the frame that called the kernel
+        self.root: types.FrameType | None = None  # the frame that is calling the kernel
+        self.is_partial = True  # whether it records one loop or branch, in a debugger's dry run
         self.time = BEFORE_TRACE + 1
         self.segments = [TraceSegment(self.time)]
         # Birth times by id. Each object is kept too, so that its id is not reused.
@@ -149,11 +150,6 @@ class Recorder:
         self._written: dict[int, set[Hashable]] = {}  # storage keys, by the owner's id
         # For each opaque call that may still be running, the states from before it began.
         self._exposed: dict[object, list[SavedState]] = {}
-
-    @property
-    def is_partial(self) -> bool:
-        """Whether it records only one loop or branch, in a dry run for the debugger."""
-        return self.root is None
 
     def analysis(self, cls: type[Analysis]) -> Analysis:
         """This trace's one instance of `cls`, in which a check keeps its own records."""

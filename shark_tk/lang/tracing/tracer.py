@@ -81,7 +81,7 @@ class Tracer:
     def _call(self, builder: TraceBuilder, recorder: Recorder | None) -> None:
         active_recorder.set(recorder)
         if recorder is not None:
-            recorder.root = sys._getframe()
+            recorder.root, recorder.is_partial = sys._getframe(), False
             for given in (self.function, *self.specialization.fixed.values()):
                 recorder.note_birth(given, BEFORE_TRACE)
         args, kwargs = [], {}
@@ -99,6 +99,9 @@ class Tracer:
             if explained is error:
                 raise
             raise explained.with_traceback(error.__traceback__) from None
+        finally:
+            if recorder is not None:  # the frame would keep its callers', and the launch's arrays
+                recorder.root = None
         if result is not None:
             raise BadTypeError(
                 f"a kernel cannot return a value, but this one returned {result!r}. Write results "

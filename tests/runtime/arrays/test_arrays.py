@@ -1,7 +1,9 @@
 """Any layout gives what a clean array gives, and a wrong array is refused before any write."""
 
+import gc
 import mmap
 import tracemalloc
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -175,6 +177,22 @@ def test_rank_zero_buffers(mode):
     for total in np.array(5, np.float32), np.array(5, ">f4"):
         old = step(np.array(1.5, np.float32), total)
         assert (old.shape, old.dtype, old, total) == ((), np.int8, 5, 6.5)
+
+
+def test_a_first_launch_lets_go_of_its_arrays_with_no_garbage_collection():
+    @tk.gen.thread(1)
+    def fill(y: tkl.KernelBuffer[M, N, tkl.i8]):
+        y[:, :] = 1
+
+    y = np.zeros((2, 3), np.int8)
+    reference = weakref.ref(y)
+    gc.disable()
+    try:
+        fill(y)
+        del y
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_offsets_beyond_31_bits():

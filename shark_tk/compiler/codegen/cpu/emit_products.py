@@ -28,7 +28,7 @@ _PREFETCH_STEPS = 16  # of the micro-kernel, from one turn of its prefetches to 
 _MAX_STREAMS = 3  # of one operand
 
 
-class _Stream(NamedTuple):
+class _PrefetchStream(NamedTuple):
     """A row that the micro-kernel prefetches as it goes. In a burst, prefetches would stall it."""
 
     start: Pointer
@@ -184,7 +184,7 @@ class _BlockedGemmEmitter:
         micro_kernel = functools.partial(self._micro_kernel, row, height, errors)
 
         def panel(number: SimdValue) -> None:
-            streams: list[_Stream] = []
+            streams: list[_PrefetchStream] = []
             for prefetch in self._form.prefetches if height == self._form.rows else ():
                 streams += self._prefetch(prefetch, row, panels - 1 - number, panels, whole)
             micro_kernel(number * span, width, streams)
@@ -224,7 +224,7 @@ class _BlockedGemmEmitter:
         errors: Values,
         column: SimdValue,
         width: int,
-        streams: Sequence[_Stream] = (),
+        streams: Sequence[_PrefetchStream] = (),
     ) -> None:
         product, lanes, zero = self._product, self._product.lanes, constant(0)
         cells = list(itertools.product(range(height), range(0, width * lanes, lanes)))
@@ -253,7 +253,7 @@ class _BlockedGemmEmitter:
         for total, cell in zip(sums, cells, strict=True):
             results.store(*cell, total - errors[cell[0]] if errors else total)
 
-    def _advance(self, stream: _Stream, k: SimdValue) -> None:
+    def _advance(self, stream: _PrefetchStream, k: SimdValue) -> None:
         """Prefetches the part of a row that is due at one step of the depth."""
         turns = -(-self._product.schedule.product.left.capacity[1] // _PREFETCH_STEPS)
         each = -(-len(stream.lines) // turns)
@@ -286,7 +286,7 @@ class _BlockedGemmEmitter:
         left: SimdValue,
         shares: SimdValue,
         most_shares: int,
-    ) -> list[_Stream]:
+    ) -> list[_PrefetchStream]:
         """Prefetches one micro-tile's share of the next strip, or of the next whole operand.
 
         The current strip has `shares` micro-tiles, of which `left` are still to come. It returns
@@ -328,7 +328,7 @@ class _BlockedGemmEmitter:
         *lines, last = prefetch.offsets
         for start in starts:
             start.moved(last).prefetch(is_imminent=False)
-        return [_Stream(start, lines) for start in starts]
+        return [_PrefetchStream(start, lines) for start in starts]
 
 
 def _emit_outer_products(product: ProductEmitter, form: sch.SkinnyGemm) -> None:
