@@ -8,6 +8,7 @@ import transformers
 
 from benchmarks import timing
 from examples import gpt2
+from shark_tk.gen.kernels import launcher_of
 
 _PROMPT, _STEPS = 256, 16
 _HEADER = "| distilgpt2 | shark_tk | transformers | Ratio | Target |\n|---|--:|--:|--:|--:|"
@@ -22,9 +23,8 @@ class _Ours:
 
     def rewind(self, length):
         self._model.length = length
-        # Real text never repeats a length, so start with a kernel that has checked no shapes yet.
-        linear, attend = gpt2.DECODE
-        gpt2.DECODE = linear, attend.bind({})
+        # Real text never repeats a length, so the kernel that sees it must check each one again.
+        launcher_of(gpt2.DECODE[1]).forget_shapes()
 
 
 class Theirs:

@@ -10,6 +10,8 @@ import transformers
 from benchmarks import timing
 from benchmarks.gpt2 import Theirs
 from examples import llama
+from shark_tk.gen.kernels import launcher_of
+from shark_tk.kernels import attention_decoding
 
 _PROMPT, _STEPS, _SCORED = 256, 16, 1024
 _BYTES = {"f32": 4, "bf16": 2, "int8": 1, "int4": 1 / 2 + 2 / 32}  # of a weight, with its scale
@@ -27,6 +29,8 @@ class _Ours:
 
     def rewind(self, length):
         self.model.length = length
+        # Real text never repeats a length, so the kernel that sees it must check each one again.
+        launcher_of(attention_decoding._PARTS[None]).forget_shapes()
 
 
 def _perplexity(ours, tokens):

@@ -175,10 +175,15 @@ class Launcher:
                 return
             runner.direct_runs = 1
         if len(self._runners) >= _MAX_RUNNERS:
-            self._runners.clear()
-            if self._repeats:
-                self._repeats.clear()
+            self.forget_shapes()
         self._runners[key] = runner
+
+    def forget_shapes(self) -> None:
+        """Drops the runners, so that each shape is checked again. Compiled code is kept."""
+        self._runners.clear()
+        self._seen.clear()
+        if self._repeats:
+            self._repeats.clear()
 
     def _add_repeat(
         self, state: ContextState, runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -1,13 +1,21 @@
 """Attention by blocks, and its backward. Memory does not grow with the square of the length."""
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.kernels import promotion
+from shark_tk.kernels.online_softmax import (
+    first_end,
+    lowest,
+    share,
+    softmax_step,
+    split_scale,
+    under_mask,
+    weights_of,
+)
 from shark_tk.kernels.operation import (
     DTypeError,
     Operation,
@@ -25,8 +33,6 @@ BM, BN, R = tkl.sym.BM, tkl.sym.BN, tkl.sym.R
 _Queries, _Keys = tkl.InputBuffer[..., L, D, T], tkl.InputBuffer[..., S, D, U]
 _Values, _Results = tkl.InputBuffer[..., S, E, V], tkl.InputBuffer[..., L, E, W]
 _Mask = tkl.InputBuffer[..., R, S, X]  # R is L or 1
-_LOG2_E = math.log2(math.e)  # so that a weight costs just an exp2
-_LARGEST = {tkl.f32: 3.4028234663852886e38, tkl.f64: sys.float_info.max}
 _WIDE = "float32", "float64"
 
 _CPU_BLOCKS = {BM: 64, BN: 64}
@@ -47,11 +53,6 @@ def _head_class(q: Any, v: Any) -> int:
     return size
 
 
-def first_end(m: Any, causal: Any) -> Any:
-    """The first key that query `m` does not see."""
-    return m + S - L + 1 if causal else S
-
-
 def _masked(tile: Any, fill: float, m: Any, n: Any, causal: Any) -> Any:
     """A tile of queries by keys, with `fill` for each key that is hidden or is padding."""
     end = first_end(m, causal)
@@ -59,44 +60,6 @@ def _masked(tile: Any, fill: float, m: Any, n: Any, causal: Any) -> Any:
         ends = tkl.minimum(end + tkl.arange(BM)[:, None], S) if causal else S
         tile = tkl.where(n + tkl.arange(BN) < ends, tile, fill)
     return tile
-
-
-def split_scale(scale: Any) -> tuple[Any, Any]:
-    """Two factors of the scale: a power of two that can only shrink the queries, and the rest.
-
-    The rest waits until the top score is subtracted, when no overflow can change a weight.
-    """
-    power = tkl.exp2(tkl.floor(tkl.log2(tkl.minimum(abs(scale), 1))))
-    return tkl.where(scale < 0, -power, power), tkl.where(power == 0, 1, abs(scale) / power)
-
-
-def weights_of(scores: Any, top: Any, gain: Any) -> Any:
-    return tkl.exp2((scores - top) * tkl.minimum(gain * _LOG2_E, _LARGEST[gain.dtype]))
-
-
-def lowest(dtype: Any, shape: tuple[Any, ...]) -> Any:
-    """The first `top`. With -inf, a query that has seen no key yet would compute inf - inf."""
-    return tkl.constant(shape, dtype, -_LARGEST[dtype])
-
-
-def _share(dtype: Any) -> Any:
-    """A power of two below 1 / S. Weights are that small, so that no weighted sum overflows."""
-    return tkl.exp2(-tkl.ceil(tkl.log2(tkl.to_dtype(S, dtype))))
-
-
-def softmax_step(scores: Any, gain: Any, top: Any, total: Any) -> tuple[Any, ...]:
-    """A block's weights, the factor for what earlier blocks gave, and the new `top` and `total`."""
-    new_top = tkl.maximum(top, tkl.max(scores, axis=-1, keepdims=True))
-    weights = weights_of(scores, new_top, gain) * _share(scores.dtype)
-    decay = weights_of(top, new_top, gain)
-    return weights, decay, new_top, total * decay + tkl.sum(weights, axis=-1, keepdims=True)
-
-
-def under_mask(scores: Any, mask: Any, gain: Any) -> Any:
-    """`mask` is a tile of the mask."""
-    if mask.dtype is tkl.bool:
-        return tkl.where(mask, scores, -math.inf)
-    return scores + tkl.to_dtype(upcast(mask), scores.dtype) / gain
 
 
 def _with_mask(scores: Any, mask: Any, m: Any, n: Any, gain: Any) -> Any:
@@ -156,7 +119,7 @@ def _backward_queries(inputs: Sequence[Any], out: Any, dout: Any, dq: Any, stati
     drift = drift * inverse
     result = (result - drift * mean_key) * inverse * scale
     tkl.store(dq, (m, 0), result)
-    for row, values in enumerate([top, inverse * _share(top.dtype), mean + drift]):
+    for row, values in enumerate([top, inverse * share(top.dtype), mean + drift]):
         statistics[row, m : m + BM] = values[:, 0]
 
 

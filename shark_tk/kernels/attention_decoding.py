@@ -9,8 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import shark_tk.lang as tkl
-from shark_tk.kernels import attention_blocks as blocks
-from shark_tk.kernels.attention_blocks import BN, D, E, L, R, S, T, U, V, X
+from shark_tk.kernels.attention_blocks import BN, D, E, L, R, S, T, U, V, X, gradients_of_heads
+from shark_tk.kernels.online_softmax import (
+    first_end,
+    lowest,
+    softmax_step,
+    split_scale,
+    under_mask,
+    weights_of,
+)
 from shark_tk.kernels.operation import (
     MISS,
     Operation,
@@ -86,9 +93,9 @@ def _parts_kernel(variant: str | None) -> Any:
         first, chunk, group = tkl.program_id(0) * rows, tkl.program_id(1), tkl.program_id(2)
         row = first + tkl.arange(rows)[:, None]
         head, m = group * (H // G) + row // L, row % L
-        shrink, gain = blocks.split_scale(scale)
+        shrink, gain = split_scale(scale)
         queries = upcast(q[head, m, tkl.arange(size)], parts) * shrink
-        top, end = blocks.lowest(scalar, (rows, 1)), blocks.first_end(m, causal)
+        top, end = lowest(scalar, (rows, 1)), first_end(m, causal)
         total: Any = 0.0
         weighted: Any = tkl.constant((rows, E), scalar, 0.0)
         for n in range(chunk * _CHUNK, min(chunk * _CHUNK + _CHUNK, S), BN):
@@ -97,9 +104,9 @@ def _parts_kernel(variant: str | None) -> Any:
             scores = tkl.sum(keys * queries, axis=1)[None, :] if rows == 1 else queries @ keys.T
             if mask is not None:
                 here = tkl.minimum(head, MASK_HEADS - 1)[:, 0], tkl.minimum(m, R - 1)[:, 0]
-                scores = blocks.under_mask(scores, mask[*here, n : n + BN], gain)
+                scores = under_mask(scores, mask[*here, n : n + BN], gain)
             scores = tkl.where(n + tkl.arange(BN) < end, scores, -math.inf)
-            weights, decay, top, total = blocks.softmax_step(scores, gain, top, total)
+            weights, decay, top, total = softmax_step(scores, gain, top, total)
             values = upcast(tkl.load(v, (group, n, 0), (BN, E)), parts)
             if rows == 1:
                 weighted = weighted * decay + tkl.sum(weights.T * values, axis=0)
@@ -126,9 +133,9 @@ def _combining_kernel(variant: str | None) -> Operation:
         out: tkl.OutputBuffer[..., H, L, E, result],
     ) -> None:
         """It takes the first launch's inputs too, so that its backward is that of both."""
-        row, group, (_, gain) = tkl.program_id(0), tkl.program_id(1), blocks.split_scale(scale)
+        row, group, (_, gain) = tkl.program_id(0), tkl.program_id(1), split_scale(scale)
         tops = parts[group, :, row, E]
-        factors = blocks.weights_of(tops, tkl.max(tops), gain)
+        factors = weights_of(tops, tkl.max(tops), gain)
         total = tkl.sum(factors * parts[group, :, row, E + 1])
         weighted = tkl.sum(factors[:, None] * parts[group, :, row, 0:E], axis=0)
         head = group * (H // G) + row // L
@@ -139,7 +146,7 @@ def _combining_kernel(variant: str | None) -> Operation:
 
 
 def _gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
-    return *blocks.gradients_of_heads(inputs[:-1], *outputs, *grads), None, None
+    return *gradients_of_heads(inputs[:-1], *outputs, *grads), None, None
 
 
 _PARTS = {x: _parts_kernel(x) for x in (None, "float64")}

@@ -90,6 +90,7 @@ def _pack(
     _pack_group(lambda k, n: b[k, n : n + _PANEL], words, scales)
 
 
+# `_pack` could take a transposed view, but a `tk.Array` has none.
 @internal_kernel("pack_int4_transposed", _PANELS, _GROUPS)
 def _pack_transposed(
     b: tkl.InputBuffer[N, K, T],

@@ -15,10 +15,10 @@ from shark_tk.kernels.operation import (
     Shape,
     ShapeError,
     as_matrix,
+    checked_outputs,
     is_contiguous,
     is_statically_true,
     needs_gradient,
-    require_shape,
     shape_of,
     upcast,
 )
@@ -115,9 +115,7 @@ def _on_matrices(
     """Calls `launch(a, out, shape)`, with a vector as a row, and stacked matrices if it can."""
     left = tuple(a.shape)
     shape = (*left[:-1], columns)
-    written = out[0] if isinstance(out, tuple) and len(out) == 1 else out
-    if out is not None:
-        require_shape("out", written, shape)
+    written = None if out is None else checked_outputs(out, shape)[0]
     # With one `b` for all, the rows of `a` make one taller matrix, which reuses `b` far better.
     is_stacked = (
         has_one_b and len(left) > 2 and all(is_contiguous(x) for x in (a, written) if x is not None)

@@ -120,10 +120,7 @@ def add_rmsnorm(
         >>> kernels.add_rmsnorm(x, x, weight, eps=0)
         (array([[ 1., -3.]], dtype=float32), array([[ 2., -2.]], dtype=float32))
     """
-    if (
-        out is None
-        and (result := _ADD_RMSNORM[None].repeat((x, residual, weight, eps), None)) is not MISS
-    ):
+    if (result := _ADD_RMSNORM[None].repeat((x, residual, weight, eps), out)) is not MISS:
         return result
     shape = shape_of("x", x, 1)
     require_shape("residual", residual, shape)

@@ -62,12 +62,7 @@ class Operation:
         """`shape` is that of each output. The kernel itself would broadcast into a larger one."""
         if out is None:
             return self.allocating(*args)
-        outputs = out if isinstance(out, tuple) else (out,)
-        if len(outputs) != self._outputs:
-            raise ShapeError(f"`out` must be {self._outputs} arrays, but got {len(outputs)}")
-        for output in outputs:
-            require_shape("out", output, shape)
-        self._in_place(*args, *outputs)
+        self._in_place(*args, *checked_outputs(out, shape, self._outputs))
         return out
 
     def repeat(self, args: tuple[Any, ...], out: Any) -> Any:
@@ -79,7 +74,7 @@ class Operation:
             return MISS
         if out is None:
             return self._launchers[0].repeat(args, _NO_KEYWORDS)
-        args += (out,)  # unpacking would go through a list
+        args += out if type(out) is tuple else (out,)  # unpacking would go through a list
         return MISS if self._launchers[1].repeat(args, _NO_KEYWORDS) is MISS else out
 
 
@@ -165,12 +160,21 @@ def require_broadcast(name: str, shape: Shape, target: Shape) -> None:
         raise ShapeError(f"`{name}` has shape {shape}, which does not broadcast to {target}")
 
 
+def checked_outputs(out: Any, shape: Shape, count: int = 1) -> tuple[Any, ...]:
+    """The arrays of `out`, which is one or a tuple of them. Each must have `shape`."""
+    outputs = out if isinstance(out, tuple) else (out,)
+    if len(outputs) != count:
+        raise ShapeError(f"`out` must be {count} arrays, but got {len(outputs)}")
+    for output in outputs:
+        require_shape("out", output, shape)
+    return outputs
+
+
 def reshaped_out(out: Any, shape: Shape, view: Shape) -> Any:
     """`out`, which must have `shape`, with some of its dims split. None stays None."""
     if out is None:
         return None
-    out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
-    require_shape("out", out, shape)
+    (out,) = checked_outputs(out, shape)
     if isinstance(out, tk.Array) and not out.is_contiguous():  # its `reshape` would copy
         raise ShapeError("for this call, a `tk.Array` must be contiguous to be `out`")
     return out.reshape(view)
