@@ -23,16 +23,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shark_tk.compiler.analysis.dispatch_limits import check_dispatch_limits, check_driver_limits
+from shark_tk.compiler.analysis.lane_costs import LaneCosts
 from shark_tk.compiler.analysis.materialization import MaterializationPolicy
 from shark_tk.compiler.dump import Dump
 from shark_tk.compiler.passes import coarsening
 from shark_tk.compiler.passes.accumulate import fuse_accumulators
 from shark_tk.compiler.passes.addressing import batch_symbol
 from shark_tk.compiler.passes.branches import sink_branch_results
-from shark_tk.compiler.passes.coarsening import coarsen_scalar_programs
+from shark_tk.compiler.passes.coarsening import coarsen_programs, coarsen_scalar_programs
 from shark_tk.compiler.passes.cse import eliminate_common_subexpressions
 from shark_tk.compiler.passes.dead_code import remove_dead_code
 from shark_tk.compiler.passes.licm import hoist_invariants
+from shark_tk.compiler.passes.loop_vectorization import vectorize_loops
+from shark_tk.compiler.passes.scalar_promotion import promote_accumulators
 from shark_tk.compiler.passes.specialize import specialize
 from shark_tk.compiler.toolchain import iree_compiler
 from shark_tk.compiler.toolchain.concurrency import ProcessLock
@@ -85,17 +88,22 @@ def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
     from shark_tk.compiler.codegen.cpu.bounds_inference import InferredBounds
     from shark_tk.compiler.codegen.cpu.emit_program import CpuCodeGenerator
     from shark_tk.compiler.codegen.cpu.layout import ScratchLayout, choose_layout, estimated_cost
+    from shark_tk.compiler.codegen.cpu.loop_versioning import version_loops
     from shark_tk.compiler.codegen.cpu.prefetch import Prefetcher
     from shark_tk.compiler.codegen.cpu.schedule import CpuSchedule, print_schedule
-    from shark_tk.compiler.loop_ir import fusion, lowering, verifier
+    from shark_tk.compiler.loop_ir import fusion, lowering, unrolling, verifier
 
     def lay_out(loop_ir: LoopProgram) -> tuple[LoopProgram, ScratchLayout]:
         verifier.verify_loop_ir(loop_ir)
+        unrolling.unroll_short_axes(loop_ir)
         fusion.fuse_nests(loop_ir)
         verifier.verify_loop_ir(loop_ir)
         return loop_ir, choose_layout(loop_ir, target)
 
-    program = coarsen_scalar_programs(program)
+    notes: list[str] = []
+    costs, program = LaneCosts(target.vector_bytes), specialize(program, {})
+    promote_accumulators(program)
+    program = vectorize_loops(coarsen_programs(program, costs, notes), costs, notes)
     lower = functools.partial(lowering.lower_to_loops, program, MaterializationPolicy())
     versions = [lower()]
     if narrow_products.pack_narrow_operands(versions[0], target):
@@ -103,13 +111,16 @@ def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
     loop_ir, layout = min(map(lay_out, versions), key=lambda x: estimated_cost(*x))
     narrow_products.flip_signs(loop_ir, layout)
 
-    grid = schedule_loops.chunk_grid(loop_ir)
+    copies = schedule_loops.place_private_copies(loop_ir, layout)
+    grid = schedule_loops.chunk_grid(loop_ir, has_merges=bool(copies))
     bounds = InferredBounds(loop_ir)
     scheduler = schedule_loops.NestScheduler(layout, bounds, Prefetcher(loop_ir, grid))
     # Products go first, because they take over the nests that load their operands.
     products = schedule_products.schedule_products(loop_ir, scheduler)
     nests = scheduler.schedule_rest(loop_ir, done=products)
-    schedule = CpuSchedule(loop_ir, layout, grid, products | nests)
+    schedule = CpuSchedule(
+        loop_ir, layout, grid, products | nests, version_loops(loop_ir), copies, notes
+    )
     return ScheduledProgram(loop_ir, CpuCodeGenerator(schedule), lambda: print_schedule(schedule))
 
 

@@ -32,7 +32,9 @@ class _Polynomial(NamedTuple):
 class Polynomials:
     """Expands values on demand. One that is not arithmetic on others is `opaque`: a new symbol."""
 
-    def __init__(self, tag: str = "") -> None:
+    def __init__(self, tag: str = "", least_bits: int = 32) -> None:
+        """Arithmetic on integers of `least_bits` or more is taken not to wrap."""
+        self._least_bits = least_bits
         self._tag = tag  # keeps the symbols of two analyses apart
         self.opaque: dict[Symbol, Value] = {}
         self._known: dict[Value, _Polynomial] = {}
@@ -41,7 +43,7 @@ class Polynomials:
         pending = [value]  # a stack of our own, because chains can be thousands long
         while pending:
             top = pending[-1]
-            if unknown := [x for x in _inputs(top) if x not in self._known]:
+            if unknown := [x for x in _inputs(top, self._least_bits) if x not in self._known]:
                 pending.extend(unknown)
             elif pending.pop() not in self._known:
                 self._known[top] = self._combine(top) or self._name(top)
@@ -53,7 +55,7 @@ class Polynomials:
             return _Polynomial(sympy.Integer(int(primitive.value)), 0)
         if isinstance(primitive, ops.Symbolic):
             return _Polynomial(sympy.expand(primitive.expr), 1)
-        inputs = [self._known[x] for x in _inputs(value)]
+        inputs = [self._known[x] for x in _inputs(value, self._least_bits)]
         if not inputs:
             return None
         if not isinstance(primitive, ops.Elementwise):
@@ -73,10 +75,10 @@ class Polynomials:
         return _Polynomial(name, 1)
 
 
-def _inputs(value: Value) -> list[Value]:
+def _inputs(value: Value, least_bits: int) -> list[Value]:
     """The operands of arithmetic that is wide enough for an index not to wrap."""
     op = value.op
-    if op is None or not all(_is_wide(x) for x in (value, *op.operands)):
+    if op is None or not all(_is_wide(x, least_bits) for x in (value, *op.operands)):
         return []
     if isinstance(op.primitive, ops.Cast):
         return op.operands if op[ops.Cast.source].dtype.bits <= value.dtype.bits else []
@@ -88,5 +90,5 @@ def _inputs(value: Value) -> list[Value]:
     return op.operands if is_arithmetic else []
 
 
-def _is_wide(value: Value) -> bool:
-    return not value.shape and value.dtype.kind == "signed" and value.dtype.bits >= 32
+def _is_wide(value: Value, least_bits: int) -> bool:
+    return not value.shape and value.dtype.kind == "signed" and value.dtype.bits >= least_bits

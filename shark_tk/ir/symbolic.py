@@ -105,6 +105,10 @@ class Least(IntegerFunction):
         return a if _is_nonnegative(b - a) else None
 
 
+class Bounded(Least):
+    """An extent of at most its first argument, a number. A slot makes room for that many."""
+
+
 class Greatest(IntegerFunction):
     operation = "maximum"
     compute = staticmethod(lambda a, b: max(a, b))
@@ -154,6 +158,11 @@ def as_extent(value: Dim) -> Dim:
 
 def is_static(shape: Iterable[Dim]) -> bool:
     return all(isinstance(dim, int) for dim in shape)
+
+
+def bounds_of(shape: Iterable[Dim]) -> Shape:
+    """The shape with each `Bounded` extent at its greatest."""
+    return tuple(int(dim.args[0]) if isinstance(dim, Bounded) else dim for dim in shape)
 
 
 def is_nonpositive(dim: Dim) -> bool:
@@ -222,7 +231,7 @@ class _ExprPrinter(StrPrinter):  # type: ignore[misc]
         if infix:
             a, b = (self.parenthesize(arg, 60) for arg in expr.args)
             return f"({a} {infix} {b})"
-        name = {CeilDiv: "cdiv", Least: "min", Greatest: "max"}[type(expr)]
+        name = {CeilDiv: "cdiv", Least: "min", Bounded: "min", Greatest: "max"}[type(expr)]
         return f"{name}({self.stringify(expr.args, ', ')})"
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from shark_tk.compiler.analysis.dependence import wholly_written
+from shark_tk.compiler.analysis.privatization import privatizable
 from shark_tk.compiler.dump import is_dumping
 from shark_tk.compiler.pipeline import Compilation
 from shark_tk.compiler.toolchain import iree_compiler
@@ -43,6 +44,7 @@ class Build:
         self.has_loops = any(
             isinstance(op.primitive, ops.Loop) for op in compilation.program.body.walk()
         )
+        self.has_merges = bool(privatizable(compilation.program))
         self._library: Library | None = None
         self._executable: Executable | None = None
         self._cuda_kernels: dict[Device, CudaKernel] = {}

@@ -83,7 +83,7 @@ class NativeDispatch:
     """A compiled kernel with one workload."""
 
     def __init__(
-        self, library: loader.Library, programs: int, nbytes: int, has_loops: bool
+        self, library: loader.Library, programs: int, nbytes: int, has_loops: bool, has_merges: bool
     ) -> None:
         num_threads()  # a bad setting is refused by the first launch, however small
         assert NativeLauncher.current
@@ -93,7 +93,7 @@ class NativeDispatch:
         guess = scheduler.LONG_WORK if is_long else nbytes // _BYTES_PER_TICK
         parts = min(programs, scheduler.MAX_PARTS)
         self.workload = scheduler.Workload(
-            library.function, library.scratch_bytes, parts, has_loops, guess, guess
+            library.function, library.scratch_bytes, parts, has_loops, has_merges, guess, guess
         )
 
     def run(self, addresses: Sequence[int], constants: bytes) -> None:

@@ -40,7 +40,7 @@ _WARM_WORK, _TEAM_WORK, _COLD_WORK = 3 * _MICROSECOND // 2, 5 * _MICROSECOND // 
 # A launch this long is always shared, since even a busy machine costs it little.
 LONG_WORK = 4000 * _MICROSECOND
 # A thread claims about this much work at a time, but never under 1/_MAX_CLAIMS of its range.
-_CLAIM_WORK, _MAX_CLAIMS = 5 * _MICROSECOND, 128
+_CLAIM_WORK, _MAX_CLAIMS, _MAX_MERGING_CLAIMS = 5 * _MICROSECOND, 128, 3
 # With less than this for each thread, even looking for parts to steal costs more than it saves.
 _STEALING_WORK = 20 * _MICROSECOND
 # A launch that runs alone times this fraction of its grid first, to find out if it is long.
@@ -68,6 +68,7 @@ class Workload(Struct):
     scratch_bytes: Word
     parts: Word
     has_loops: Word  # if so, a launch may be far longer than the last
+    has_merges: Word  # if so, each call of the function ends by merging private copies
     ticks: Word  # how long its latest launch would have taken one thread
     least_ticks: Word  # the lesser of the latest two, since a thread may have lost its CPU in one
     is_shared: Word  # whether its latest launch was
@@ -84,6 +85,7 @@ class Job(Struct):
     threads: Word
     team: Word  # the size of OpenMP's team, or 0 for our own workers
     claim: Word  # the parts that a thread takes at once
+    max_claims: Word
     may_steal: Word
     has_leftovers: Word  # whether a thread has put its static share in its seat, unrun
 
@@ -164,6 +166,7 @@ def run_grid(workload: Workload, bindings: int, constants: int) -> int:
     job, group = on_stack(Job), on_stack(abi.WorkgroupState)
     job.function, job.scratch_bytes = workload.function, workload.scratch_bytes
     job.state.count_x = workload.parts
+    job.max_claims = _MAX_MERGING_CLAIMS if workload.has_merges else _MAX_CLAIMS
     job.state.bindings, job.state.constants = bindings, constants
     if not find_scratch(group, workload.scratch_bytes):
         return 0
@@ -280,7 +283,7 @@ def share(job: Job, first: int, expected: int) -> int:
     """Runs the parts from `first` on. Returns the ticks that the whole grid would take alone."""
     start, threads, parts, caller = ticks(), job.threads, job.state.count_x, pool.seats[0]
     job.first, job.may_steal = first, expected > threads * _STEALING_WORK
-    claims = min(expected // (threads * _CLAIM_WORK), _MAX_CLAIMS) if job.may_steal else 1
+    claims = min(expected // (threads * _CLAIM_WORK), job.max_claims) if job.may_steal else 1
     job.claim = (parts - first - 1) // (threads * claims) + 1
     helped = share_statically(job) if job.team and not job.may_steal else share_by_seats(job)
     now = ticks()

@@ -157,11 +157,12 @@ class _AntiDependences:
         return False
 
     def _is_same(self, load: Op, write: Op) -> bool:
+        """Whether they have the same elements in the same order, if they have any in common."""
         a, b = _access(load), _access(write)
         if (a.shape, a.ramps) != (b.shape, b.ramps):
             return False
-        ranges = self._ranges(load)
-        return None not in ranges and ranges == self._ranges(write)
+        dims = zip(a.ramps, self._ranges(load), self._ranges(write), strict=True)
+        return all(mine and other and (mine == other or not ramp) for ramp, mine, other in dims)
 
     def _may_overlap(self, load: Op, write: Op) -> bool:
         for a, b in zip(self._ranges(load), self._ranges(write), strict=True):

@@ -34,6 +34,7 @@ _SMALL_BYTES = limits.SCRATCH_BYTES // 8  # a tile of this size finds room in sc
 
 # A value that costs this many additions is cheaper to store and load than to compute again.
 _WORTH_MATERIALIZING = 10
+_WORTH_VECTORIZING = 3  # the same, if it would otherwise be computed an element at a time
 _GATHER_COST = 8
 
 # How many extra copies of a tile's expression are allowed. Materialising a large tile may not fit,
@@ -54,6 +55,7 @@ class MaterializationPolicy:
     operand_bytes: float = math.inf  # a product with larger operands takes its depth in chunks
     skips_padding: bool = True  # a product finds out how much of its operands is zero padding
     folds_thin_products: bool = True  # if not, a nest reduces them, which can read GPU registers
+    has_scalar_atomics: bool = True  # if so, their operands are better computed in vectors first
     # The dtypes, by name, that a matrix unit takes unwidened, and what every dim must divide by.
     narrow_operands: Mapping[str, int] = field(default_factory=dict)
 
@@ -99,36 +101,41 @@ def choose_materialized(program: Program, policy: MaterializationPolicy) -> set[
         if isinstance(op.primitive, ops.Dot) and not is_thin(op) and not policy.depth_chunk(op):
             chosen.update(policy.operands(op))
     repeated = _repeated_values(order, chosen)
+    atomics = (op for op, _ in order if isinstance(op.primitive, ops.Atomic))
+    scalar_reads = {x for op in atomics for x in op.operands if policy.has_scalar_atomics}
     costs: dict[Value, int] = {}
     for op, _ in order:
         if is_eager(op):
             continue
         cost = _cost(op) + sum(costs.get(operand, 0) for operand in set(op.operands))
         for result in op.results:
-            if result in repeated and cost >= _WORTH_MATERIALIZING and capacity(result, policy):
+            is_costly = result in repeated and cost >= _WORTH_MATERIALIZING
+            is_costly |= result in scalar_reads and cost >= _WORTH_VECTORIZING
+            if is_costly and capacity(result, policy):
                 chosen.add(result)
             if result not in chosen:
                 costs[result] = min(cost, _WORTH_MATERIALIZING)
-    return chosen.union(x for x in _overgrown_tiles(program) if symbolic.is_static(x.shape))
+    return chosen.union(x for x in _overgrown_tiles(program) if _size_in_bytes(x.type) < math.inf)
 
 
 def capacity(value: Value, policy: MaterializationPolicy) -> tuple[int, ...] | None:
     """The shape of the slot for a tile that is materialised by choice. None if there is no room."""
-    static = [dim for dim in value.shape if isinstance(dim, int)]
+    shape = symbolic.bounds_of(value.shape)
+    static = [dim for dim in shape if isinstance(dim, int)]
     size = math.prod(static) * value.dtype.itemsize
     if len(static) == len(value.shape):
         return tuple(static) if size <= policy.optional_bytes else None
     room = policy.run_time_bytes
     if len(static) < len(value.shape) - 1 or not 0 < size <= room // 16:
         return None
-    return tuple(dim if isinstance(dim, int) else room // size for dim in value.shape)
+    return tuple(dim if isinstance(dim, int) else room // size for dim in shape)
 
 
 def _size_in_bytes(type: TileType) -> float:
     """Infinite for a run-time extent."""
-    if not symbolic.is_static(type.shape):
+    if not symbolic.is_static(shape := symbolic.bounds_of(type.shape)):
         return math.inf
-    return math.prod(map(int, type.shape)) * type.dtype.itemsize
+    return math.prod(map(int, shape)) * type.dtype.itemsize
 
 
 # Implicit constants
@@ -154,6 +161,12 @@ def implicit_constants(program: Program) -> dict[Symbol, Reason]:
                 )
             reasons.setdefault(sym, Reason(sizes, op.location))
     return reasons
+
+
+def can_materialize(program: Program) -> bool:
+    """Whether each tile that must be materialised has a size that is known, and is small."""
+    tiles = (x for _, values, _ in _static_tiles(program) for x in values)
+    return all(_size_in_bytes(x.type) <= _SMALL_BYTES for x in tiles)
 
 
 def _static_tiles(program: Program) -> Iterator[tuple[Op, list[Value], str]]:
@@ -232,7 +245,7 @@ def _cost(op: Op) -> int:
         return _WORTH_MATERIALIZING
     if isinstance(primitive, ops.Access) and primitive.is_indirect(op):
         return _GATHER_COST
-    if isinstance(primitive, ops.Load) and _is_scattered(primitive):
+    if isinstance(primitive, ops.Load) and (_is_scattered(primitive) or _is_turned(primitive)):
         return _WORTH_MATERIALIZING
     return 0 if isinstance(primitive, ops.Rearrange | ops.Arange) else 1
 
@@ -242,6 +255,12 @@ def _is_scattered(load: ops.Load) -> bool:
     pairs = zip(load.ramps, load.buffer.strides or (), strict=False)
     strides = [stride for ramp, stride in pairs if ramp]
     return bool(strides) and not any(stride in (-1, 0, 1) for stride in strides)
+
+
+def _is_turned(load: ops.Load) -> bool:
+    """Whether it gives the buffer's dims in another order, as when each lane reads its own row."""
+    axes = [ramp.axis for ramp in load.ramps if ramp]
+    return axes != sorted(axes)
 
 
 # Code size

@@ -198,7 +198,7 @@ def from_dim(dim: Dim, symbols: Mapping[Symbol, Node]) -> Node:
     if isinstance(dim, symbolic.FloorDiv | symbolic.FloorMod):
         return divide(*args)[isinstance(dim, symbolic.FloorMod)]
     functions = {symbolic.CeilDiv: ceil_divide, symbolic.Least: minimum, symbolic.Greatest: maximum}
-    return functions[type(dim)](*args)
+    return functions[symbolic.Least if isinstance(dim, symbolic.Bounded) else type(dim)](*args)
 
 
 def _apply(name: str, a: Index, b: Index) -> Node:
@@ -234,6 +234,22 @@ def locate(memory: nodes.Memory, indices: Sequence[Node], *conditions: Node) -> 
     """An element of memory, guarded by `conditions` and by the bounds checks that remain."""
     checks = (*map(in_range, indices, memory.extents), *conditions)
     return Element(memory, tuple(indices), tuple(check for check in checks if check is not TRUE))
+
+
+def as_guards(mask: Node) -> list[Node]:
+    """A mask's terms, with `axis < n` as a bounds check, which loop partitioning can drop."""
+
+    def factors(node: Node) -> Sequence[Node]:
+        return node.args if isinstance(node, Apply) and node.name == "and" else ()
+
+    guards, rest = [], []
+    for node in nodes.walk([mask], factors):
+        is_limit = isinstance(node, Apply) and node.name == "lt" and isinstance(node.args[0], Axis)
+        if is_limit and not node.args[1].axes:
+            guards.append(in_range(node.args[0], maximum(0, node.args[1])))
+        elif not factors(node):
+            rest.append(node)
+    return [*guards, all_of(rest)] if guards else [mask]
 
 
 def _is_proved_in_range(index: Node, size: Node) -> bool:
@@ -273,6 +289,8 @@ def _may_wrap_upward(limit: Node) -> bool:
 
 
 def _is_nonnegative_term(term: Node) -> bool:
+    if isinstance(term, Apply) and term.name == "minimum":
+        return _constant_limit(term) is not None
     if isinstance(term, Apply) and term.name in ("maximum", "mod"):
         bound = nodes.static_value(term.args[term.name == "mod"])
         return bound is not None and bound >= 0
@@ -283,9 +301,20 @@ def _upper_bound(term: Node) -> Node | None:
     """What the term is always less than, if that is known."""
     if isinstance(term, Axis):
         return _unclamped(term.extent)  # inside the loop, the extent is positive
+    if (limit := _constant_limit(term)) is not None:
+        return nodes.const(limit + 1)
     if isinstance(term, Apply) and term.name == "mod" and term.args[1] is not ZERO:
         return term.args[1]
     return term.upper_bound if isinstance(term, Var) else None
+
+
+def _constant_limit(term: Node) -> int | None:
+    """`n`, if the term is `min(n, max(0, x))`, as a bounded extent is."""
+    if not (isinstance(term, Apply) and term.name == "minimum"):
+        return None
+    limit, value = nodes.static_value(term.args[0]), term.args[1]
+    is_small = limit is not None and 0 <= limit < 1 << 31
+    return limit if is_small and _unclamped(value) is not value else None
 
 
 def _unclamped(extent: Node) -> Node:

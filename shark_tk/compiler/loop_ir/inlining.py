@@ -191,7 +191,8 @@ class Inliner:
     def locate(self, op: Op, access: ops.BufferAccess, point: Point) -> Recipe[Element]:
         at = yield from self._positions(op, access, point)
         (mask,) = yield from self._elements_of([op[access.mask]], point)
-        return indices.locate(self._values.loop_ir.arrays[access.buffer.name], at, mask)
+        array = self._values.loop_ir.arrays[access.buffer.name]
+        return indices.locate(array, at, *indices.as_guards(mask))
 
     def _reshaped(self, point: Point, shape: Shape, source: Shape) -> Point:
         # Dims that the two shapes share keep their indices, and so need no division.

@@ -99,8 +99,8 @@ class _Lowering:
 
     def _slot(self, value: Value) -> Slot:
         capacity = materialization.capacity(value, self._policy)
-        if symbolic.is_static(value.shape):
-            capacity = tuple(map(int, value.shape))
+        if symbolic.is_static(bounds := symbolic.bounds_of(value.shape)):
+            capacity = tuple(map(int, bounds))
         if capacity is None:
             raise LimitError(
                 f"this {value.type} must be held in scratch, because the tile that is computed "

@@ -1,24 +1,39 @@
-"""Thread coarsening: one program does the work of many neighbouring scalar ones, as a tile.
+"""Thread coarsening: one program does the work of many neighbouring ones, each in a lane.
 
-Programs may run in any order, so running some side by side changes nothing. Branches become masks.
-A program with a loop is left alone, since there may be too few of them to keep the threads busy.
+Programs may run in any order, so running some side by side changes nothing. Programs of scalars
+with no loop always gain. Others keep their original form too, and a launch takes that if it is
+expected to be faster, or if too few programs would be left to keep the threads busy.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import math
 
+from shark_tk.compiler.analysis import lane_costs, materialization
+from shark_tk.compiler.analysis.lane_costs import LaneCosts
+from shark_tk.compiler.analysis.uniformity import Uniformity
+from shark_tk.compiler.passes.dead_code import remove_dead_code
+from shark_tk.compiler.passes.loop_vectorization import LoopPlanner, is_narrow
+from shark_tk.compiler.passes.predication import LaneCopier
+from shark_tk.compiler.passes.row_hoisting import hoist_rows
+from shark_tk.compiler.passes.specialize import specialize
 from shark_tk.ir import ops, symbolic
 from shark_tk.ir.builder import OpBuilder
-from shark_tk.ir.core import Op, Program, Region, Value
+from shark_tk.ir.core import Op, Program, Value
+from shark_tk.ir.symbolic import Dim
 
 FACTOR = 1024  # the scalar programs in each new one
+_TILE_FACTOR = 128  # the same for programs with tiles, which may be materialised
+_LOOP_FACTOR = 32  # and for those with loops, whose carried values should fit in registers
+_FEWEST_PROGRAMS = 16  # that coarsening may leave
+_MAX_OPERATIONS = 400
 _MAX_STORES = 16  # each becomes a loop nest
 _LEAVES = ops.Constant, ops.Symbolic, ops.Argument, ops.ProgramId
 
 
 def coarsen_scalar_programs(program: Program) -> Program:
-    """A coarsened copy, or the program itself if it does not suit."""
+    """A coarsened copy, or the program itself unless it has only scalars, and no loop."""
     every = list(program.body.walk())
     stores = [op for op in every if isinstance(op.primitive, ops.Store)]
     allowed = *_LEAVES, ops.Pointwise, ops.If, ops.Load, ops.Store
@@ -27,23 +42,77 @@ def coarsen_scalar_programs(program: Program) -> Program:
     )
     if not is_scalar or not 0 < len(stores) <= _MAX_STORES:
         return program
-    axis = _contiguous_axis(stores[0])
+    axis = _axis_followed(stores[0][ops.Store.starts][-1:])
     if axis is None or program.grid[axis] == 1:
         return program
-    grid = list(program.grid)
-    grid[axis] = symbolic.as_dim(symbolic.CeilDiv(grid[axis], FACTOR))
-    return dataclasses.replace(program, grid=tuple(grid), body=_Coarsener(program, axis).body)
+    builder = OpBuilder()
+    _copy_in_lanes(builder, program, axis, FACTOR)
+    return _with_body(program, builder, axis, FACTOR)
+
+
+def coarsen_programs(program: Program, costs: LaneCosts, notes: list[str]) -> Program:
+    """A coarsened copy, or the program itself if it cannot gain. It notes what it has done."""
+    if (coarsened := coarsen_scalar_programs(program)) is not program:
+        notes.append(f"programs: {FACTOR} side by side")
+        return coarsened
+    every = list(program.body.walk())
+    stores = [op for op in every if isinstance(op.primitive, ops.Store)]
+    if not 0 < len(stores) <= _MAX_STORES or len(every) > _MAX_OPERATIONS or not is_narrow(every):
+        return program
+    has_loop = any(isinstance(op.primitive, ops.Loop) for op in every)
+    axis = _axis_followed(stores[0][ops.Store.starts])
+    if axis is None or (not has_loop and _has_only_rows(every)):
+        return program
+    hoisted = specialize(program, {})
+    hoist_rows(hoisted, _uniformity(hoisted, axis).varying)
+    if not (uniformity := _uniformity(hoisted, axis)).can_run_in_lanes():
+        return program
+    alone = costs.alone(program.body, LoopPlanner(costs).cost_of_loop)
+    in_lanes = costs.in_lanes(hoisted.body, uniformity)
+    if not lane_costs.may_gain(alone, in_lanes):
+        return program
+    factor = _LOOP_FACTOR if has_loop else _TILE_FACTOR
+    # Each of these is positive if it favours lanes. Most lanes are idle along a short axis.
+    used = symbolic.Least(program.grid[axis], factor)
+    gain = alone * used - in_lanes * (factor if has_loop else used)
+    spare = math.prod(program.grid) - used * _FEWEST_PROGRAMS + 1
+    is_chosen = symbolic.as_extent(symbolic.Least(1, symbolic.Least(gain, spare)))
+    if is_chosen == 0:
+        return program
+    builder, copies = OpBuilder(), dict[Value, Value]()
+
+    def side_by_side() -> list[Value]:
+        _copy_in_lanes(builder, hoisted, axis, factor)
+        return []
+
+    def one_by_one() -> list[Value]:
+        for op in program.body.ops:
+            builder.clone(op, copies)
+        return []
+
+    builder.branch(builder.apply("gt", builder.size(is_chosen), 0), side_by_side, one_by_one)
+    coarsened = _with_body(program, builder, axis, 1 + (factor - 1) * is_chosen)
+    if not materialization.can_materialize(coarsened):
+        return program
+    notes.append(f"programs: {factor} side by side, at the sizes where that is faster")
+    return coarsened
 
 
 def factors(program: Program, coarsened: Program) -> list[int]:
-    """How many of the first's programs each of the second's does, along each axis of the grid."""
+    """How many scalar programs each coarsened one does, along each axis of the grid."""
     axes = zip(program.grid, coarsened.grid, strict=True)
     return [1 if old == new else FACTOR for old, new in axes]
 
 
-def _contiguous_axis(store: Op) -> int | None:
-    """The grid axis that the store's last index follows."""
-    pending, seen = store[ops.Store.starts][-1:], set()
+def _has_only_rows(every: list[Op]) -> bool:
+    """Rows of run-time length are seldom short enough to pay for compiling a second form."""
+    shapes = [[dim for dim in x.shape if dim != 1] for op in every for x in op.results]
+    return max(map(len, shapes)) == 1 and not all(map(symbolic.is_static, shapes))
+
+
+def _axis_followed(starts: list[Value]) -> int | None:
+    """The grid axis that the last of these indices follows, or failing that an earlier one."""
+    pending, seen = list(starts), set()
     while pending:
         value = pending.pop()
         if isinstance(value.primitive, ops.ProgramId):
@@ -54,48 +123,25 @@ def _contiguous_axis(store: Op) -> int | None:
     return None
 
 
-class _Coarsener:
-    def __init__(self, program: Program, axis: int) -> None:
-        self._axis, self._extent = axis, program.grid[axis]
-        self._copies: dict[Value, Value] = {}
-        builder = self._builder = OpBuilder()
-        size = builder.constant(FACTOR)
-        first = builder.apply("mul", builder.value(ops.ProgramId(axis)), size)
-        self._ids = builder.apply("add", first, builder.value(ops.Arange((FACTOR,))))
-        self._in_grid = builder.apply("lt", self._ids, builder.value(ops.Symbolic(self._extent)))
-        self._flatten(program.body, [])
-        self.body = builder.region
-
-    def _flatten(self, region: Region, conditions: list[Value]) -> None:
-        """Copies a region's operations, masking its stores with the enclosing `conditions`."""
-        builder, copies = self._builder, self._copies
-        for op in region.ops:
-            primitive, builder.location = op.primitive, op.location
-            if isinstance(primitive, ops.If):
-                test = copies[op[primitive.condition]]
-                for arm, holds in zip(op.regions, (test, builder.apply("not", test)), strict=True):
-                    self._flatten(arm, [*conditions, holds])
-                for result, choices in primitive.choices(op).items():
-                    copies[result] = builder.value(ops.Where(), test, *(copies[x] for x in choices))
-            elif primitive == ops.ProgramId(self._axis):
-                copies[op.result] = self._ids
-            elif isinstance(primitive, ops.Store):
-                mask = self._store_mask(op, primitive, conditions)
-                builder.clone(op, copies, primitive=_as_tile(primitive))[primitive.mask] = mask
-            elif isinstance(primitive, ops.Load) and any(copies[x].shape for x in op.operands):
-                builder.clone(op, copies, primitive=_as_tile(primitive))
-            else:
-                builder.clone(op, copies)
-
-    def _store_mask(self, op: Op, store: ops.Store, conditions: list[Value]) -> Value:
-        # If a dim is as long as the grid's axis, its bounds check drops the excess programs.
-        dims = zip(op[store.starts], store.buffer.shape, strict=True)
-        is_bounded = any(self._copies[x] is self._ids and dim == self._extent for x, dim in dims)
-        mask = self._copies[op[store.mask]]
-        for condition in conditions if is_bounded else [*conditions, self._in_grid]:
-            mask = self._builder.apply("and", mask, condition)
-        return mask
+def _uniformity(program: Program, axis: int) -> Uniformity:
+    ids = (op.result for op in program.body.walk() if op.primitive == ops.ProgramId(axis))
+    return Uniformity(program.body, dict.fromkeys(ids, 1))
 
 
-def _as_tile(access: ops.BufferAccess) -> ops.BufferAccess:
-    return dataclasses.replace(access, shape=(FACTOR,))
+def _copy_in_lanes(builder: OpBuilder, program: Program, axis: int, factor: int) -> None:
+    uniformity = _uniformity(program, axis)
+    copier = LaneCopier(builder, uniformity, factor)
+    first = builder.apply("mul", builder.value(ops.ProgramId(axis)), factor)
+    for value in uniformity.steps:
+        if isinstance(value.primitive, ops.ProgramId):
+            copier.start_counter(value, first)
+    rest = builder.apply("sub", builder.size(program.grid[axis]), first)
+    copier.copy(program.body, builder.apply("lt", copier.lane, rest))
+
+
+def _with_body(program: Program, builder: OpBuilder, axis: int, factor: Dim) -> Program:
+    grid = list(program.grid)
+    grid[axis] = symbolic.as_dim(symbolic.CeilDiv(grid[axis], factor))
+    coarsened = dataclasses.replace(program, grid=tuple(grid), body=builder.region)
+    remove_dead_code(coarsened)
+    return coarsened

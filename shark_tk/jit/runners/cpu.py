@@ -77,7 +77,9 @@ class NativeRunner(CpuRunner):
             return
         if library := self.build.library(remote):
             spec, nbytes = self.spec, sum(self.sizes)
-            self.dispatch = NativeDispatch(library, spec.programs, nbytes, self.build.has_loops)
+            self.dispatch = NativeDispatch(
+                library, spec.programs, nbytes, self.build.has_loops, self.build.has_merges
+            )
         else:
             super().load(remote)
         self._is_loaded = True

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from shark_tk.compiler.codegen.common import arithmetic, mlir
 from shark_tk.compiler.codegen.common.simd import SimdValue, Term, Values, constant, select, term
-from shark_tk.compiler.codegen.math import exact
+from shark_tk.compiler.codegen.math import exact, powers
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import Apply, Axis, Linear, Monoid, Node
 from shark_tk.ir import dtypes
@@ -140,6 +140,8 @@ class Evaluator:
         operands = self.values(node.args)
         if exact.has_literal_zero(node) and mlir.current_target().folds_literal_zeros:
             return exact.with_literal_zero(node, operands)
+        if exponent := powers.small_exponent(node):
+            return powers.small_power(operands[0], exponent)
         if divisor := indices.power_of_two_divisor(node):
             is_quotient = node.name == "floordiv"
             return (

@@ -99,6 +99,13 @@ class LoopRange(NamedTuple):
         return self._replace(sum_block=block) if is_long_sum else self
 
 
+class LoopVersion(NamedTuple):
+    """A second copy of a loop, without some guards. It runs if `condition` holds."""
+
+    condition: Node
+    proved: frozenset[Node]
+
+
 # Tiles in memory.
 
 

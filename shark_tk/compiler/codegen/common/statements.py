@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol, TypeAlias
 
 from shark_tk.compiler.codegen.common import control, mlir
 from shark_tk.compiler.codegen.common.evaluator import Evaluator
-from shark_tk.compiler.codegen.common.scheduling import Leaf, LoopRange
+from shark_tk.compiler.codegen.common.scheduling import Leaf, LoopRange, LoopVersion
 from shark_tk.compiler.codegen.common.simd import SimdValue, Values, constant, lesser, select
 from shark_tk.compiler.loop_ir import nodes
 from shark_tk.compiler.loop_ir import statements as st
@@ -34,8 +34,13 @@ class Writer(Protocol):
 class BlockEmitter:
     """Emits the loops and branches of a block, and hands the other statements to `emit_leaf`."""
 
-    def __init__(self, evaluator: Evaluator, emit_leaf: Callable[[Leaf], None]) -> None:
-        self._evaluator, self._emit_leaf = evaluator, emit_leaf
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        emit_leaf: Callable[[Leaf], None],
+        versions: Mapping[st.ForLoop, LoopVersion] | None = None,
+    ) -> None:
+        self._evaluator, self._emit_leaf, self._versions = evaluator, emit_leaf, versions or {}
 
     def emit(self, block: Sequence[st.Statement]) -> None:
         for statement in block:
@@ -74,7 +79,16 @@ class BlockEmitter:
             return self._iteration(loop, carried)
 
         initial = self._scalars([carry.initial for carry in loop.carried])
-        results = control.loop(first, last, 1, initial, body)
+
+        def run(proved: Collection[Node] = ()) -> Values:
+            with self._evaluator.assuming(proved):
+                return control.loop(first, last, 1, initial, body)
+
+        if version := self._versions.get(loop):
+            (condition,) = self._scalars([version.condition])
+            results = control.branch(condition, initial, lambda: run(version.proved), run)
+        else:
+            results = run()
         self._set([carry.var for carry in loop.carried], results)
 
     def _while(self, loop: st.WhileLoop) -> None:

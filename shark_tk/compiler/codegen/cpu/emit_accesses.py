@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from shark_tk.compiler.analysis.lane_costs import SHORT_AXIS
 from shark_tk.compiler.codegen.common import control, simd
 from shark_tk.compiler.codegen.common.evaluator import Evaluator
 from shark_tk.compiler.codegen.common.simd import Mask, SimdValue, Values, constant, iota
 from shark_tk.compiler.codegen.cpu import nibbles, vectorization
+from shark_tk.compiler.codegen.cpu.emit_private_copies import AtomicUpdater
 from shark_tk.compiler.codegen.cpu.layout import Panels, ScratchLayout
 from shark_tk.compiler.codegen.cpu.memory import FlatMemory, Pointer
 from shark_tk.compiler.codegen.cpu.schedule import RowPrefetch
+from shark_tk.compiler.codegen.cpu.strided_accesses import StridedAccess
 from shark_tk.compiler.codegen.cpu.vectorization import Repetition
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import Axis, Element, Monoid, Node, Read, Slot
@@ -140,8 +144,14 @@ class VectorAccesses:
     It gives the evaluator its rules for the nodes that read memory, and is a nest's `Writer`.
     """
 
-    def __init__(self, position: VectorPosition, layout: ScratchLayout, memory: FlatMemory) -> None:
-        self.position, self.layout, self._memory = position, layout, memory
+    def __init__(
+        self,
+        position: VectorPosition,
+        layout: ScratchLayout,
+        memory: FlatMemory,
+        atomics: AtomicUpdater,
+    ) -> None:
+        self.position, self.layout, self._memory, self._atomics = position, layout, memory, atomics
         self.evaluator = position.evaluator
         self.evaluator.add_rule(Read, self._read, inputs=self._read_inputs)
         self.evaluator.add_rule(nodes.ReadOrRecompute, self._read_or_recompute, inputs=lambda _: ())
@@ -150,12 +160,15 @@ class VectorAccesses:
 
     def atomic_update(self, element: Element, combine: str, value: SimdValue) -> SimdValue:
         memory, address = element.memory, self._address(element)
-        update = functools.partial(self._memory.update, memory, address, combine, value)
+        update = functools.partial(self._atomics.update, memory, address, combine, value)
         return control.choose(self._condition(element), update, constant(0, memory.dtype))
 
     def store(self, element: Element, value: SimdValue) -> None:
         condition, mask = self._condition_and_mask(element)
-        vector, segments = value.broadcast(self.position.lanes), self._segments(element)
+        vector = value.broadcast(self.position.lanes)
+        if self.layout.target.has_avx512 and (strided := self._strided(element)):
+            return control.when(condition, lambda: strided.store(vector, mask))
+        segments = self._segments(element)
 
         def store() -> None:
             for segment in segments:
@@ -224,7 +237,13 @@ class VectorAccesses:
         if repetition := self._repetition(read):
             repeated = functools.partial(self._read_repeated, element, repetition, mask, pad)
             return control.choose(condition, repeated, pad.broadcast(self.position.lanes))
+        if strided := self._strided(element):
+            shuffled = functools.partial(strided.load, mask, pad)
+            return control.choose(condition, shuffled, pad.broadcast(self.position.lanes))
         segments = self._segments(element)
+        if mask is None and segments[0].address.lanes and self._is_affine(element):
+            scalars = functools.partial(self._read_scalars, element, segments[0].address)
+            return control.choose(condition, scalars, pad.broadcast(self.position.lanes))
 
         def load() -> SimdValue:
             vectors = []
@@ -237,6 +256,33 @@ class VectorAccesses:
             return simd.concatenate(vectors)
 
         return control.choose(condition, load, pad.broadcast(self.position.lanes))
+
+    def _is_affine(self, element: Element) -> bool:
+        vector = self.position.vector
+        return bool(
+            vector and vectorization.is_affine_in(self.layout.address(element), vector.axis)
+        )
+
+    def _read_scalars(self, element: Element, addresses: SimdValue) -> SimdValue:
+        """Evenly spaced elements, one by one. On many CPUs a gather takes several times as long."""
+        pointer = self._memory.at(element.memory, addresses.lane(0))
+        step = addresses.lane(1) - addresses.lane(0)
+        pointers = itertools.accumulate(
+            [step] * (addresses.lanes - 1), Pointer.moved, initial=pointer
+        )
+        return simd.from_lanes([x.load() for x in pointers])
+
+    def _strided(self, element: Element) -> StridedAccess | None:
+        vector, address = self.position.vector, self.layout.address(element)
+        stride, base = (vector and indices.split_off(address, vector.axis)) or (0, address)
+        if not vector or not 1 < stride <= SHORT_AXIS:
+            return None
+        array, column = element.memory, None
+        if isinstance(array, nodes.ArrayBinding) and not array.strides:
+            is_row = array.extents[-1] is nodes.const(stride)
+            column = nodes.static_value(element.indices[-1]) if is_row else None
+        first = self.evaluator.value(base) + vector.start * stride
+        return StridedAccess(self._memory, array, first, stride, vector.lanes, column)
 
     def _repetition(self, read: Read) -> Repetition | None:
         """How neighbouring lanes share an element, if they also share its guards and padding."""

@@ -12,6 +12,7 @@ from shark_tk.compiler.codegen.common.simd import SimdValue, Values, constant, l
 from shark_tk.compiler.codegen.common.statements import BlockEmitter
 from shark_tk.compiler.codegen.cpu.emit_accesses import VectorAccesses, VectorPosition
 from shark_tk.compiler.codegen.cpu.emit_loops import CpuNestEmitter
+from shark_tk.compiler.codegen.cpu.emit_private_copies import AtomicUpdater
 from shark_tk.compiler.codegen.cpu.emit_products import ProductEmitter
 from shark_tk.compiler.codegen.cpu.memory import FlatMemory
 from shark_tk.compiler.codegen.cpu.schedule import CpuSchedule, Omitted, ProductSchedule
@@ -63,11 +64,11 @@ class CpuCodeGenerator:
         first: SimdValue,
         end: SimdValue,
     ) -> None:
-        loop_ir, layout, grid, statements = self._schedule
+        loop_ir, layout, grid, statements, versions, private_copies, _ = self._schedule
         evaluator = Evaluator(variables)
-        accesses = VectorAccesses(
-            VectorPosition(evaluator, self.target), layout, FlatMemory(layout, memrefs)
-        )
+        memory = FlatMemory(layout, memrefs)
+        atomics = AtomicUpdater(memory, private_copies)
+        accesses = VectorAccesses(VectorPosition(evaluator, self.target), layout, memory, atomics)
         nests = CpuNestEmitter(accesses)
 
         def emit_leaf(statement: Leaf) -> None:
@@ -84,10 +85,11 @@ class CpuCodeGenerator:
         def program(_: SimdValue, ids: Values) -> Values:
             for axis, value in zip(grid.order, ids, strict=True):
                 evaluator.variables[loop_ir.program_ids[axis]] = value
-            BlockEmitter(evaluator, emit_leaf).emit(loop_ir.body)
+            BlockEmitter(evaluator, emit_leaf, versions).emit(loop_ir.body)
             return _advance(ids, sizes)
 
-        control.loop(first, end, 1, position, program)
+        with atomics.privatized(sizer, end - first):
+            control.loop(first, end, 1, position, program)
 
 
 def _advance(ids: Values, sizes: Values) -> Values:

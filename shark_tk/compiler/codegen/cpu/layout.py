@@ -99,6 +99,11 @@ class ScratchLayout:
         is_column_major = self.is_transposed != (slot in self.in_other_order)
         return scheduling.tile_strides(slot, is_column_major, lambda x: self._pitch(slot, x))
 
+    def has_dense_rows(self, slot: Slot) -> bool:
+        """Whether each row along the last dim starts where the one before it ends."""
+        storage = slot.storage
+        return storage not in self.panels and self.strides(storage)[-2:] == [slot.capacity[-1], 1]
+
     def _pitch(self, slot: Slot, length: int) -> int:
         """The distance from one row to the next, for rows of this length."""
         if slot in self.panels:
@@ -119,6 +124,11 @@ class ScratchLayout:
             self.arenas[slot.dtype] = max(self.arenas.get(slot.dtype, 0), end)
             if self.scratch_bytes > limits.SCRATCH_BYTES:
                 raise _too_large(slot, self.scratch_bytes)
+
+    def reserve(self, slot: Slot) -> None:
+        """Gives a slot room of its own, after the others."""
+        self.offsets[slot] = start = self.arenas.get(slot.dtype, 0)
+        self.arenas[slot.dtype] = start + self._size(slot) + 2 * self.cache_line(slot.dtype)
 
     def _size(self, slot: Slot) -> int:
         extent = max(map(math.prod, zip(self.strides(slot), slot.capacity, strict=True)))

@@ -54,7 +54,7 @@ class FlatMemory:
     """The arrays and the scratch, each as a one-dimensional memref. It allocates the scratch."""
 
     def __init__(self, layout: ScratchLayout, arrays: Mapping[ArrayBinding, Any]) -> None:
-        self._arrays = arrays
+        self._arrays, self.offset_of = arrays, layout.offsets.__getitem__
         # Scratch is not on the stack: a worker's has only 128 KiB, and overflows with a segfault.
         space, alignment = "#iree_codegen.workgroup_local", 16
         self._scratch = {

@@ -10,10 +10,19 @@ import enum
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias, assert_never
 
-from shark_tk.compiler.codegen.common.scheduling import Leaf, LoopRange, leaves_of
+from shark_tk.compiler.codegen.common.scheduling import Leaf, LoopRange, LoopVersion, leaves_of
 from shark_tk.compiler.codegen.cpu.layout import ScratchLayout
 from shark_tk.compiler.codegen.cpu.narrow_products import DotForm
-from shark_tk.compiler.loop_ir.nodes import Axis, Element, Fold, InlineScan, Node, Var
+from shark_tk.compiler.loop_ir.nodes import (
+    ArrayBinding,
+    Axis,
+    Element,
+    Fold,
+    InlineScan,
+    Node,
+    Slot,
+    Var,
+)
 from shark_tk.compiler.loop_ir.printer import LoopIrPrinter
 from shark_tk.compiler.loop_ir.statements import Contraction, ForLoop, LoopProgram, Nest
 
@@ -25,6 +34,9 @@ class CpuSchedule(NamedTuple):
     layout: ScratchLayout
     grid: GridSchedule
     statements: Mapping[Leaf, StatementSchedule]
+    versions: Mapping[ForLoop, LoopVersion]
+    private_copies: Mapping[ArrayBinding, PrivateCopy]
+    notes: Sequence[str]  # what the passes before it have done, for the dump
 
 
 class GridSchedule(NamedTuple):
@@ -35,6 +47,14 @@ class GridSchedule(NamedTuple):
     chunk: Node  # the programs in one chunk
     max_chunks: int
     spacing: int  # only one workgroup in this many has a chunk, and the others do nothing
+
+
+class PrivateCopy(NamedTuple):
+    """Where a thread collects its atomic updates of a buffer, if the buffer fits."""
+
+    slot: Slot
+    reduction: str
+    updates: int  # a guess at how many one program makes
 
 
 # Nests
@@ -234,11 +254,17 @@ class _SchedulePrinter:
         self._name = LoopIrPrinter(schedule.loop_ir).name
 
     def lines(self) -> Iterator[str]:
-        loop_ir, layout, grid, statements = self._schedule
+        loop_ir, layout, grid, statements, versions, private_copies, notes = self._schedule
         yield f"schedule {loop_ir.program.name} for {layout.target.name}"
         order = ", ".join(self._name(loop_ir.program_ids[axis]) for axis in grid.order)
         spacing = f", {grid.spacing} workgroups apart" * (grid.spacing > 1)
         yield f"grid: {order} (fastest first), in at most {grid.max_chunks} chunks{spacing}"
+        yield from notes
+        for loop, version in versions.items():
+            line = f" (line {loop.location.line})" if loop.location else ""
+            yield f"loop{line}: {len(version.proved)} guards tested before it"
+        for array in private_copies:
+            yield f"atomics on {self._name(array)}: in a copy for each thread"
         yield f"scratch: {layout.scratch_bytes} bytes"
         for slot, offset in layout.offsets.items():
             place = f"{slot.dtype}{list(slot.capacity)} at {offset}, strides {layout.strides(slot)}"
@@ -257,7 +283,8 @@ class _SchedulePrinter:
             case TransposeSchedule(outer=outer, inner=inner):
                 yield f"nest {heading}: transposed in registers, {outer.step}x{inner.step}"
             case NestSchedule():
-                yield f"nest {heading}"
+                is_collapsed = len(schedule.nest.axes) < len(statement.axes)
+                yield f"nest {heading}{': two axes collapsed' * is_collapsed}"
                 yield from _indented(self._nest(schedule))
             case ProductSchedule():
                 yield f"product {heading}{': runs transposed' * self._layout.is_transposed}"

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from shark_tk.compiler.analysis.privatization import privatizable
 from shark_tk.compiler.codegen.common import scheduling
 from shark_tk.compiler.codegen.common.scheduling import Leaf, LoopRange
 from shark_tk.compiler.codegen.cpu import schedule as sch
@@ -17,15 +18,27 @@ from shark_tk.compiler.codegen.cpu import vectorization
 from shark_tk.compiler.codegen.cpu.bounds_inference import InferredBounds
 from shark_tk.compiler.codegen.cpu.layout import ScratchLayout
 from shark_tk.compiler.codegen.cpu.prefetch import Prefetcher, is_worth_prefetching
-from shark_tk.compiler.loop_ir import indices, nodes
+from shark_tk.compiler.loop_ir import collapsing, indices, nodes
 from shark_tk.compiler.loop_ir import statements as st
 from shark_tk.compiler.loop_ir.indices import ZERO
-from shark_tk.compiler.loop_ir.nodes import Apply, Axis, Element, Fold, Monoid, Node, Read
+from shark_tk.compiler.loop_ir.nodes import (
+    Apply,
+    ArrayBinding,
+    Axis,
+    Element,
+    Fold,
+    Monoid,
+    Node,
+    Read,
+    Slot,
+)
 from shark_tk.ir import dtypes
 
 # Enough chunks to balance many cores, and few enough that tiny programs stay cheap. One flat axis
 # of workgroups also avoids IREE's third, which has only 16 bits.
 _MAX_CHUNKS = 256
+_MAX_MERGING_CHUNKS = 16  # when each ends by merging a private copy
+_PRIVATE_BYTES = 512 << 10  # the largest buffer to have such copies
 # IREE's workers claim this many workgroups at a time. Long programs would then balance badly, so
 # each chunk of them is followed by workgroups that do nothing.
 _WORKGROUPS_PER_CLAIM = 8
@@ -36,13 +49,28 @@ _MAX_EXTENT = 1 << 40
 _MAX_OFFSET = 1 << 61
 
 
-def chunk_grid(loop_ir: st.LoopProgram) -> sch.GridSchedule:
+def place_private_copies(
+    loop_ir: st.LoopProgram, layout: ScratchLayout
+) -> dict[ArrayBinding, sch.PrivateCopy]:
+    copies = {}
+    for name, (reduction, updates) in privatizable(loop_ir.program).items():
+        array = loop_ir.arrays[name]
+        room = _PRIVATE_BYTES // array.dtype.itemsize
+        size = nodes.static_value(indices.span_of(array)) or room
+        if size <= room:
+            layout.reserve(slot := Slot(array.dtype, (nodes.const(size),), (size,), None))
+            copies[array] = sch.PrivateCopy(slot, reduction, updates)
+    return copies
+
+
+def chunk_grid(loop_ir: st.LoopProgram, *, has_merges: bool) -> sch.GridSchedule:
     programs = functools.reduce(indices.mul, loop_ir.grid)
-    chunk = indices.ceil_divide(programs, _MAX_CHUNKS)
+    chunks = _MAX_MERGING_CHUNKS if has_merges else _MAX_CHUNKS
+    chunk = indices.ceil_divide(programs, chunks)
     statements = st.flattened(loop_ir.body)
     is_long = any(isinstance(x, st.LoopStatement | st.Contraction) for x in statements)
-    spacing = _WORKGROUPS_PER_CLAIM if is_long else 1
-    return sch.GridSchedule(st.fastest_first(loop_ir), programs, chunk, _MAX_CHUNKS, spacing)
+    spacing = _WORKGROUPS_PER_CLAIM if is_long or has_merges else 1
+    return sch.GridSchedule(st.fastest_first(loop_ir), programs, chunk, chunks, spacing)
 
 
 class _Computation(NamedTuple):
@@ -104,6 +132,11 @@ class NestScheduler:
                 for axis in (found.read_axis, found.write_axis)
             )
             return sch.TransposeSchedule(nest, found.reads, outer, inner)
+        pair = collapsing.collapsible_axes(nest, self.layout.has_dense_rows)
+        if pair and pair.inner not in limits:
+            nest, flat = collapsing.collapsed(nest, pair)
+            if rows := limits.pop(pair.outer, None):
+                limits[flat] = indices.mul(rows, pair.inner.extent)
         return self.as_loops(nest, limits)
 
     def as_loops(

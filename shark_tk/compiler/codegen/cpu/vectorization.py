@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from shark_tk.compiler.analysis.lane_costs import SHORT_AXIS
 from shark_tk.compiler.codegen.common import scheduling
 from shark_tk.compiler.codegen.common.scheduling import elements_read, elements_written, find
 from shark_tk.compiler.loop_ir import indices, nodes
@@ -47,6 +48,14 @@ def stride_along(address: Node, axis: Axis) -> int | None:
         stride = stride_along(address, part)
         return stride if stride and stride * _extent(part) == parts[0] else None
     return parts[0]
+
+
+def is_affine_in(node: Node, axis: Axis) -> bool:
+    """Whether each step of the axis moves an address by one amount, which need not be constant."""
+    moving = [x for x in node.args if axis in x.axes]
+    is_scaled = isinstance(node, Apply) and node.name == "mul" and len(moving) == 1
+    is_linear = node is axis or is_scaled or isinstance(node, nodes.Linear)
+    return is_linear and all(is_affine_in(x, axis) for x in moving)
 
 
 def part_axis(node: Node, word: Axis) -> nodes.PartAxis | None:
@@ -195,6 +204,8 @@ class Vectorizer:
         count = self._executions(address.axes, axis)
         if axis is None or self._is_contiguous(element, axis):
             return count
+        if 1 < (stride := stride_along(address, axis) or 0) <= SHORT_AXIS:
+            return count * 2 * stride  # it loads that many vectors, and shuffles them
         return count * _GATHER_COST * min(self.lanes, _extent(axis))
 
     def _executions(self, axes: frozenset[Axis], vector: Axis | None) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from shark_tk.compiler.codegen.common import mlir, simd
 from shark_tk.compiler.codegen.common.simd import SimdValue, constant, from_lanes, intrinsic
@@ -11,6 +11,8 @@ from shark_tk.ir.dtypes import f32
 
 _CURRENT_ROUNDING = 4
 _LESSER_MAGNITUDE_WITH_FIRST_SIGN = 2
+# `vfixupimm` has a digit for each class of input. A 5 gives +inf, an 8 gives +0, and a 0 no change.
+_INVERTING_TABLE = 0x00880500
 
 
 def has_avx512(x: SimdValue) -> bool:
@@ -29,6 +31,43 @@ def avx512_clamp(x: SimdValue, limit: float) -> SimdValue:
     return _masked("range", x, bound, constant(_LESSER_MAGNITUDE_WITH_FIRST_SIGN, dtypes.i32))
 
 
+def avx512_estimate_rsqrt(x: SimdValue) -> SimdValue:
+    """1 / sqrt(x), within 2**-14, for any number of lanes."""
+    name = f"llvm.x86.avx512.rsqrt14.{_suffix(x)}"
+    return _by_registers(lambda y: intrinsic(name, y, y, _every_lane(y)), x)
+
+
+def avx512_invert_extremes(result: SimdValue, x: SimdValue) -> SimdValue:
+    """The result, but with +inf where x is zero, and +0 where x is infinite."""
+
+    def fix_up(result: SimdValue, x: SimdValue) -> SimdValue:
+        table = constant(_INVERTING_TABLE, dtypes.SIGNED[x.dtype.bits], x.lanes)
+        no_flags, rounding = constant(0, dtypes.i32), constant(_CURRENT_ROUNDING, dtypes.i32)
+        name = f"llvm.x86.avx512.mask.fixupimm.{_suffix(x)}"
+        return intrinsic(name, result, x, table, no_flags, _every_lane(x), rounding)
+
+    return _by_registers(fix_up, result, x)
+
+
+def _by_registers(function: Callable[..., SimdValue], *operands: SimdValue) -> SimdValue:
+    """Applies a function of whole registers. Fewer lanes are repeated to fill one."""
+    lanes, whole = operands[0].lanes, _register_lanes(operands[0])
+    if lanes >= whole:
+        return simd.concatenate(list(map(function, *map(_registers, operands))))
+    if not lanes:
+        return function(*(x.broadcast(whole) for x in operands)).lane(0)
+    filled = (x.shuffle([lane % lanes for lane in range(whole)]) for x in operands)
+    return function(*filled).shuffle(range(lanes))
+
+
+def _suffix(x: SimdValue) -> str:
+    return f"{'ps' if x.dtype is f32 else 'pd'}.512"
+
+
+def _every_lane(x: SimdValue) -> SimdValue:
+    return constant(-1, dtypes.SIGNED[_register_lanes(x)])
+
+
 def avx512_look_up(table: Sequence[float], index: SimdValue) -> SimdValue:
     """The entry that each lane's low four bits choose, among sixteen of f32."""
     entries = from_lanes([constant(float(x), f32) for x in table])
@@ -41,8 +80,8 @@ def _register_lanes(x: SimdValue) -> int:
 
 
 def _masked(instruction: str, a: SimdValue, b: SimdValue, *immediates: SimdValue) -> SimdValue:
-    name = f"llvm.x86.avx512.mask.{instruction}.{'ps' if a.dtype is f32 else 'pd'}.512"
-    every_lane = constant(-1, dtypes.SIGNED[_register_lanes(a)])
+    name = f"llvm.x86.avx512.mask.{instruction}.{_suffix(a)}"
+    every_lane = _every_lane(a)
     rounding = constant(_CURRENT_ROUNDING, dtypes.i32)
     pairs = zip(_registers(a), _registers(b), strict=True)
     pieces = [intrinsic(name, x, y, *immediates, x, every_lane, rounding) for x, y in pairs]
