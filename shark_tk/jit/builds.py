@@ -17,6 +17,7 @@ from shark_tk.compiler.toolchain import iree_compiler
 from shark_tk.compiler.toolchain.concurrency import ProcessLock, current_cancellation
 from shark_tk.errors import CompileError, DeviceError, Error
 from shark_tk.ir import ops
+from shark_tk.ir.core import Op
 from shark_tk.lang.symbols import Relation
 from shark_tk.native import linking
 from shark_tk.native.launches import NativeLauncher
@@ -45,6 +46,7 @@ class Build:
             isinstance(op.primitive, ops.Loop) for op in compilation.program.body.walk()
         )
         self.has_merges = bool(privatizable(compilation.program))
+        self.rescanned: dict[Op, int] | None = None  # the length at which each turns quadratic
         self._library: Library | None = None
         self._executable: Executable | None = None
         self._cuda_kernels: dict[Device, CudaKernel] = {}

@@ -19,6 +19,7 @@ from shark_tk.ir.dtypes import DType
 from shark_tk.ir.printer import print_program
 from shark_tk.ir.symbolic import Symbol, by_name
 from shark_tk.jit.arguments import ConstKey
+from shark_tk.jit import slow_forms
 from shark_tk.jit.builds import Build
 from shark_tk.lang.buffer_types import DTypeVar
 from shark_tk.lang.signature import Signature, Specialization
@@ -109,7 +110,8 @@ class Definition:
                     self._builds.clear()
                 trace = self._traces[key] = Trace(*self.source(given), self._builds)
             found = trace.build(values, target, addressing), trace.guards
-            self._latest = None if trace.implicit_constants else (given, target, addressing, *found)
+            depends_on_sizes = trace.implicit_constants or trace.lazy_scans
+            self._latest = None if depends_on_sizes else (given, target, addressing, *found)
             return found
 
 
@@ -148,6 +150,7 @@ class Trace:
         simplify(program)
         self.program, self.guards = program, guards
         self.implicit_constants = implicit_constants(program)
+        self.lazy_scans = slow_forms.lazy_scans(program)
         self._builds: dict[tuple[Target, Addressing, tuple[int, ...]], Build] = {}
         self._shared = shared  # all the definition's builds, since two traces may turn out alike
 
@@ -164,6 +167,7 @@ class Trace:
             identity = f"{compilation.key} {checked}"
             build = self._builds[key] = self._shared.setdefault(identity, Build(compilation))
             self._warn_of_recompiles(target, addressing)
+        slow_forms.warn_of_quadratic_scans(build, self.lazy_scans, values)
         return build
 
     def _warn_of_recompiles(self, target: Target, addressing: Addressing) -> None:

@@ -27,6 +27,7 @@ _MAX_DEPTH = 4  # of loops within loops, beyond which lengths are not multiplied
 # For each element. Many CPUs gather slowly, so a constant stride is loaded as scalars.
 _STRIDED, _GATHER, _SCATTER = 3 * UNIT, 6 * UNIT, 6 * UNIT
 _VECTOR_INSTRUCTION = 2  # fewer of them run at once than of scalar ones
+_CONSTANT_DIVISION = 8  # instructions
 _ITERATION, _BRANCH = 2 * UNIT, 3 * UNIT
 _FLOAT_SUM_LATENCY = 8 * UNIT  # the least that an iteration of a scalar sum takes
 _NEST, _ACROSS_LANES = 40 * UNIT, 30 * UNIT  # to start a vector loop, and to finish a reduction
@@ -77,6 +78,8 @@ class LaneCosts:
 
     def _per_lane(self, op: Op) -> int:
         """One instruction's share for each lane of a vector."""
+        if _is_integer_division(op) and _weight(op) > 1:  # no CPU has a vector instruction for it
+            return UNIT
         return _VECTOR_INSTRUCTION * UNIT // self._lanes(op)
 
     def _lanes(self, op: Op) -> int:
@@ -179,12 +182,19 @@ def _shape_of(op: Op) -> Shape:
 
 def _weight(op: Op) -> int:
     if isinstance(op.primitive, ops.Elementwise):
+        number = ops.constant_of(op.operands[-1].primitive)
+        if _is_integer_division(op) and number and number > 0:
+            return _CONSTANT_DIVISION if int(number).bit_count() > 1 else 1
         return FUNCTIONS[op.primitive.name].cost
     if isinstance(op.primitive, ops.BufferAccess):
         return 2  # with its address
     return (
         6 if isinstance(op.primitive, ops.ArgReduce) else int(not isinstance(op.primitive, _FREE))
     )
+
+
+def _is_integer_division(op: Op) -> bool:
+    return op.primitive.mnemonic in ("floordiv", "mod") and op.result.dtype.is_integer
 
 
 def _lane_stride(op: Op, access: ops.BufferAccess, uniformity: Uniformity) -> int | None:

@@ -29,6 +29,15 @@ class Separation(NamedTuple):
     is_ordered: bool  # whether the earlier one is always made first within an iteration
 
 
+class Doubts(NamedTuple):
+    """What the analysis leaves to run time."""
+
+    tests: list[tuple[Separation, ...]]  # for each pair of accesses, those of which one must hold
+    # The iterations that may overwrite what all of them read, as `d[i, j]` may `d[i, k]`. Those
+    # that follow such an iteration must not run beside it.
+    cuts: list[sympy.Expr]
+
+
 class LoopDependences:
     """The analysis of one `For`. The symbols in a distance stand for the values in `opaque`."""
 
@@ -45,20 +54,25 @@ class LoopDependences:
         inner = (op.regions[0] for op in every if isinstance(op.primitive, ops.Loop))
         self._repeated = {op for region in inner for op in region.walk()}
 
-    def tests(self) -> list[tuple[Separation, ...]] | None:
-        """For each pair in doubt, the separations of which one must hold. None if none can."""
+    def doubts(self) -> Doubts | None:
+        """None if the iterations can never run side by side."""
         every = [(op, op.primitive.reads or op.primitive.writes) for op in self._body.walk()]
         written = {buffer for op, buffer in every if op.primitive.writes}
         accesses = [(op, buffer) for op, buffer in every if buffer in written]
         if len(accesses) > _MAX_ACCESSES:
             return None
-        tests = {}
+        tests, cuts = dict[tuple[Separation, ...], None](), dict[sympy.Expr, None]()
         for (a, mine), (b, other) in itertools.combinations_with_replacement(accesses, 2):
             if mine == other and (a.primitive.writes or b.primitive.writes):
                 found = self._separations(a, b)
-                if not any(map(_always_holds, found)):
+                if any(map(_always_holds, found)):
+                    continue
+                if cut := next((x for x in found if x.is_ordered and x.steps == (0, 1)), None):
+                    cuts[cut.distance] = None
+                else:
                     tests[tuple(filter(_may_hold, found))] = None
-        return None if () in tests or len(tests) > _MAX_TESTS else list(tests)
+        is_possible = () not in tests and len(tests) + len(cuts) <= _MAX_TESTS
+        return Doubts(list(tests), list(cuts)) if is_possible else None
 
     def _separations(self, a: Op, b: Op) -> list[Separation]:
         found, is_ordered = [], self._repeated.isdisjoint((a, b))

@@ -18,7 +18,7 @@ loop_ir/lowering.py follows these decisions, and a back end affects them only th
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -52,6 +52,7 @@ class MaterializationPolicy:
 
     optional_bytes: int = 256 << 10  # the largest tile to materialise because that is cheaper
     run_time_bytes: int = 128 << 10  # the room that a tile of run-time extent is given
+    scan_bytes: int = 30 << 20  # the room that scans share, if they would otherwise be quadratic
     operand_bytes: float = math.inf  # a product with larger operands takes its depth in chunks
     skips_padding: bool = True  # a product finds out how much of its operands is zero padding
     folds_thin_products: bool = True  # if not, a nest reduces them, which can read GPU registers
@@ -129,6 +130,13 @@ def capacity(value: Value, policy: MaterializationPolicy) -> tuple[int, ...] | N
     if len(static) < len(value.shape) - 1 or not 0 < size <= room // 16:
         return None
     return tuple(dim if isinstance(dim, int) else room // size for dim in shape)
+
+
+def scan_room(program: Program, scans: Collection[Op], policy: MaterializationPolicy) -> int:
+    """How many elements of each of these scans can be kept."""
+    used = use_def.used_values(program.body) if scans else ()
+    sizes = [x.dtype.itemsize for op in scans for x in op.results if x in used]
+    return policy.scan_bytes // max(sum(sizes), 1)
 
 
 def _size_in_bytes(type: TileType) -> float:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar, cast
 
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.indices import ONE, TRUE, ZERO
 from shark_tk.compiler.loop_ir.nodes import Axis, Element, Monoid, Node, Slot
-from shark_tk.compiler.loop_ir.statements import LoopProgram
+from shark_tk.compiler.loop_ir.statements import LoopProgram, combined
 from shark_tk.errors import CompileError
 from shark_tk.ir import dtypes, ops
 from shark_tk.ir.core import Op, Region, Value
@@ -29,6 +29,8 @@ _LINEAR: dict[str, Callable[..., Node]] = {
     "neg": lambda x: indices.sub(0, x),
 }
 _MAX_LINEAR_TERMS = 16
+_MAX_UNROLLED_SCANS = 16
+_SHORT_SCAN = 32  # to scan this many again for each element costs only a constant factor
 
 
 @dataclass
@@ -37,14 +39,25 @@ class ValueMap:
 
     loop_ir: LoopProgram
     symbols: dict[Symbol, Node]
+    kept_scans: Collection[Op]  # those that have slots because they would be rescanned
     scalars: dict[Value, Node] = field(default_factory=dict)
     slots: dict[Value, Slot] = field(default_factory=dict)
+    # The scans that were lowered before the innermost loop that is open.
+    before_loop: frozenset[Op] = frozenset()
 
     def size(self, dim: Dim) -> Node:
         return indices.from_dim(dim, self.symbols)
 
     def sizes(self, shape: Shape) -> Point:
         return tuple(map(self.size, shape))
+
+    def element_of(self, slot: Slot, value: Value, point: Point, *conditions: Node) -> Element:
+        """Where a slot has a tile's element. A slot of lower rank has them in row-major order."""
+        if len(slot.extents) < len(point):
+            sizes = self.sizes(value.shape)
+            conditions += tuple(map(indices.in_range, point, sizes))
+            point = (indices.flatten(point, sizes),)
+        return indices.locate(slot, point, *conditions)
 
 
 def fits(slot: Slot) -> Node:
@@ -112,7 +125,7 @@ class Inliner:
         slot = self._values.slots.get(value)
         if slot is None:
             return None
-        stored = nodes.read(indices.locate(slot, point))
+        stored = nodes.read(self._values.element_of(slot, value, point))
         if fits(slot) is TRUE:
             return stored
         if not self._reads_if_fits:
@@ -232,8 +245,26 @@ class Inliner:
             new_axis(n) if axis in reduce.axes else next(kept) for axis, n in enumerate(sizes)
         )
         over = axes_of([full[axis] for axis in reduce.axes])
+        count = nodes.static_value(over[0].extent) if len(over) == 1 else None
+        if count and count <= _MAX_UNROLLED_SCANS and self._reads_lazy_scan(op[reduce.source]):
+            # Written out, each row's scan can run in the reader's own loop.
+            rows = (tuple(nodes.const(n) if x in over else x for x in full) for n in range(count))
+            monoids, terms = zip(*(self.terms(op, reduce, row) for row in rows), strict=True)
+            return combined(monoids[0], terms)[-1]
         monoid, values = self._nested(over).terms(op, reduce, full)
         return nodes.fold(monoid, values, over)[-1]
+
+    def _reads_lazy_scan(self, value: Value) -> bool:
+        pending, seen = [value], set()
+        while pending:
+            if (top := pending.pop()) in seen or top in self._values.slots or not top.shape:
+                continue
+            seen.add(top)
+            if isinstance(top.primitive, ops.Scan):
+                return True
+            if top.op and isinstance(top.primitive, ops.Pointwise | ops.Rearrange):
+                pending += top.op.operands
+        return False
 
     def terms(self, op: Op, reduce: ops.Reducing, point: Point) -> tuple[Monoid, Point]:
         """What one element of a reduction's operand contributes."""
@@ -265,13 +296,18 @@ class Inliner:
             count = indices.clamp(indices.add(distance, int(inclusive)), length)
             if count is ZERO:
                 return monoid.identity
+            is_long = (nodes.static_value(length) or _SHORT_SCAN + 1) > _SHORT_SCAN
+            if is_long and (count.axes or op in self._values.before_loop):
+                self._values.loop_ir.rescanned.add(op)
             step = Axis(dtypes.index, (), count)
             inliner = self._nested([step])
             inliner._scan_loop.append((step, False))
             position = indices.sub(indices.sub(length, 1), step) if scan.reverse else step
             return nodes.fold(monoid, terms_at(inliner, position), [step])
 
-        claimed = self._claim_scan_loop(point, scan)
+        # A loop that ran a kept scan would find its start even where the slot is read instead.
+        is_kept = not self._reads_if_fits and op in self._values.kept_scans
+        claimed = None if is_kept else self._claim_scan_loop(point, scan)
         if claimed is None:
             return prefix(here, inclusive=True)
         axis, reverse, first = claimed

@@ -21,6 +21,16 @@ from shark_tk.ir.core import Op, Program, Region, Value
 
 
 def lower_to_loops(program: Program, policy: MaterializationPolicy) -> LoopProgram:
+    """A scan that cannot run inside its reader's loop is found by trying, and given a slot."""
+    scans: set[Op] = set()
+    while True:
+        loop_ir = _lower(program, policy, scans)
+        if loop_ir.rescanned <= scans or not policy.scan_bytes:
+            return loop_ir
+        scans |= loop_ir.rescanned
+
+
+def _lower(program: Program, policy: MaterializationPolicy, scans: set[Op]) -> LoopProgram:
     symbols = {sym: Var(dtypes.index, (), str(sym), True) for sym in program.workload}
 
     def as_nodes(dims: symbolic.Shape | None) -> tuple[Node, ...]:
@@ -37,16 +47,19 @@ def lower_to_loops(program: Program, policy: MaterializationPolicy) -> LoopProgr
         grid=grid,
         program_ids=tuple(Var(dtypes.index, (), f"pid{n}", True, x) for n, x in enumerate(grid)),
     )
-    loop_ir.body = _Lowering(loop_ir, policy).block(program.body)
+    loop_ir.body = _Lowering(loop_ir, policy, scans).block(program.body)
     return loop_ir
 
 
 class _Lowering:
-    def __init__(self, loop_ir: LoopProgram, policy: MaterializationPolicy) -> None:
-        self._policy = policy
-        self._values = ValueMap(loop_ir, dict(loop_ir.symbols))
+    def __init__(self, loop_ir: LoopProgram, policy: MaterializationPolicy, scans: set[Op]) -> None:
+        self._policy, self._scans = policy, scans
+        self._scan_room = materialization.scan_room(loop_ir.program, scans, policy)
+        self._lowered_scans: set[Op] = set()
+        self._values = ValueMap(loop_ir, dict(loop_ir.symbols), scans)
         self._materialized = materialization.choose_materialized(loop_ir.program, policy)
         self._used = use_def.used_values(loop_ir.program.body)
+        self._materialized.update(x for op in scans for x in op.results)
         self._block: list[Statement] = []
         self._location: Location | None = None
         self._axes: dict[tuple[int, Node], Node] = {}
@@ -68,6 +81,8 @@ class _Lowering:
     def _operation(self, op: Op) -> None:
         primitive = op.primitive
         is_eager = materialization.is_eager(op)
+        if isinstance(primitive, ops.Scan):
+            self._lowered_scans.add(op)
         if isinstance(primitive, ops.Define):
             self._values.symbols[primitive.symbol] = self._values.scalars[op[primitive.value]]
         elif isinstance(primitive, ops.BufferWrite):
@@ -109,6 +124,12 @@ class _Lowering:
             )
         return Slot(value.dtype, self._values.sizes(value.shape), capacity, self._location)
 
+    def _scan_slot(self, value: Value) -> Slot:
+        """It is flat, so that any number of its extents may be known only at run time."""
+        count = functools.reduce(indices.mul, self._values.sizes(value.shape))
+        room = min(self._scan_room, nodes.static_value(count) or self._scan_room)
+        return Slot(value.dtype, (count,), (room,), self._location)
+
     def _declare(self, value: Value) -> Slot | Var:
         """Give a value storage of its own."""
         if value.shape:
@@ -132,12 +153,14 @@ class _Lowering:
 
     def _materialize(self, tiles: Sequence[Value]) -> None:
         point = self._point(tiles[0].shape)
-        inliner, slots = Inliner(self._values, axes_of(point)), [self._slot(x) for x in tiles]
+        inliner = Inliner(self._values, axes_of(point))
+        slots = [self._scan_slot(x) if x.op in self._scans else self._slot(x) for x in tiles]
         steps = []
         for value, slot in zip(tiles, slots, strict=True):
             node = inliner.element(value, point)
             self._sources[value] = node, point
-            steps.append(st.Assign(indices.locate(slot, point, inlining.fits(slot)), node))
+            place = self._values.element_of(slot, value, point, inlining.fits(slot))
+            steps.append(st.Assign(place, node))
         self._values.slots.update(zip(tiles, slots, strict=True))
         self._add_nest(point, *steps)
 
@@ -151,7 +174,7 @@ class _Lowering:
         sources: list[Slot] = []
         for value, _ in destinations:
             slot = self._values.slots.get(value)
-            if slot is None or value not in local or slot in sources:
+            if slot is None or value not in local or slot in sources or value.op in self._scans:
                 slot = self._slot(value)
                 self._copy(value, slot)
             sources.append(slot)
@@ -296,7 +319,9 @@ class _Lowering:
             counter = Var(dtypes.index, (), "i", is_upward, stop if is_upward else None)
             values.scalars[loop.counter(op)] = counter
             statement = st.ForLoop(op.location, [], [], counter, (start, stop, step))
+        outer, values.before_loop = values.before_loop, frozenset(self._lowered_scans)
         statement.body = self.block(body, tiles)
+        values.before_loop = outer
         statement.carried = [Carry(x, values.scalars[a], values.scalars[b]) for x, a, b in scalars]
         self._block.append(statement)
 

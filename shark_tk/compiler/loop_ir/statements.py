@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Memory, Node, Slot, Var
 from shark_tk.errors import Location
-from shark_tk.ir.core import Program
+from shark_tk.ir.core import Op, Program
 from shark_tk.ir.dtypes import DType
 from shark_tk.ir.symbolic import Symbol
 
@@ -162,6 +162,8 @@ class LoopProgram:
     grid: tuple[Node, ...]
     program_ids: tuple[Var, ...]
     body: list[Statement] = field(default_factory=list)
+    # The scans that start again for each element that is read, unless they fit a slot.
+    rescanned: set[Op] = field(default_factory=set)
 
 
 def flattened(block: Sequence[Statement]) -> Iterator[Statement]:
@@ -237,6 +239,20 @@ def rewritten(roots: Sequence[Node], change: Callable[[Node], Node]) -> dict[Nod
         args = tuple(done[arg] for arg in node.args)
         done[node] = change(node if args == node.args else _with_args(node, args))
     return done
+
+
+def substituted(roots: Sequence[Node], values: Mapping[Node, Node]) -> tuple[Node, ...]:
+    done = rewritten(roots, lambda node: values.get(node, node))
+    return tuple(done[root] for root in roots)
+
+
+def combined(monoid: nodes.Monoid, terms: Iterable[Sequence[Node]]) -> tuple[Node, ...]:
+    """A reduction that is written out, with no loop."""
+    total = monoid.identity
+    for values in terms:
+        pairs = zip((*monoid.earlier, *monoid.later), (*total, *values), strict=True)
+        total = substituted(monoid.combined, dict(pairs))
+    return total
 
 
 def rewrite_nodes(statement: Nest | Contraction, change: Callable[[Node], Node]) -> None:

@@ -72,18 +72,8 @@ def _positions(axis: Axis) -> list[dict[Node, Node]]:
     return [{axis: nodes.const(n)} for n in range(nodes.static_value(axis.extent) or 0)]
 
 
-def _substituted(roots: Sequence[Node], values: Mapping[Node, Node]) -> tuple[Node, ...]:
-    done = st.rewritten(roots, lambda node: values.get(node, node))
-    return tuple(done[root] for root in roots)
-
-
 def _combined(monoid: Monoid, values: Sequence[Node], axis: Axis) -> tuple[Node, ...]:
-    total = monoid.identity
-    for position in _positions(axis):
-        operands = *total, *_substituted(values, position)
-        pairs = zip((*monoid.earlier, *monoid.later), operands, strict=True)
-        total = _substituted(monoid.combined, dict(pairs))
-    return total
+    return st.combined(monoid, (st.substituted(values, at) for at in _positions(axis)))
 
 
 def _without_short_fold(node: Node) -> Node:
@@ -114,6 +104,6 @@ def _step_at(step: _Step, position: Mapping[Node, Node]) -> _Step:
         old = copy.monoid
         earlier, later = nodes.monoid_parameters([x.dtype for x in old.earlier])
         renaming = zip((*old.earlier, *old.later), (*earlier, *later), strict=True)
-        combined = _substituted(old.combined, dict(renaming))
+        combined = st.substituted(old.combined, dict(renaming))
         copy.monoid = dataclasses.replace(old, earlier=earlier, later=later, combined=combined)
     return copy

@@ -61,7 +61,7 @@ def coarsen_programs(program: Program, costs: LaneCosts, notes: list[str]) -> Pr
         return program
     has_loop = any(isinstance(op.primitive, ops.Loop) for op in every)
     axis = _axis_followed(stores[0][ops.Store.starts])
-    if axis is None or (not has_loop and _has_only_rows(every)):
+    if axis is None or (not has_loop and _is_pass_over_rows(_uniformity(program, axis))):
         return program
     hoisted = specialize(program, {})
     hoist_rows(hoisted, _uniformity(hoisted, axis).varying)
@@ -104,10 +104,18 @@ def factors(program: Program, coarsened: Program) -> list[int]:
     return [1 if old == new else FACTOR for old, new in axes]
 
 
-def _has_only_rows(every: list[Op]) -> bool:
-    """Rows of run-time length are seldom short enough to pay for compiling a second form."""
+def _is_pass_over_rows(uniformity: Uniformity) -> bool:
+    """Whether its tiles are rows of run-time length, as a softmax's are.
+
+    Those are seldom short enough to pay for compiling a second form. Rows that are reduced against
+    one that the programs share are more often the coordinates of points.
+    """
+    every = list(uniformity.region.walk())
     shapes = [[dim for dim in x.shape if dim != 1] for op in every for x in op.results]
-    return max(map(len, shapes)) == 1 and not all(map(symbolic.is_static, shapes))
+    if max(map(len, shapes)) != 1 or all(map(symbolic.is_static, shapes)):
+        return False
+    rows = [op for op in every if isinstance(op.primitive, ops.BufferAccess) and op.primitive.shape]
+    return any(op.primitive.writes for op in rows) or all(map(uniformity.is_varying, rows))
 
 
 def _axis_followed(starts: list[Value]) -> int | None:

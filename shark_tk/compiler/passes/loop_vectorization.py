@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from shark_tk.compiler.analysis import lane_costs, materialization
 from shark_tk.compiler.analysis.lane_costs import LaneCosts
-from shark_tk.compiler.analysis.loop_dependence import LoopDependences, Separation
+from shark_tk.compiler.analysis.loop_dependence import Doubts, LoopDependences, Separation
 from shark_tk.compiler.analysis.recurrences import (
     RunningExtreme,
     RunningReduction,
@@ -37,7 +37,7 @@ class _Plan(NamedTuple):
     uniformity: Uniformity
     recurrences: Sequence[RunningReduction | RunningExtreme]
     dependences: LoopDependences
-    tests: Sequence[tuple[Separation, ...]]
+    doubts: Doubts
     alone: Dim  # the cost of an iteration as it is
     in_lanes: Dim
 
@@ -70,7 +70,7 @@ class LoopPlanner:
         if (recurrences := find_recurrences(loop)) is None:
             return None
         dependences = LoopDependences(loop, uniformity)
-        if (tests := dependences.tests()) is None:
+        if (doubts := dependences.doubts()) is None:
             return None
         alone = self._costs.iteration_alone(loop, self.cost_of_loop)
         in_lanes = self._costs.in_lanes(body, uniformity, depth=1)
@@ -78,7 +78,7 @@ class LoopPlanner:
         trips = min(count, lane_costs.LONG) if isinstance(count, int) else lane_costs.LONG
         if not lane_costs.may_gain(trips * alone, lane_costs.loop_setup(loop) + trips * in_lanes):
             return None
-        return _Plan(uniformity, recurrences, dependences, tests, alone, in_lanes)
+        return _Plan(uniformity, recurrences, dependences, doubts, alone, in_lanes)
 
 
 def is_narrow(every: Sequence[Op]) -> bool:
@@ -106,7 +106,7 @@ def vectorize_loops(program: Program, costs: LaneCosts, notes: list[str]) -> Pro
             _version(builder, loop, plan)
         replacements[loop] = region.ops
         place = f" (line {loop.location.line})" if loop.location else ""
-        made.append(f"loop{place}: vectorised, after {len(plan.tests)} tests of overlap")
+        made.append(f"loop{place}: vectorised, after {len(plan.doubts.tests)} tests of overlap")
     if not plans:
         return program
     copy.body.replace_ops(lambda op: replacements.get(op, [op]))
@@ -126,7 +126,7 @@ def _version(builder: OpBuilder, loop: Op, plan: _Plan) -> None:
         builder.apply("gt", gain, lane_costs.loop_setup(loop)),
         builder.apply("lt", count, _LONGEST),
     ]
-    for separations in plan.tests:
+    for separations in plan.doubts.tests:
         tests = (_is_separate(builder, x, plan.dependences, count) for x in separations)
         conditions.append(functools.reduce(functools.partial(builder.apply, "or"), tests))
     results = loop.results
@@ -142,14 +142,18 @@ def _version(builder: OpBuilder, loop: Op, plan: _Plan) -> None:
         builder.region.ops[-1].set_result(position, result)
 
 
+def _value_of(builder: OpBuilder, distance: Dim, dependences: LoopDependences) -> Value:
+    symbols = {}
+    for symbol in symbolic.by_name(symbolic.symbols_in([distance]) & dependences.opaque.keys()):
+        value = builder.value(ops.Cast(dtypes.index), dependences.opaque[symbol])
+        symbols[symbol] = builder.define(value)
+    return builder.size(symbolic.substitute(distance, symbols))
+
+
 def _is_separate(
     builder: OpBuilder, separation: Separation, dependences: LoopDependences, count: Value
 ) -> Value:
-    symbols = {}
-    for symbol in symbolic.by_name(separation.distance.free_symbols & dependences.opaque.keys()):
-        value = builder.value(ops.Cast(dtypes.index), dependences.opaque[symbol])
-        symbols[symbol] = builder.define(value)
-    distance = builder.size(symbolic.substitute(separation.distance, symbols))
+    distance = _value_of(builder, separation.distance, dependences)
     (step, other), last = separation.steps, builder.apply("sub", count, 1)
     # The two meet only if the distance lies between these multiples of the last iteration's number.
     low, high = min(other, 0) - max(step, 0), max(other, 0) - min(step, 0)
@@ -170,15 +174,27 @@ def _in_strips(builder: OpBuilder, loop: Op, plan: _Plan, count: Value) -> list[
     branches = [op for op in every if op.regions and op.results]
     is_lazy = all(isinstance(op.primitive, ops.If) for op in every if op.regions)
     if is_lazy and not updates and all(map(plan.uniformity.is_divergent, branches)):
-        lanes = symbolic.as_extent(builder.define(count))
+        lanes = lane_costs.trip_count(loop) or symbolic.as_extent(builder.define(count))
         return _iterations(builder, loop, plan, start, lanes, initial)
 
-    def strip(done: Value, *carried: Value) -> list[Value]:
-        rest = symbolic.as_extent(builder.define(builder.apply("sub", count, done)))
-        first = builder.apply("add", start, builder.apply("mul", done, step_of(loop)))
-        return _iterations(builder, loop, plan, first, symbolic.Bounded(_STRIP, rest), carried)
+    cuts = [_value_of(builder, x, plan.dependences) for x in plan.doubts.cuts]
 
-    return builder.loop([builder.constant(0), count, builder.constant(_STRIP)], initial, strip)
+    def strip(done: Value, *carried: Value) -> list[Value]:
+        size = builder.apply("minimum", builder.apply("sub", count, done), _STRIP)
+        for cut in cuts:
+            ahead = builder.apply("sub", cut, done)
+            is_near = builder.apply("ge", ahead, 0), builder.apply("lt", ahead, size)
+            size = builder.where(
+                builder.apply("and", *is_near), builder.apply("add", ahead, 1), size
+            )
+        lanes = symbolic.Bounded(_STRIP, symbolic.as_extent(builder.define(size)))
+        first = builder.apply("add", start, builder.apply("mul", done, step_of(loop)))
+        following = _iterations(builder, loop, plan, first, lanes, carried)
+        done = builder.apply("add", done, size)
+        return [builder.apply("lt", done, count), done, *following]
+
+    always = builder.constant(True, dtypes.bool)
+    return builder.loop_while(always, [builder.constant(0), *initial], strip)[1:]
 
 
 def _iterations(

@@ -50,6 +50,7 @@ class CpuNestEmitter:
 
     def _nest(self, schedule: sch.NestSchedule) -> None:
         evaluator, nest = self._evaluator, schedule.nest
+        variables = [place for place in nest.targets() if isinstance(place, nodes.Var)]
 
         def steps(_: sch.LoopBody) -> Values:
             self.accesses.prefetch(schedule.prefetches, schedule.prefetch_condition)
@@ -59,11 +60,24 @@ class CpuNestEmitter:
             totals = self._reduce(body, monoid_of(nest), steps)
             return assign_totals(self.accesses, nest, totals)
 
+        def version(body: sch.LoopBody) -> Values:
+            self._fold_loops = dict(body.folds)
+            self._loops(nodes.EMPTY_MONOID, reduced_loops, nest.reduced, body)
+            return [evaluator.variables[var] for var in variables]
+
         def kept_loops() -> None:
             with evaluator.assuming(schedule.preconditions):
-                self._loops(nodes.EMPTY_MONOID, reduced_loops, nest.reduced, schedule.body)
+                if not schedule.short_form:
+                    version(schedule.body)
+                    return
+                (is_short, short), like = (
+                    schedule.short_form,
+                    [constant(0, x.dtype) for x in variables],
+                )
+                arms = (functools.partial(version, x) for x in (short, schedule.body))
+                results = control.branch(evaluator.value(is_short), like, *arms)
+                evaluator.variables.update(zip(variables, results, strict=True))
 
-        self._fold_loops = dict(schedule.body.folds)
         condition = indices.all_of(schedule.preconditions)
         control.when(evaluator.value(condition) if schedule.preconditions else None, kept_loops)
 

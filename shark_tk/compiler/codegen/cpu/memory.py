@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
-from shark_tk.compiler.codegen.common import atomics, conversions, mlir
+from shark_tk.compiler.codegen.common import atomics, control, conversions, mlir
 from shark_tk.compiler.codegen.common.simd import Mask, SimdValue, base_address, constant
 from shark_tk.compiler.codegen.cpu.layout import ScratchLayout
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Memory
@@ -106,8 +107,14 @@ class FlatMemory:
     ) -> SimdValue:
         """Atomically combines one element with a value, and returns its old value."""
         is_plain = combine == "add" and memory.dtype.is_integer
-        update = atomics.by_instruction if is_plain else atomics.by_swapping
-        return update(*self._locate(memory, address), combine, value)
+        method = atomics.by_instruction if is_plain else atomics.by_swapping
+        update = functools.partial(method, *self._locate(memory, address), combine, value)
+        if combine not in ("maximum", "minimum"):
+            return update()
+        # Most updates of an extreme change nothing, and so need not lock the line.
+        old = self.load(memory, address, 0, None, value)
+        found, new = (conversions.cast(x, dtypes.arithmetic_dtype(x.dtype)) for x in (old, value))
+        return control.choose(~(new < found if combine == "maximum" else new > found), update, old)
 
     def at(self, memory: Memory, address: SimdValue) -> Pointer:
         memref, address = self._locate(memory, address)

@@ -69,6 +69,7 @@ class NestSchedule(NamedTuple):
     prefetches: Sequence[RowPrefetch]
     prefetch_condition: Node
     body: LoopBody
+    short_form: tuple[Node, LoopBody] | None  # a condition under which other loops run instead
 
 
 class LoopBody(NamedTuple):
@@ -296,6 +297,9 @@ class _SchedulePrinter:
         yield from self._limits(schedule.limits)
         for element, counter, distance in schedule.prefetches:
             yield f"prefetch {self._name(element.memory)} at {self._name(counter)} + {distance}"
+        if schedule.short_form:
+            yield "if an axis is short"
+            yield from _indented(self._body(schedule.short_form[1]))
         yield from self._body(schedule.body)
 
     def _limits(self, axes: Iterable[Axis]) -> Iterator[str]:

@@ -152,7 +152,14 @@ class NestScheduler:
         body = self._body(work.ordered(kept) + work.ordered(nest.reduced), work, enclosing)
         prefetches = self._prefetcher.for_nest(nest, vector_axis)
         condition = is_worth_prefetching(nest, prefetches)
-        return sch.NestSchedule(nest, limits, preconditions, prefetches, condition, body)
+        short_form = None
+        if not self.layout.products and (form := self.vectorizer.short_form(nest)):
+            work = work._replace(vector_axis=form.axis)
+            short = self._body(work.ordered(kept) + work.ordered(nest.reduced), work, enclosing)
+            short_form = indices.in_range(form.extent, nodes.const(form.limit)), short
+        return sch.NestSchedule(
+            nest, limits, preconditions, prefetches, condition, body, short_form
+        )
 
     def _body(self, axes: Sequence[Axis], work: _Computation, outer: _Enclosing) -> sch.LoopBody:
         """A fold is computed in the outermost body in which all its free axes are known."""

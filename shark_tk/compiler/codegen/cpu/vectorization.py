@@ -17,6 +17,8 @@ from shark_tk.targets.cpu import CpuTarget
 
 # Costs and weights are rough counts of instructions.
 _ASSUMED_EXTENT = 256  # of an axis whose extent is known only at run time
+_SHORT_EXTENT = 3
+_SHORT_FORM_WEIGHT = 40  # a heavier nest is not compiled twice
 _LIGHT_WEIGHT = 16  # a body this light may be repeated for each row of a micro-tile
 _GATHER_COST = 1.5  # per lane
 _ACROSS_LANES_COST = 16  # to combine the lanes of one vector
@@ -29,6 +31,12 @@ _UNROLL_BY_WEIGHT = ((64, 4), (160, 2), (600, 1))
 class VectorAxis(NamedTuple):
     cost: float
     axis: Axis | None  # None for scalar loops
+
+
+class ShortForm(NamedTuple):
+    extent: Node
+    limit: int  # the form suits an extent under this
+    axis: Axis | None
 
 
 class Transposition(NamedTuple):
@@ -97,8 +105,12 @@ def repetition_along(index: Node, axis: Axis) -> Repetition | None:
 class Vectorizer:
     """Compares ways to vectorise a nest, given where its elements lie."""
 
-    def __init__(self, target: CpuTarget, address: Callable[[Element], Node]) -> None:
-        self._vector_bytes, self._address = target.vector_bytes, address
+    def __init__(
+        self, target: CpuTarget, address: Callable[[Element], Node], short: Node | None = None
+    ) -> None:
+        """`short` is a run-time extent that is taken to be short. Others are taken to be long."""
+        self._target, self._address, self._short = target, address, short
+        self._vector_bytes = target.vector_bytes
         self.lanes = target.vector_bytes // 4  # costs are estimated for 32-bit elements
         self._folds: dict[Fold, VectorAxis] = {}
 
@@ -147,6 +159,24 @@ class Vectorizer:
         weight = scheduling.arithmetic_weight(filter(_is_arithmetic, nodes.walk(roots)))
         has_control_flow = scheduling.has_inner_loop(roots) or find(nodes.ReadOrRecompute, roots)
         return weight <= _LIGHT_WEIGHT and not has_control_flow
+
+    def short_form(self, nest: Nest) -> ShortForm | None:
+        """Another way to run a light nest, for when the axis that it vectorises proves short.
+
+        A sparse row then runs as scalars, and points with a few coordinates run side by side.
+        """
+        roots, chosen = nest.roots(), self.for_nest(nest).axis
+        weight = scheduling.arithmetic_weight(filter(_is_arithmetic, nodes.walk(roots)))
+        own = [self.for_fold(x).axis for x in find(Fold, roots) if chosen not in x.axes]
+        axis = next((x for x in (*own, chosen) if x and _has_run_time_extent(x)), None)
+        if axis is None or weight > _SHORT_FORM_WEIGHT:
+            return None
+        addresses = map(self._address, elements_read(roots))
+        if nest.axes == (axis,) and any(read.axes for read in find(Read, addresses)):
+            return ShortForm(axis.extent, 2 * self.lanes, None)
+        other = Vectorizer(self._target, self._address, axis.extent).for_nest(nest).axis
+        is_other = other and other is not chosen and other.extent is not axis.extent
+        return ShortForm(axis.extent, self.lanes // 2 + 1, other) if is_other else None
 
     def needs_no_gather(self, value: Node, axis: Axis) -> bool:
         return all(self._is_contiguous(element, axis) for element in elements_read([value]))
@@ -206,11 +236,15 @@ class Vectorizer:
             return count
         if 1 < (stride := stride_along(address, axis) or 0) <= SHORT_AXIS:
             return count * 2 * stride  # it loads that many vectors, and shuffles them
-        return count * _GATHER_COST * min(self.lanes, _extent(axis))
+        return count * _GATHER_COST * min(self.lanes, self._extent(axis))
 
     def _executions(self, axes: frozenset[Axis], vector: Axis | None) -> float:
         """How often code that depends on these axes runs."""
-        return math.prod(math.ceil(_extent(x) / (self.lanes if x is vector else 1)) for x in axes)
+        steps = (self._extent(x) / (self.lanes if x is vector else 1) for x in axes)
+        return math.prod(map(math.ceil, steps))
+
+    def _extent(self, axis: Axis) -> int:
+        return _SHORT_EXTENT if axis.extent is self._short else _extent(axis)
 
 
 def main_loop_body(axis: Axis, roots: Sequence[Node]) -> tuple[list[Node], list[Node]]:
@@ -255,6 +289,10 @@ def _is_arithmetic(node: Node) -> bool:
 
 def _is_data(node: Node) -> bool:
     return isinstance(node, Read | nodes.Projection | nodes.Pack) or _is_arithmetic(node)
+
+
+def _has_run_time_extent(axis: Axis) -> bool:
+    return nodes.static_value(axis.extent) is None and not axis.extent.axes
 
 
 def _extent(axis: Axis) -> int:

@@ -73,6 +73,7 @@ def _policies(program: Program, target: GpuTarget) -> Iterator[MaterializationPo
             yield MaterializationPolicy(
                 optional_bytes=optional_bytes,
                 run_time_bytes=0,  # reading again from the cache is as quick as shared memory
+                scan_bytes=0,
                 operand_bytes=operand_bytes,
                 skips_padding=False,
                 folds_thin_products=False,
