@@ -44,6 +44,10 @@ def _atanh_tail(z: Any, skipped: int) -> Any:
     return (whole - sum(2 * z**k / (2 * k + 1) for k in range(skipped))) / z**skipped
 
 
+def _scaled_erfc(y: Any) -> Any:
+    return (1 + 2 * y) * mp.exp(y**2) * mp.erfc(y)
+
+
 def _erf(name: str, limit: float, terms: dict[int, int]) -> Fit:
     return Fit(
         name,
@@ -111,6 +115,22 @@ FITS = (
         lambda x: x / mp.cos(mp.sqrt(x)),
         (0, 0.625),
         {32: 4, 64: 7},
+    ),
+    Fit(
+        "ATAN",
+        "atan(t) = t + t x P(x), with x = t**2",
+        lambda x: (mp.atan(mp.sqrt(x)) / mp.sqrt(x) - 1) / x,
+        lambda x: x * mp.sqrt(x) / mp.atan(mp.sqrt(x)),
+        (0, 1),
+        {32: 8, 64: 20},
+    ),
+    Fit(
+        "ERFC",
+        "(1 + 2 y) exp(y**2) erfc(y) = 1 + P(x), with x = (y - 4) / (y + 4)",
+        lambda x: _scaled_erfc(4 * (1 + x) / (1 - x)) - 1,
+        lambda x: 1 / _scaled_erfc(4 * (1 + x) / (1 - x)),
+        (-1, 0.74),
+        {32: 12, 64: 23},
     ),
     _erf("ERF_F32", 4, {32: 8}),
     _erf("ERF_F64", 6, {64: 23}),

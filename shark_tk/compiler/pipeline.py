@@ -36,6 +36,7 @@ from shark_tk.compiler.passes.dead_code import remove_dead_code
 from shark_tk.compiler.passes.licm import hoist_invariants
 from shark_tk.compiler.passes.loop_vectorization import vectorize_loops
 from shark_tk.compiler.passes.scalar_promotion import promote_accumulators
+from shark_tk.compiler.passes.sorting import expand_sorts
 from shark_tk.compiler.passes.specialize import specialize
 from shark_tk.compiler.toolchain import iree_compiler
 from shark_tk.compiler.toolchain.concurrency import ProcessLock
@@ -196,11 +197,12 @@ class Compilation:
             return self._lowered
 
     def _lower_for_target(self) -> ScheduledProgram:
+        program = expand_sorts(self.program)
         if isinstance(self.target, CpuTarget):
-            return _lower_for_cpu(self.program, self.target)
+            return _lower_for_cpu(program, self.target)
         assert isinstance(self.target, GpuTarget)
         # An error about memory advises a smaller constant, which must be one that the user sets.
-        return _lower_for_gpu(replace(self.program, constants=self._explicit), self.target)
+        return _lower_for_gpu(replace(program, constants=self._explicit), self.target)
 
     def emit(self, emit_entry_points: EmitEntryPoints, stage: str, header: str = "") -> str:
         """A module with the executable, and the host functions that `emit_entry_points` adds."""

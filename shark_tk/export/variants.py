@@ -98,6 +98,7 @@ def _key_of(variable: DTypeVar, signature: Signature, given: Mapping[Any, Any]) 
 
 
 def _dtype_options(variable: DTypeVar, values: list[Any]) -> list[DType]:
+    values = [dtypes.find(value) or value for value in values]
     for value in values:
         if not isinstance(value, DType) or value in dtypes.TILE_ONLY:
             raise BadTypeError(

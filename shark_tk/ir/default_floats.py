@@ -44,7 +44,7 @@ def is_widening(op: Op) -> bool:
 
 def is_decision(op: Op) -> bool:
     """Whether it makes a bool or an integer from the values of f32 operands."""
-    decides = isinstance(op.primitive, ops.ArgReduce | ops.Cast | ops.Elementwise)
+    decides = isinstance(op.primitive, ops.ArgReduce | ops.ArgSort | ops.Cast | ops.Elementwise)
     return decides and not op.result.dtype.is_float and any(x.dtype is f32 for x in op.operands)
 
 

@@ -169,6 +169,20 @@ TILE_ONLY = i4, u4  # no array or scalar has these
 OF_NUMPY = {x.numpy: x for x in ALL if x not in (*TILE_ONLY, index)}
 
 
+def find(dtype: object) -> DType | None:
+    """Our dtype for one of ours, NumPy's or PyTorch's. None for anything else."""
+    if isinstance(dtype, DType):
+        return dtype
+    name = None
+    if (type(dtype).__module__, type(dtype).__name__) == ("torch", "dtype"):
+        name = str(dtype).removeprefix("torch.")
+    elif isinstance(dtype, np.dtype):
+        name = dtype.name
+    elif isinstance(dtype, type):
+        return next((x for x in ALL if x.numpy.type is dtype), None)
+    return next((x for x in ALL if x.numpy.name == name), None)
+
+
 def is_native_to_numpy(dtype: DType) -> builtins.bool:
     """False for the dtypes that come from ml_dtypes, which a .npy file cannot name."""
     return dtype.numpy.type.__module__ == "numpy"

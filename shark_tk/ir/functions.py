@@ -89,8 +89,8 @@ def _sum_rounded_to_odd(a: Array, b: Array) -> Array:
     return np.where(must_move, np.nextafter(total, np.copysign(np.inf, error)), total)
 
 
-def _math(name: str, function: Callable[..., Any], cost: int) -> ScalarFunction:
-    return ScalarFunction(f"tkl.{name}", 1, Domain.FLOAT, _in_f64(function), cost=cost)
+def _math(name: str, function: Callable[..., Any], cost: int, arity: int = 1) -> ScalarFunction:
+    return ScalarFunction(f"tkl.{name}", arity, Domain.FLOAT, _in_f64(function), cost=cost)
 
 
 def _comparison(spelling: str, function: Callable[..., Any]) -> ScalarFunction:
@@ -126,6 +126,9 @@ FUNCTIONS = _OperationTable[ScalarFunction]({
     "multiply_add": ScalarFunction("+", 3, Domain.FLOAT, lambda a, b, c: a * b + c),
     "floor": ScalarFunction("tkl.floor", 1, Domain.FLOAT, np.floor, instruction="math.floor"),
     "ceil": ScalarFunction("tkl.ceil", 1, Domain.FLOAT, np.ceil, instruction="math.ceil"),
+    "round": ScalarFunction("tkl.round", 1, Domain.FLOAT, np.rint, cost=5),
+    "trunc": ScalarFunction("tkl.trunc", 1, Domain.FLOAT, np.trunc, cost=3),
+    "copysign": ScalarFunction("tkl.copysign", 2, Domain.FLOAT, np.copysign),
     "sqrt": _math("sqrt", np.sqrt, 10),
     "rsqrt": _math("rsqrt", lambda x: 1 / np.sqrt(x), 20),
     "exp": _math("exp", np.exp, 12),
@@ -137,6 +140,18 @@ FUNCTIONS = _OperationTable[ScalarFunction]({
     "cos": _math("cos", np.cos, 25),
     "tanh": _math("tanh", np.tanh, 22),
     "erf": _math("erf", np.vectorize(math.erf, otypes=[np.float64]), 24),
+    "erfc": _math("erfc", np.vectorize(math.erfc, otypes=[np.float64]), 60),
+    "expm1": _math("expm1", np.expm1, 20),
+    "sinh": _math("sinh", np.sinh, 35),
+    "cosh": _math("cosh", np.cosh, 30),
+    "log10": _math("log10", np.log10, 70),
+    "cbrt": _math("cbrt", np.cbrt, 55),
+    "hypot": _math("hypot", np.hypot, 25, arity=2),
+    "tan": _math("tan", np.tan, 35),
+    "asin": _math("asin", np.arcsin, 50),
+    "acos": _math("acos", np.arccos, 50),
+    "atan": _math("atan", np.arctan, 35),
+    "atan2": _math("atan2", np.arctan2, 40, arity=2),
 })  # fmt: skip
 
 

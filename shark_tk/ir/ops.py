@@ -11,7 +11,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import field
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import sympy
@@ -35,6 +35,7 @@ from shark_tk.ir.symbolic import Dim, Shape, Symbol, show, show_shape
 
 INDEX = TileType((), dtypes.index)
 BOOL = TileType((), dtypes.bool)
+AtomicKind: TypeAlias = Literal["add", "maximum", "minimum", "exchange"]
 
 
 def broadcast_shapes(shapes: Sequence[Shape], what: str) -> Shape:
@@ -421,16 +422,8 @@ class Dot(Primitive):
 
     @staticmethod
     def result_shape(a: TileType, b: TileType) -> Shape:
-        if len(a.shape) != 2 or len(b.shape) != 2:
-            raise BadValueError(
-                f"tkl.dot takes two 2-D tiles, but got {a} and {b}. For a vector, add an axis "
-                "with `v[None, :]` or `v[:, None]`, or write `tkl.sum(a * b)`."
-            )
-        if a.shape[1] != b.shape[0]:
-            raise BadValueError(
-                f"tkl.dot cannot multiply {a} by {b}: the inner extents {show(a.shape[1])} and "
-                f"{show(b.shape[0])} differ. Does one operand need `.T`?"
-            )
+        if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
+            raise BadValueError(f"cannot multiply {a} by {b} as matrices")
         return a.shape[0], b.shape[1]
 
     def evaluate(self, env: Environment, left: Array, right: Array, acc: Array) -> Array:
@@ -455,6 +448,35 @@ class Scan(Primitive):
 
     def details(self) -> str:
         return f"axis={self.axis}" + " reverse" * self.reverse + " sum" * self.is_sum
+
+
+class ArgSort(ShapedPrimitive):
+    """The positions that sort the last axis, stably, with NaN as the greatest.
+
+    It gives as many as its shape has room for, and -1 for any that the axis is too short to have.
+    """
+
+    source = OperandDef()
+    descending: bool
+
+    def infer(self, source: TileType) -> Sequence[TileType]:
+        require_dtype("a sort", dtypes.arithmetic_dtype(source.dtype), source)
+        if not source.shape or source.shape[:-1] != self.shape[:-1]:
+            raise BadValueError(f"cannot sort {source} into shape {show_shape(self.shape)}")
+        return [TileType(self.shape, dtypes.index)]
+
+    def evaluate(self, env: Environment, source: Array) -> Array:
+        length, count = source.shape[-1], env.size(self.shape[-1])
+        if self.descending:
+            order = length - 1 - np.argsort(source[..., ::-1], kind="stable")[..., ::-1]
+        else:
+            order = np.argsort(source, kind="stable")
+        result = np.full((*source.shape[:-1], count), -1, np.int64)
+        result[..., :length] = order[..., :count]
+        return result
+
+    def details(self) -> str:
+        return "descending" * self.descending
 
 
 # Indexing of tiles and buffers
@@ -604,7 +626,7 @@ class Store(BufferWrite):
 class Atomic(BufferWrite):
     """Combines each element into the buffer, and gives the old values, or zero where skipped."""
 
-    combine: Literal["add", "maximum", "minimum"]
+    combine: AtomicKind
 
     @property
     def reads(self) -> Buffer:
@@ -612,6 +634,16 @@ class Atomic(BufferWrite):
 
     def details(self) -> str:
         return f"{self.combine} {super().details()}"
+
+
+class CompareAndSwap(Atomic):
+    """An exchange of only those elements that have the bits of `expected`."""
+
+    starts, expected, mask, value = VariadicDef(), OperandDef(), OperandDef(), OperandDef()
+
+    def infer(self, *operands: TileType) -> Sequence[TileType]:
+        self.check(operands, self.expected.of(operands), "`expected`")
+        return super().infer(*operands)
 
 
 # Control flow

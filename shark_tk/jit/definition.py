@@ -18,8 +18,8 @@ from shark_tk.ir.core import Program
 from shark_tk.ir.dtypes import DType
 from shark_tk.ir.printer import print_program
 from shark_tk.ir.symbolic import Symbol, by_name
-from shark_tk.jit.arguments import ConstKey
 from shark_tk.jit import slow_forms
+from shark_tk.jit.arguments import ConstKey
 from shark_tk.jit.builds import Build
 from shark_tk.lang.buffer_types import DTypeVar
 from shark_tk.lang.signature import Signature, Specialization

@@ -333,7 +333,7 @@ def _always_miss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _dtypes_in(constants: object, group: str | None) -> dict[DTypeVar, DType]:
     """The dtypes among what `bind` was given."""
     items = constants.items() if isinstance(constants, Mapping) else ()
-    found = {key: value for key, value in items if isinstance(key, DTypeVar)}
+    found = {key: dtypes.find(value) or value for key, value in items if isinstance(key, DTypeVar)}
     for variable, dtype in found.items():
         if not isinstance(dtype, DType) or dtype in dtypes.TILE_ONLY:
             raise BadTypeError(f"{variable} takes a dtype such as tkl.f32, but got {dtype!r}")

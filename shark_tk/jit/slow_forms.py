@@ -39,7 +39,7 @@ def warn_of_quadratic_scans(
             place = op.location
             warnings.warn_explicit(
                 "this scan is not read in order, and is too long to keep in scratch, so its time "
-                "grows with the square of its length. Store it in a TemporaryBuffer, and read that.",
+                "grows with the square of its length. Store it in a TemporaryBuffer first.",
                 KernelWarning,
                 place.filename if place else "<kernel>",
                 place.line if place else 0,

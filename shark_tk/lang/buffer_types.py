@@ -97,8 +97,8 @@ class BufferType(ShapedType):
     def __getitem__(cls, items: Any) -> BufferType:
         items = items if isinstance(items, tuple) else (items,)
         dtype = cls.dtype
-        if items and isinstance(items[-1], DType | DTypeVar):
-            items, dtype = items[:-1], items[-1]
+        if items and isinstance(last := dtypes.find(items[-1]) or items[-1], DType | DTypeVar):
+            items, dtype = items[:-1], last
         elif items and isinstance(items[-1], type):
             raise BadTypeError(f"{items[-1]} is not a dtype. Use one of ours, such as tkl.f32.")
         is_batched = bool(items) and items[0] is ...

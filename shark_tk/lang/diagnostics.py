@@ -34,11 +34,11 @@ _EQUIVALENTS = {
     "permute trans t": "tkl.transpose, or x.T",
     "pow power square": "the operator **",
     "relu": "tkl.maximum(x, 0)",
-    "round rint": "tkl.floor(x + 0.5), which rounds halves up",
+    "rint": "tkl.round",
     "size numel": "x.shape",
     "unsqueeze expand_dims": "x[None] or x[:, None]",
     "view flatten ravel": "tkl.reshape",
-    "zeros zeros_like ones ones_like full full_like empty": "tkl.constant(shape, dtype, value)",
+    "zeros_like ones ones_like full full_like empty": "tkl.constant(shape, dtype, value)",
 }
 _EQUIVALENT_OF = {name: text for names, text in _EQUIVALENTS.items() for name in names.split()}
 

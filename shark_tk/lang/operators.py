@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn, Self
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from shark_tk.errors import BadTypeError
 from shark_tk.lang.diagnostics import refuse_function
+from shark_tk.lang.tracing.builder import active_builder
+
+# habits.py fills these in, since it builds on the operations, which build on this module.
+FOREIGN_FUNCTIONS: dict[str, dict[str, Callable[..., Any]]] = {}  # by library and name
+TILE_METHODS: dict[str, Callable[..., Any]] = {}
 
 # NumPy calls these ufuncs when one of its scalars stands on the left of an operator.
 _UFUNC_OPERATORS = {
@@ -16,6 +23,21 @@ _UFUNC_OPERATORS = {
     "bitwise_xor": "xor", "left_shift": "shl", "right_shift": "shr", "equal": "eq",
     "not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge",
 }  # fmt: skip
+
+
+def call_foreign(library: str, name: str, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """Calls our version of a function of NumPy or PyTorch."""
+    if not (function := FOREIGN_FUNCTIONS[library].get(name)) or not active_builder():
+        refuse_function(library, name)
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*args, **options)
+    except TypeError as error:
+        raise BadTypeError(
+            f"on a traced value, {library}.{name} takes only ({', '.join(signature.parameters)}): "
+            f"{error}"
+        ) from None
+    return function(*args, **options)
 
 
 def _forward(name: str) -> Any:
@@ -78,11 +100,21 @@ class SymbolicValue:
         name = _UFUNC_OPERATORS.get(ufunc.__name__)
         if name and method == "__call__" and not options and inputs[0] is not self:
             return self._operate(name, *inputs)
-        refuse_function("np", ufunc.__name__)
+        suffix = "" if method == "__call__" else f".{method}"
+        return call_foreign("np", ufunc.__name__ + suffix, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        is_top_level = function.__module__ == "numpy"
+        name = (
+            function.__name__ if is_top_level else f"{function.__module__[6:]}.{function.__name__}"
+        )
+        return call_foreign("np", name, args, kwargs)
 
     @classmethod
-    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
-        refuse_function("torch", function.__name__.strip("_"))
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return call_foreign("torch", function.__name__.removeprefix("special_"), args, kwargs or {})
 
     def __copy__(self) -> Self:
         return self

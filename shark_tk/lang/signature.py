@@ -235,6 +235,7 @@ def _parameter(declaration: inspect.Parameter, annotation: Any) -> Parameter:
         if annotation.declared is None:
             raise TypeError(f"{annotation} needs dims and a dtype: {annotation}[M, N, tkl.f32].")
         return BufferParameter(declaration, annotation, is_optional)
+    annotation = dtypes.find(annotation) or annotation
     if isinstance(annotation, DType | DTypeVar) and annotation not in dtypes.TILE_ONLY:
         return ScalarParameter(declaration, annotation)
     if isinstance(annotation, Expr) and annotation._sympy_().is_Symbol:

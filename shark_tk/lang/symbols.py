@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -201,10 +202,15 @@ class _Symbols:
     def __getattr__(self, name: str) -> Expr:
         if name.startswith("__") or not name.isidentifier():
             raise AttributeError(f"{name!r} cannot name a symbol")
-        return Expr(symbolic.symbol(name))
+        return _named(name)
 
     def __reduce__(self) -> str:
         return "sym"
+
+
+@functools.cache
+def _named(name: str) -> Expr:
+    return Expr(symbolic.symbol(name))
 
 
 sym = _Symbols()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from types import MethodType
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -15,8 +16,8 @@ from shark_tk.ir.dtypes import Array, DType, Number
 from shark_tk.ir.functions import FUNCTIONS, Domain
 from shark_tk.ir.symbolic import Shape
 from shark_tk.lang import promotion, subscripts
-from shark_tk.lang.diagnostics import equivalent_of, refuse_function
-from shark_tk.lang.operators import SymbolicValue
+from shark_tk.lang.diagnostics import equivalent_of
+from shark_tk.lang.operators import TILE_METHODS, SymbolicValue
 from shark_tk.lang.symbols import Expr, TileFunctions, as_dim, show_dim
 from shark_tk.lang.tracing.builder import current_builder
 
@@ -27,7 +28,8 @@ class Tile(SymbolicValue):
     """An immutable array value inside a kernel. A scalar is a tile of rank 0.
 
     Tiles come from loads and from the functions in `tkl`, and are never constructed directly. They
-    take NumPy's operators, subscripts and broadcasting, and have no methods.
+    take NumPy's operators, subscripts and broadcasting. Their methods are the reductions,
+    `reshape`, and `astype` or `to`.
 
     Example:
         >>> @tk.gen.kernel(1)
@@ -85,7 +87,7 @@ class Tile(SymbolicValue):
         )
 
     def __matmul__(self, other: Any) -> Tile:
-        return dot(self, other)
+        return TILE_METHODS["__matmul__"](self, other)  # type: ignore[no-any-return]
 
     def __len__(self) -> int:
         shape = self._value.shape
@@ -95,6 +97,10 @@ class Tile(SymbolicValue):
                 "loop with `for i in range(...)`, and reduce with tkl.sum, tkl.max and the like."
             )
         return shape[0]
+
+    def _length(self) -> int | Expr:
+        """What `len` gives in a kernel, where it need not be an int."""
+        return self.shape[0] if self.ndim else len(self)
 
     def __iter__(self) -> Iterator[Tile]:
         return iter([self[i] for i in range(len(self))])
@@ -139,6 +145,8 @@ class Tile(SymbolicValue):
         return float(self._python_number())
 
     def __round__(self, digits: int | None = None) -> Any:
+        if known_value(self) is None:
+            return TILE_METHODS["__round__"](self, digits or 0)
         return round(self._python_number(), digits)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -149,10 +157,9 @@ class Tile(SymbolicValue):
             )
         return np.array(array, dtype)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> NoReturn:
-        refuse_function("np", function.__name__)
-
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
+        if name in TILE_METHODS:
+            return MethodType(TILE_METHODS[name], self)
         advice = equivalent_of(name)
         raise NoSuchNameError(
             f"a tile has no attribute `{name}`" + (f". Use {advice}." if advice else "")
@@ -376,44 +383,6 @@ def _power_of_literal(base: Tile, exponent: Tile, literal: Number) -> Tile:
         return base
     square = operate("mul", base, base)
     return square if literal == 2 else operate("mul", square, base if literal == 3 else square)
-
-
-def dot(a: Operand, b: Operand, acc: Operand | None = None) -> Tile:
-    """The matrix product `acc + a @ b` of 2-D tiles. For a vector, add an axis: `v[None, :]`.
-
-    Args:
-        a: A tile of shape (M, K).
-        b: A tile of shape (K, N).
-        acc: What to add the product to.
-
-    Returns:
-        An (M, N) tile of `acc`'s dtype. Without `acc`, narrow floats give f32 and narrow
-        integers i32.
-
-    Example:
-        >>> @tk.gen.kernel(1)
-        ... def f(x: tkl.InputBuffer[2, 2], y: tkl.OutputBuffer[2, 2]):
-        ...     y[:, :] = tkl.dot(x[:, :], x[:, :])
-        >>> f(np.float32([[1, 2], [3, 4]])).tolist()
-        [[7.0, 10.0], [15.0, 22.0]]
-    """
-    left, right = as_tile(a), as_tile(b)
-    ops.Dot.result_shape(value_of(left).type, value_of(right).type)
-    product = dtypes.promote(left.dtype, right.dtype)
-    if product.bits < 32:
-        product = dtypes.f32 if product.is_float else dtypes.i32
-    start = as_operand(0 if acc is None else acc)
-    if not isinstance(start, Tile) or start._is_weak:
-        dtype = result_dtype([cast(0, product), start])
-    else:
-        dtype = start.dtype
-    if dtype is dtypes.bool or (product.is_float and not dtype.is_float):
-        raise BadTypeError(
-            f"tkl.dot of {left.dtype} and {right.dtype} cannot accumulate in {dtype}"
-        )
-    is_acc_enough = dtype.bits >= product.bits or dtype.is_float != product.is_float
-    wide = dtypes.arithmetic_dtype(dtype) if is_acc_enough else product
-    return cast(emit(ops.Dot(), *(cast(x, wide) for x in (left, right, start))), dtype)
 
 
 Expr._tiles = TileFunctions(as_tile, operate)

@@ -1,6 +1,7 @@
 """Runs one script's kernel compiled, in the debugger and on NumPy. All must agree exactly."""
 
 import ast
+import contextlib
 import hashlib
 import linecache
 import re
@@ -9,11 +10,14 @@ import types
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import shark_tk as tk
 import shark_tk.lang as tkl
+from shark_tk.compiler.analysis import lane_costs
+from shark_tk.compiler.passes import coarsening, loop_vectorization
 from tests.devices import GPUS, DeviceView
 from tests.fuzz import oracle
 from tests.fuzz.guarded import Guarded, GuardedView
@@ -34,6 +38,23 @@ class Outcome:
 
 def compare(script):
     module = _execute(script)
+    with _vectorizing_always() if module.get("ALWAYS_IN_LANES") else contextlib.nullcontext():
+        return _compare(script, module)
+
+
+@contextlib.contextmanager
+def _vectorizing_always():
+    """Makes lanes seem free, so that loops and programs run in them wherever that is allowed."""
+    with (
+        mock.patch.object(lane_costs.LaneCosts, "in_lanes", return_value=0),
+        mock.patch.object(lane_costs, "loop_setup", return_value=0),
+        mock.patch.object(coarsening, "_FEWEST_PROGRAMS", 0),
+        mock.patch.object(loop_vectorization, "_STRIP", 8),
+    ):
+        yield
+
+
+def _compare(script, module):
     outcome, context = Outcome("agreed"), _context(module["TARGET"])
     for number, wanted in enumerate(module["SIZES"]):
         # A symbol that became a constant keeps its value, as a new one would cost a compile.

@@ -4,7 +4,7 @@ import random
 
 from hypothesis import strategies
 
-from tests.fuzz import control, identities, rounding, scalars, tiles, writes
+from tests.fuzz import control, identities, loops, rounding, scalars, tiles, writes
 from tests.fuzz.writer import Extent, Writer, static
 
 _SMALL = [2, 3, 4, 5, 7, 8]
@@ -34,6 +34,7 @@ def kernel(
 SIZES = {sizes}
 SEED = {seed}
 TARGET = {target!r}
+ALWAYS_IN_LANES = {always_in_lanes}
 
 if __name__ == "__main__":
     from tests.fuzz.comparing import replay
@@ -68,9 +69,12 @@ def write_script(seed, target=None):
     w.scope.offsets.append("s")
     for axis, name in enumerate(w.ids):
         w.line(f"{name} = tkl.program_id({axis})")
-    is_scalar = not is_long and chooser.random() < 0.12
+    kind = chooser.random() + is_long
+    is_scalar = kind < 0.2
     if is_scalar:
         scalars.write_body(w, rows)
+    elif kind < 0.35:
+        loops.write_body(w, columns)
     else:
         _write_body(w, [*extents, columns, rows], is_matrices)
     sizes = [
@@ -83,13 +87,15 @@ def write_script(seed, target=None):
     ]
     for launch in sizes[:2] * is_long:
         launch["N"] = chooser.choice(_LONG_ROWS)
+    has_loops = any(line.lstrip().startswith(("for ", "while ")) for line in w.lines)
     if is_scalar and set(grid) <= {"G", "1"} and grid.count("G") == 1:
-        sizes[0]["G"] = chooser.choice([17, 64, 70, 70, 130, 130, 1030])  # coarsened by 1,024
+        sizes[0]["G"] = chooser.choice([17, 33, 70] if has_loops else [17, 64, 70, 130, 130, 1030])
     return _SCRIPT.format(
         grid=", ".join(grid),
         parameters=",\n    ".join(w.parameters),
         body="\n".join(w.lines),
         sizes=sizes,
+        always_in_lanes=chooser.random() < (0.8 if kind < 0.35 else 0.4),
         seed=chooser.randrange(1 << 32),
         target=target or ("cpu:x86-64-v3" if chooser.random() < 0.2 else None),
     )

@@ -1,4 +1,4 @@
-"""Programs of scalars and branches alone, which the compiler runs many at a time as a tile."""
+"""Programs of scalars, whose branches and loops diverge, which the compiler runs many at a time as a tile."""
 
 from tests.fuzz import tiles
 from tests.fuzz.writer import STORED, spell, static
@@ -17,7 +17,8 @@ def write_body(w, rows):
 
 def _steps(w, count):
     for _ in range(count):
-        w.pick([_load, _load, _compute, _compute, _store, *[_branch] * (w.scope.depth < 2)])(w)
+        blocks = [_branch, _loop, _jump] * (w.scope.depth < 2) + [_jump] * (w.scope.depth == 2)
+        w.pick([_load, _load, _compute, _compute, _store, *blocks])(w)
     _store(w)
 
 
@@ -47,6 +48,31 @@ def _store(w):
     state = w.pick(w.states)
     value = tiles.convert(w.find(), state.dtype, STORED // 2)
     w.line(f"{state.name}[{state.at(_row(w), *w.ids)}] = {value}")
+
+
+def _jump(w):
+    w.line(f"if {_condition(w)}:")
+    with w.block():
+        w.line(w.pick(w.scope.jumps))
+
+
+def _loop(w):
+    start, counter, count = w.find(), w.name("i"), f"({w.offset()}) % 5"
+    variable = w.let(tiles.convert(start, start.dtype), (), start.dtype, 2 * STORED, letter="c")
+    is_while = w.chance(0.4)
+    if is_while:
+        w.line(f"{counter} = {w.pick(['0', f'({w.offset()}) % 2'])}")
+        w.line(f"while {counter} < {count}{f' and {_condition(w)}' * w.chance(0.3)}:")
+    else:
+        bounds = [count, "3", f"{count}, 4", f"{count}, -1, -2", f"0, 4, 1 + {count}"]
+        w.line(f"for {counter} in tkl.range({w.pick(bounds)}):")
+    with w.block(jumps=("break", "break", "continue", "return")):
+        if is_while:
+            w.line(f"{counter} += 1")
+        w.scope.offsets += [counter] * 2
+        _steps(w, w.between(0, 2))
+        w.line(f"{variable.text} = {tiles.convert(w.find(), variable.dtype)}")
+    variable.is_used = w.chance(0.3)
 
 
 def _branch(w):

@@ -181,9 +181,17 @@ def unary(w):
     if x.dtype.bits >= 32 and w.chance(0.5):
         # At these seven arguments no function comes near a step of the floor.
         function = w.pick(["exp", "exp2", "tanh", "sin", "cos", "erf", "sigmoid"])
+        if w.chance(0.5):
+            function = w.pick(["tan", "atan", "sinh", "cosh", "expm1", "cbrt", "erfc"])
         text = f"tkl.floor(tkl.{function}(tkl.clip({x}, -3, 3)) * 4 + 0.3)"
         return w.let(text, x.shape, x.dtype, 81)
+    if x.dtype.bits >= 32 and w.chance(0.3):
+        forms = ["asin({} / 4)", "acos({} / 4)", "atan2({}, -2)", "hypot({}, 2)", "log10({} + 5)"]
+        call = w.pick(forms).format(f"tkl.clip({x}, -3, 3)")
+        return w.let(f"tkl.floor(tkl.{call} * 4 + 0.3)", x.shape, x.dtype, 16)
     forms = ["-{}", "abs({})", "{} * 2 - 1", "tkl.ceil({} / 4)", "tkl.floor(tkl.sqrt(abs({})))"]
+    forms += ["tkl.round({} / 2)", "tkl.trunc({} / 4)", "tkl.sign({})", "tkl.copysign({}, -1)"]
+    forms += ["tkl.where(tkl.isfinite({0}), {0}, 1)", "tkl.where(tkl.isinf({0}), 1, {0})"]
     return w.let(w.pick(forms).format(x), x.shape, x.dtype, 2 * x.bound + 1)
 
 
@@ -248,6 +256,9 @@ def gather(w):
     if after and w.chance(0.4):
         items, after = [*items, indices(w, block, after[0])], after[1:]
     text = f"{buffer.name}[{buffer.at(*items)}]" if buffer else f"{source}[{', '.join(items)}]"
+    if buffer and w.chance(0.4):
+        options = f"pad={literal(w, buffer.dtype)}, where={mask(w, before + block + after)}"
+        text = f"tkl.gather({buffer.name}, tkl.s_[{buffer.at(*items)}], {options})"
     return w.let(text, before + block + after, source.dtype, STORED if buffer else source.bound)
 
 
@@ -378,6 +389,21 @@ def scan(w):
     return w.let(f"{both}[1]", x.shape, tkl.i32)
 
 
+def order(w):
+    x = tile(w, lambda value: is_static(value.shape) and most_elements(value.shape) <= 2000)
+    if not is_static(x.shape) or most_elements(x.shape) > 2000:
+        x = fit(w, x, [w.extent(kinds=("static", "symbolic"))])
+    axis = w.between(0, len(x.shape) - 1)
+    length, wants_positions = x.shape[axis], w.chance(0.5)
+    if length.kind == "static" and w.chance(0.6):
+        text = f"tkl.{'arg' * wants_positions}sort({x}, {axis}, descending={w.chance(0.5)})"
+    else:
+        length = static(min(w.pick([1, 3, 20]), length.most))
+        text = f"tkl.topk({x}, {length}, {axis})[{int(wants_positions)}]"
+    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+    return w.let(text, shape, tkl.index if wants_positions else x.dtype, x.bound)
+
+
 def is_dot_extent(extent):
     return extent.kind == "static" and extent.most <= 200
 
@@ -400,6 +426,17 @@ def dot(w):
     acc = convert(partner(w, shape), dtype) if form else ""
     text = f"tkl.dot({operands}{form}{acc}{')' * (form != ') + ')}"
     return w.let(text, shape, dtype, 200 * 100 + 2 * STORED)
+
+
+def stacked_dot(w):
+    """A product with a vector, or with leading axes."""
+    depth, rows, stack = (w.pick([static(2), static(3), static(9)]) for _ in range(3))
+    left = w.pick([(depth,), (rows, depth), (stack, rows, depth)])
+    right = w.pick([(depth,), (stack, depth, rows), *[(depth, rows)] * (len(left) != 2)])
+    dtype = w.pick([tkl.f32, tkl.i32])
+    a, b = (convert(fit(w, tile(w), shape), dtype, 8) for shape in (left, right))
+    shape = [stack] * (3 in (len(left), len(right))) + [rows] * ((len(left) > 1) + (len(right) > 1))
+    return w.let(f"tkl.dot({a}, {b})", shape, dtype, 9 * 100)
 
 
 def loaded_extent(w):
@@ -439,7 +476,9 @@ STEPS = {
     cut: 3,
     reduce: 6,
     scan: 4,
+    order: 2,
     dot: 3,
+    stacked_dot: 1,
     loaded_extent: 2,
     new_offset: 1,
 }

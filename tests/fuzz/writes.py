@@ -57,7 +57,10 @@ def scatter(w):
     else:  # of duplicates any may be kept, so they all write the same
         x = w.let(tiles.indices(w, [extent], state.shape[axis]), [extent], tkl.index)
         items[axis] = x
-    w.line(f"{state.name}[{state.at(*items)}] = {convert(x, state.dtype, STORED // 2)}")
+    at, value = state.at(*items), convert(x, state.dtype, STORED // 2)
+    if w.chance(0.4):
+        return w.line(f"tkl.scatter({state.name}, tkl.s_[{at}], {value}, {mask(w, (extent,))})")
+    return w.line(f"{state.name}[{at}] = {value}")
 
 
 def _distinct(w, extent):
@@ -91,7 +94,9 @@ def private_atomic(w):
     items = [tiles.position(w, size) for size in state.shape[:-1]]
     items.append(_distinct(w, extent) if w.chance(0.4) else w.window(extent, state.shape[-1]))
     x = convert(partner(w, (extent,)), state.dtype, STORED // 2)
-    name = w.pick(["max", "min"] + ["add"] * 2 * (not state.dtype.is_float))
+    name = w.pick(["max", "min", "xchg", "cas"] + ["add"] * 2 * (not state.dtype.is_float))
+    if name == "cas":  # not 0, since a reordered sum may have stored either zero
+        x = f"{w.between(1, 3)}, {x}"
     where = f", where={mask(w, (extent,))}" if w.chance(0.3) else ""
     text = f"tkl.atomic_{name}({state.name}, tkl.s_[{state.at(*items)}], {x}{where})"
     if is_loaded([extent]) or w.chance(0.4):

@@ -42,10 +42,10 @@ def test_a_reductions_row_agrees_with_itself(name):
             assert row.numpy(x[2:], 0, x.dtype) == combiner.numpy(x[2], x[3]), dtype
 
 
-@pytest.mark.parametrize("primitive", [ops.Elementwise("hypot"), ops.Reduce("hypot", ())], ids=repr)
+@pytest.mark.parametrize("primitive", [ops.Elementwise("gamma"), ops.Reduce("gamma", ())], ids=repr)
 def test_an_operation_with_no_row_is_named(primitive):
     builder = OpBuilder()
-    with pytest.raises(tk.CompileError, match="`hypot` has no row"):
+    with pytest.raises(tk.CompileError, match="`gamma` has no row"):
         builder.add(primitive, builder.constant(1, dtypes.f32))
 
 

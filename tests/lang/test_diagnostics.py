@@ -42,19 +42,22 @@ def block(x, *shape):
 
 
 TYPE_MISTAKES = [
-    (lambda x, y, i: np.exp(x[i]), r"np.exp cannot take a traced value. Use tkl.exp"),
-    (lambda x, y, i: np.sum(x[i]), r"Use tkl.sum"),
-    (lambda x, y, i: np.zeros((M, K)), r"Use tkl.constant"),
+    (lambda x, y, i: np.median(x[i]), r"np.median cannot take a traced value"),
+    (lambda x, y, i: np.add.reduce(x[i]), r"np.add.reduce cannot take a traced value"),
+    (lambda x, y, i: np.sum(x[i], dtype=int), r"np.sum takes only \(a, axis, .*'dtype'"),
+    (lambda x, y, i: np.exp(x[i], out=x[i]), r"np.exp takes only \(x\)"),
+    (lambda x, y, i: np.exp(x), r"the buffer `x`. Load a tile"),
+    (lambda x, y, i: np.zeros((M, K)), r"Use tkl.zeros"),
     (lambda x, y, i: np.ones(4) * x[i], r"an array. Pass arrays .* as buffer parameters"),
     (lambda x, y, i: math.sqrt(x[i, 0]), r"math.sqrt .* Use tkl.sqrt"),
     (lambda x, y, i: math.ceil(K / 4), r"tkl.cdiv"),
     (lambda x, y, i: float(x[i]), r"cannot become a Python number"),
-    (lambda x, y, i: x[i].sum(), r"no attribute `sum`. Use tkl.sum"),
-    (lambda x, y, i: x[i].astype(tkl.f16), r"tkl.to_dtype"),
+    (lambda x, y, i: x[i].exp(), r"no attribute `exp`. Use tkl.exp"),
+    (lambda x, y, i: x[i].half(), r"tkl.to_dtype"),
     (lambda x, y, i: tkl.f16(x[i]), r"tkl.to_dtype"),
     (lambda x, y, i: sum(x[i]), r"f32\[K\] has no length.*tkl.sum"),
     (lambda x, y, i: tkl.sqr(x[i]), r"Did you mean tkl.sqrt\?"),
-    (lambda x, y, i: tkl.zeros((4,)), r"Use tkl.constant"),
+    (lambda x, y, i: tkl.ones((4,)), r"Use tkl.constant"),
     (lambda x, y, i: tkl.BLOCK, r"tkl.sym.BLOCK"),
     (lambda x, y, i: tkl.sum(x[i], dim=0), r"'dim'. The signature is tkl.sum\(x, axis=None"),
     (lambda x, y, i: tkl.load(x, (i, 0)), r"'shape'. The signature is tkl.load\(buf, offsets"),
@@ -62,7 +65,7 @@ TYPE_MISTAKES = [
     (lambda x, y, i: tkl.arange(0, K), r"one extent"),
     (lambda x, y, i: tkl.arange(K / 2), r"Use `//`"),
     (lambda x, y, i: tkl.arange(i), r"an extent must be an int or an expression"),
-    (lambda x, y, i: tkl.constant(4, np.float32, 0), r"a dtype such as tkl.f32"),
+    (lambda x, y, i: tkl.constant(4, np.complex64, 0), r"a dtype such as tkl.f32"),
     (lambda x, y, i: x * 2, r"the buffer `x`. Load a tile"),
     (lambda x, y, i: tkl.exp(x), r"the buffer `x`. Load a tile"),
     (lambda x, y, i: tkl.store(x, (i, 0), x[i]), r"`x`, which is an InputBuffer"),
@@ -86,7 +89,8 @@ VALUE_MISTAKES = [
     (lambda x, y, i: x[i, :4] + tkl.arange(4), r"literal bounds is clipped"),
     (lambda x, y, i: x[:, :] / tkl.sum(x[:, :], axis=1), r"shapes \(M, K\) and \(M,\)"),
     (lambda x, y, i: block(x, 2, 3) @ block(x, 2, 3), r"f32\[2, 3\] by f32\[2, 3\].*`.T`"),
-    (lambda x, y, i: tkl.dot(x[i], x[i]), r"two 2-D tiles"),
+    (lambda x, y, i: tkl.dot(x[i], 2), r"takes no scalar"),
+    (lambda x, y, i: tkl.topk(tkl.arange(4), 5), r"top 5 along an extent of 4"),
     (lambda x, y, i: tkl.load(x, (i, 0), (B,)), r"B has no value.*constants=\{B"),
     (lambda x, y, i: x[i, 0, 0], r"too many indices for `x`"),
     (lambda x, y, i: x[..., 0, ...], r"only one `...`"),
@@ -119,8 +123,8 @@ def test_value_errors(mode, body, message):
 
 def test_torch_functions(mode):
     torch = pytest.importorskip("torch")
-    check(lambda x, y, i: torch.exp(x[i]), TypeError, "torch.exp .* Use tkl.exp")
-    check(lambda x, y, i: torch.nn.functional.relu(x[i]), TypeError, r"tkl.maximum\(x, 0\)")
+    check(lambda x, y, i: torch.median(x[i]), TypeError, "torch.median cannot take")
+    check(lambda x, y, i: torch.add(x[i], 1, alpha=2), TypeError, "torch.add takes only .*'alpha'")
 
 
 def assigns_to_a_tile(x, y, i):

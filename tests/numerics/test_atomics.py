@@ -66,3 +66,22 @@ def test_a_masked_or_out_of_range_update_is_dropped(mode):
     launch(body, [indices], [memory[1:4], old])
     np.testing.assert_array_equal(memory, [9, 10.5, 20, 30.5, 9])
     np.testing.assert_array_equal(old, [10, 0, 0, 0, 30, 0])
+
+
+@pytest.mark.parametrize(
+    "dtype", [tkl.i32, pytest.param(tkl.f32, marks=pytest.mark.thorough)], ids=str
+)
+def test_exchanges_lose_nothing_and_one_swap_wins(mode, dtype):
+    def body(held, claims, olds, won):
+        p = tkl.program_id(0)
+        olds[p] = tkl.atomic_xchg(held, 0, p + 1)
+        found = tkl.atomic_cas(claims, tkl.arange(4), 0, p + 1, where=tkl.arange(4) != 2)
+        won[p, :] = found == 0
+
+    held, claims, olds = (np.zeros(n, dtype.numpy) for n in (1, 3, 50))
+    won = np.zeros((50, 4), np.int32)
+    claims[1] = -1
+    launch(body, [], [held, claims, olds, won], programs=50)
+    assert sorted([*olds, *held]) == list(range(51))
+    assert claims.tolist() == [won[:, 0].argmax() + 1, -1, 0]
+    assert won.sum(0).tolist() == [1, 0, 50, 50]  # an element that is skipped gives 0

@@ -108,3 +108,20 @@ def test_precision_and_special_values(mode):
 def test_refusals(mode, function, message):
     with pytest.raises(tk.Error, match=message):
         launch(lambda x: function(x[:, :]), [], [np.zeros((2, 3), np.float32)])
+
+
+def test_vectors_and_stacks_as_in_matmul(mode):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-9, 9, shape).astype(np.int8) for shape in ((9, 2, 3), (2, 3, 4)))
+    forms = {
+        "two vectors": lambda a, b: a[0, 0] @ a[1, 1],
+        "stack by vector": lambda a, b: a @ a[0, 0],
+        "vector by stack": lambda a, b: a[0, 0] @ b,
+        "stack by matrix": lambda a, b: a @ b[1],
+        "matrix by stack": lambda a, b: a[3] @ b,
+        "broadcast stacks": lambda a, b: a[:, None] @ b,
+    }
+    wide = a.astype(np.int32), b.astype(np.int32)
+    cases = {name: Case(form, form(*wide)) for name, form in forms.items()}
+    cases["acc"] = Case(lambda a, b: tkl.dot(a[:2], b, 0.5), np.float32(wide[0][:2] @ b + 0.5))
+    check([a, b], cases)

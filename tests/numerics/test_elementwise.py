@@ -19,6 +19,7 @@ from tests.numerics.checking import (
     launch,
     operand_pairs,
     random_values,
+    special_values,
     wrapped,
 )
 
@@ -189,3 +190,34 @@ def test_an_operator_refuses_dtypes_that_it_has_no_meaning_for(mode, function, d
 
         with pytest.raises(tk.Error, match=dtype.name):
             launch(body, [], [np.zeros(4, np.float32)])
+
+
+@pytest.mark.parametrize(
+    "dtype", [tkl.f32, pytest.param(tkl.f64, marks=pytest.mark.thorough)], ids=str
+)
+@np.errstate(all="ignore")
+def test_exact_functions_and_saturation(mode, dtype):
+    halves = np.arange(-4, 4) + 0.5
+    large = 2.0 ** np.array([22, 23, 24, 51, 52, 53]) + np.array([[0.5], [1], [-0.5]])
+    x = np.concatenate([special_values(dtype), halves, *large, [465, -7e4]]).astype(dtype.numpy)
+    n, fp8 = np.int32(np.clip(np.nan_to_num(x), -1e5, 1e5)), tkl.f8e4m3fn
+    cases = {
+        name: Case(lambda x, n, name=name: getattr(tkl, name)(x), getattr(np, name)(x))
+        for name in ("round", "trunc", "sign", "isinf", "isfinite")
+    }
+
+    def saturated(tile, target):
+        return tkl.to_dtype(tkl.to_dtype(tile, target, saturate=True), tkl.f32)
+
+    cases |= {
+        "copysign": Case(lambda x, n: tkl.copysign(x[::-1], x), np.copysign(x[::-1], x)),
+        "integer sign": Case(lambda x, n: tkl.sign(n), np.sign(n)),
+        "fp8": Case(
+            lambda x, n: saturated(x, fp8), np.float32(x.clip(-448, 448).astype(fp8.numpy))
+        ),
+        "f16": Case(
+            lambda x, n: saturated(n, tkl.f16), np.float32(np.float16(n.clip(-65504, 65504)))
+        ),
+        "u8": Case(lambda x, n: saturated(n, tkl.u8), np.float32(n.clip(0, 255))),
+    }
+    check([x, n], cases)

@@ -36,6 +36,24 @@ REFERENCES = {
     "erf": (np.vectorize(math.erf), mp.erf),
     "sigmoid": (_sigmoid(np.exp), _sigmoid(mp.exp)),
     "pow": (np.power, mp.power),
+    "tan": (np.tan, mp.tan),
+    "asin": (np.arcsin, mp.asin),
+    "acos": (np.arccos, mp.acos),
+    "atan": (np.arctan, mp.atan),
+    "atan2": (np.arctan2, mp.atan2),
+    "sinh": (np.sinh, mp.sinh),
+    "cosh": (np.cosh, mp.cosh),
+    "expm1": (np.expm1, mp.expm1),
+    "log10": (np.log10, mp.log10),
+    "cbrt": (np.cbrt, lambda x: mp.sign(x) * mp.cbrt(abs(x))),
+    "hypot": (np.hypot, mp.hypot),
+    "erfc": (np.vectorize(math.erfc), lambda x: mp.erfc(max(x, -30))),
+}
+# Small constant exponents need no logarithm. NumPy's own `**` takes short cuts for some of them.
+POWERS = {f"x ** {n}": n for n in (1.5, -1.5, 2.5, -2.5, -2, -3, 5, 12, -31)}
+REFERENCES |= {
+    name: (lambda x, n=n: np.power(x, np.full_like(x, n)), lambda x, n=n: x**n)
+    for name, n in POWERS.items()
 }
 
 
@@ -70,7 +88,7 @@ def arguments(dtype):
     limits = [np.log(info.max), np.log(info.tiny), info.maxexp, info.minexp]
     near_limits = rng.choice(np.array(limits, float), count) + between(-1, 1)
     near_one = 1 + of_any_size(-info.nmant, 0)
-    common = [np.repeat(special, len(special)), between(-1, 1), between(-7, 7)]
+    common = [np.repeat(special, len(special)), between(-1, 1), between(-7, 7), between(-28, 28)]
     x = np.concatenate([*common, of_any_size(), near_one, near_limits, of_any_size(-30, 10)])
     quarter_turns = rng.integers(-63000, 63000, (2, count)) * (np.pi / 2)
     angle = np.concatenate([*common, of_any_size(high=16), between(-1e5, 1e5), *quarter_turns])
@@ -84,7 +102,9 @@ def arguments(dtype):
 
 
 def operands(name, x, angle, exponent):
-    return (x, exponent) if name == "pow" else (angle,) if name in ("sin", "cos") else (x,)
+    if name in ("pow", "atan2", "hypot"):
+        return x, exponent
+    return (angle,) if name in ("sin", "cos", "tan") else (x,)
 
 
 @functools.cache
@@ -97,6 +117,7 @@ def reference(name, dtype):
     low = np.zeros_like(high)
     if dtype is tkl.f64:
         is_ordinary = np.isfinite([high, *inputs]).all(axis=0) & (high != 0) & (abs(high) != 1)
+        is_ordinary &= inputs[0] != 0  # mpmath has no -0.0
         with mp.workprec(150):
             for i in np.flatnonzero(is_ordinary):
                 low[i] = precise(*(mp.mpf(x[i]) for x in inputs)) - high[i]
@@ -116,6 +137,8 @@ def errors_in_ulps(got, high, low):
 @pytest.mark.parametrize("dtype", [tkl.f32, tkl.f64], ids=str)
 def test_functions_are_within_4_ulp(path, dtype):
     def case(name):
+        if name in POWERS:
+            return Case(lambda x, *_: x ** POWERS[name], inputs[0])
         function = pow if name == "pow" else getattr(tkl, name)
         return Case(lambda *tiles: function(*operands(name, *tiles)), inputs[0])
 
@@ -147,6 +170,10 @@ def test_exact_values(path, dtype):
         "log2": Case(lambda n, power, zero: tkl.log2(power), n),
         "exp(0)": Case(lambda n, power, zero: tkl.exp(zero), one),
         "cos(0)": Case(lambda n, power, zero: tkl.cos(zero), one),
+        "cosh(0)": Case(lambda n, power, zero: tkl.cosh(zero), one),
+        "erfc(0)": Case(lambda n, power, zero: tkl.erfc(zero), one),
+        "cbrt": Case(lambda n, power, zero: tkl.cbrt(n % 200 * (n % 200) * (n % 200)), n % 200),
+        "log10": Case(lambda n, power, zero: tkl.log10(tkl.round(10 ** (n % 6))), n % 6),
         "log(1)": Case(lambda n, power, zero: tkl.log(zero + 1), zero),
         "sigmoid(0)": Case(lambda n, power, zero: tkl.sigmoid(zero), one / 2),
         "tanh(inf)": Case(lambda n, power, zero: tkl.tanh(1 / zero), one),

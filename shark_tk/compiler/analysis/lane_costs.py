@@ -28,7 +28,7 @@ _MAX_DEPTH = 4  # of loops within loops, beyond which lengths are not multiplied
 _STRIDED, _GATHER, _SCATTER = 3 * UNIT, 6 * UNIT, 6 * UNIT
 _VECTOR_INSTRUCTION = 2  # fewer of them run at once than of scalar ones
 _CONSTANT_DIVISION = 8  # instructions
-_ITERATION, _BRANCH = 2 * UNIT, 3 * UNIT
+_ITERATION, _BRANCH = 2 * UNIT, 6 * UNIT  # some branches are mispredicted
 _FLOAT_SUM_LATENCY = 8 * UNIT  # the least that an iteration of a scalar sum takes
 _NEST, _ACROSS_LANES = 40 * UNIT, 30 * UNIT  # to start a vector loop, and to finish a reduction
 _DIVERGENCE = 2  # how much longer the slowest lane is taken to run than the mean
@@ -65,13 +65,14 @@ class LaneCosts:
         total: Dim = 0
         for op in region.ops:
             inner = sum(self.in_lanes(x, uniformity, depth + 1) for x in op.regions)
-            # A loop's or a branch's results pass through scratch, or are selected.
-            results = sum(2 * _elements(x.shape) * self._per_lane(op) for x in op.results)
+            # A branch's results are selected, and a loop's also pass through scratch.
+            kept = uniformity.varying.intersection(op.results) if op.regions else ()
+            results = sum(_elements(x.shape) * self._per_lane(op) for x in kept)
             if isinstance(op.primitive, ops.If):
                 total += inner + results
             elif isinstance(op.primitive, ops.Loop):
                 repeats = _DIVERGENCE if uniformity.is_divergent(op) else 1
-                total += repeats * _trips(op, depth) * (inner + results + 1)
+                total += repeats * _trips(op, depth) * (inner + 2 * results + 1)
             elif uniformity.is_varying(op):
                 total += _elements(_shape_of(op)) * self._element_in_lanes(op, uniformity)
         return total

@@ -3,7 +3,7 @@
 By default a tile is *lazy*. It has no storage: the expression for one element is inlined into each
 reader, so it may have any size, or a run-time extent. A tile is materialised for these reasons:
 
-1. Its operation `is_eager`: a `dot`, loop, branch or atomic, or a reduction or scan that is small.
+1. Its operation `is_eager`: a `dot`, sort, loop, branch or atomic, or a small reduction or scan.
 2. It must be: it is an operand of `dot`, or a load whose elements are overwritten before use.
 3. It is cheaper: it is costly, would be computed more than once, and the back end has room.
 4. Inlining it would make the code grow exponentially.
@@ -85,7 +85,9 @@ def is_eager(op: Op) -> bool:
     if isinstance(op.primitive, ops.Reducing | ops.Scan):
         return sum(_size_in_bytes(x.type) for x in op.results) <= _SMALL_BYTES
     is_scalar = not any(x.shape for x in op.results)
-    return is_scalar or isinstance(op.primitive, ops.BufferWrite | ops.Dot | ops.Control)
+    return is_scalar or isinstance(
+        op.primitive, ops.BufferWrite | ops.Dot | ops.ArgSort | ops.Control
+    )
 
 
 def is_thin(dot: Op) -> bool:
@@ -184,6 +186,8 @@ def _static_tiles(program: Program) -> Iterator[tuple[Op, list[Value], str]]:
     for op in program.body.walk():
         if isinstance(op.primitive, ops.Dot):
             yield op, [op[ops.Dot.left], op[ops.Dot.right]], "a tkl.dot operand"
+        elif isinstance(op.primitive, ops.ArgSort):
+            yield op, op.results, "the result of a sort"
         elif isinstance(op.primitive, ops.Loop):
             yield op, op.results, "a loop-carried value"
         elif isinstance(op.primitive, ops.If):

@@ -42,8 +42,7 @@ def _fits(nest: st.Nest, pair: AxisPair, is_dense: Callable[[Slot], bool]) -> bo
     roots = [
         x for place in nest.targets() if isinstance(place, Element) for x in other_parts(place)
     ]
-    for step in nest.steps:
-        roots += [step.value] if isinstance(step, st.Assign) else step.values
+    roots += [value for step in nest.steps for value in step.values]
     return not any(node in pair for node in nodes.walk(roots, children))
 
 

@@ -197,6 +197,8 @@ class _Lowering:
         if isinstance(write, ops.Atomic):
             step.atomically = write.combine
             step.old = self._place(op.result, point) if op.result in self._used else None
+        if isinstance(write, ops.CompareAndSwap):
+            step.expected = inliner.element(op[write.expected], point)
         self._add_nest(point, step)
 
     def _reduce(self, op: Op, reduce: ops.Reducing) -> None:

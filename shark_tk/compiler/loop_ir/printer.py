@@ -112,7 +112,7 @@ class LoopIrPrinter:
                 value = f"{step.monoid.name}({terms}) over {self._list(nest.reduced)}"
             elif step.atomically:
                 old = f", old value to {self._place(step.old)}" if step.old else ""
-                value = f"atomic {step.atomically} {self.name(step.value)}{old}"
+                value = f"atomic {step.atomically} {self._list(step.values)}{old}"
             else:
                 value = self.name(step.value)
             self._lines.append(f"{indent}{self._place(step.target)} <- {value}")

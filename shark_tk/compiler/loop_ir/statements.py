@@ -24,6 +24,11 @@ class Assign:
     value: Node
     atomically: str | None = None  # the function that combines the value with what is there
     old: Place | None = None  # where an atomic write puts what it found
+    expected: Node | None = None  # what an exchange must find, if it compares
+
+    @property
+    def values(self) -> tuple[Node, ...]:
+        return (self.value, self.expected) if self.expected else (self.value,)
 
 
 @dataclass(eq=False)
@@ -61,9 +66,7 @@ class Nest(Statement):
 
     def roots(self) -> Sequence[Node]:
         found = [node for x in self.targets() if isinstance(x, Element) for node in x.nodes]
-        for step in self.steps:
-            found += [step.value] if isinstance(step, Assign) else step.values
-        return found
+        return found + [value for step in self.steps for value in step.values]
 
     def targets(self) -> Sequence[Place]:
         olds = [step.old for step in self.steps if isinstance(step, Assign) and step.old]
@@ -267,7 +270,7 @@ def rewrite_nodes(statement: Nest | Contraction, change: Callable[[Node], Node])
         return
     for step in statement.steps:
         if isinstance(step, Assign):
-            step.value = done[step.value]
+            step.value, step.expected = done[step.value], step.expected and done[step.expected]
         else:
             step.values = changed(step.values)
         if isinstance(place := step.target, Element):

@@ -57,7 +57,7 @@ class _LoopIrVerifier:
                 kept = [axis for axis in nest.axes if axis not in nest.reduced]
                 self._write(step.target, step.values[-1].dtype, scope, kept)
                 continue
-            self._read([step.value], scope, nest.axes)
+            self._read(step.values, scope, nest.axes)
             for place in filter(None, (step.target, step.old)):
                 self._write(place, step.value.dtype, scope, nest.axes)
 

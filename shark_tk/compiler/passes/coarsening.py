@@ -20,7 +20,7 @@ from shark_tk.compiler.passes.row_hoisting import hoist_rows
 from shark_tk.compiler.passes.specialize import specialize
 from shark_tk.ir import ops, symbolic
 from shark_tk.ir.builder import OpBuilder
-from shark_tk.ir.core import Op, Program, Value
+from shark_tk.ir.core import Program, Value
 from shark_tk.ir.symbolic import Dim
 
 FACTOR = 1024  # the scalar programs in each new one

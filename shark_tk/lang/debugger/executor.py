@@ -201,7 +201,11 @@ class Executor(TraceBuilder):
             self._launch.warn(message, location)
         if isinstance(access, ops.Atomic):
             old = np.zeros_like(values)
-            old[active] = buffer.update(access.combine, positions[active], values[active], who)
+            expected = None
+            if isinstance(access, ops.CompareAndSwap):
+                expected = np.broadcast_to(access.expected.of(arrays), active.shape)[active]
+            changes = access.combine, positions[active], values[active]
+            old[active] = buffer.update(*changes, expected, who)
             self._data[op.result] = _Datum(old)
         else:
             buffer.store(positions[active], values[active], who)

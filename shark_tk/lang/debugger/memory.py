@@ -51,7 +51,9 @@ class TrackedBuffer:
         self._touch("writes", positions, who)
         self._elements[positions] = values
 
-    def update(self, combine: str, positions: Array, values: Array, who: Accessor) -> Array:
+    def update(
+        self, combine: str, positions: Array, values: Array, expected: Array | None, who: Accessor
+    ) -> Array:
         """Apply each value in turn, and give what each one found."""
         self._touch("atomically updates", positions, who)
         dtype = self.buffer.dtype
@@ -60,6 +62,11 @@ class TrackedBuffer:
         for chosen in _rounds(positions):
             targets = positions[chosen]
             old[chosen] = self._elements[targets]
+            if combine == "exchange":
+                bits = f"u{dtype.itemsize}"
+                matches = expected is None or old[chosen].view(bits) == expected[chosen].view(bits)
+                self._elements[targets] = np.where(matches, values[chosen], old[chosen])
+                continue
             with np.errstate(all="ignore"):
                 operands = (dtypes.convert(x[chosen], wide) for x in (old, values))
                 self._elements[targets] = dtypes.convert(FUNCTIONS[combine].numpy(*operands), dtype)

@@ -97,6 +97,8 @@ def propagate(
         found = _of_reduction(primitive, env, arrays, levels, result)
     elif isinstance(primitive, ops.Dot):
         found = _of_dot(primitive, arrays, levels, result)
+    elif isinstance(primitive, ops.ArgSort):
+        found = _of_sort(*levels, result)
     elif isinstance(primitive, ops.Take):
         taken = primitive.evaluate(env, *primitive.starts.of(arrays), primitive.source.of(levels))
         found = functools.reduce(np.maximum, primitive.starts.of(levels), taken)
@@ -142,6 +144,16 @@ def _of_reduction(
     if reduce.reduction == "sum":  # a sum's last bits depend on the layout of its terms
         is_changed &= ((level > 0) & (source != 0)).any(reduce.axes)
     return of_lines(level, reduce.axes, is_changed)
+
+
+def _of_sort(levels: Array, order: Array) -> Array:
+    """Padding that sorts ahead of a real element spoils its own place, and all that follow."""
+    if not levels.shape[-1]:
+        return np.zeros(order.shape, np.uint8)
+    taken = np.where(order < 0, CLEAN, np.take_along_axis(levels, order, -1))
+    is_real_place = np.arange(order.shape[-1]) < (levels == CLEAN).sum(-1, keepdims=True)
+    is_displaced = np.logical_or.accumulate((taken > 0) & is_real_place, -1)
+    return np.where(is_displaced & is_real_place, SPOILED, taken)
 
 
 def _of_dot(dot: ops.Dot, arrays: list[Array], levels: list[Array], result: Array) -> Array:

@@ -393,6 +393,8 @@ def _attribute_call(
 
 
 def _length(deferred: Deferred, value: Any) -> Thunk:
+    if isinstance(value, SymbolicValue) and hasattr(type(value), "_length"):
+        return value._length  # type: ignore[attr-defined, no-any-return]
     if not is_stateless(value):
         if isinstance(method := protocols.type_attribute(value, "__len__", deferred), FunctionType):
             return functools.partial(protocols.call_method, method, deferred, value)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from shark_tk.errors import BadIndexError, BadTypeError, BadValueError
 from shark_tk.ir import dtypes, symbolic
@@ -13,15 +15,18 @@ from shark_tk.lang.symbols import as_dim, is_integer
 from shark_tk.lang.tile import Tile, as_index, as_tile, value_of
 from shark_tk.lang.tracing.builder import current_builder
 
+DTypeLike: TypeAlias = Any  # one of ours, NumPy's or PyTorch's, or a DTypeVar
+
 
 def as_dtype(dtype: object) -> DType:
     if isinstance(dtype, DTypeVar):
         if dtype not in (bound := current_builder().dtypes):
             raise BadTypeError(f"the DTypeVar {dtype} is not the dtype of any buffer argument")
         return bound[dtype]
-    if not isinstance(dtype, DType):
+    is_builtin = any(dtype is x for x in (bool, int, float))
+    if not (found := dtypes.find(np.dtype(dtype) if is_builtin else dtype)):  # type: ignore[call-overload]
         raise BadTypeError(f"expected a dtype such as tkl.f32, but got {dtype!r}")
-    return dtype
+    return found
 
 
 def as_sequence(items: Any) -> tuple[Any, ...]:

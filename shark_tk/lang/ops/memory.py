@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 from shark_tk.errors import BadIndexError, BadTypeError, BadValueError, NoSuchNameError
 from shark_tk.ir import dtypes, ops, symbolic
@@ -20,7 +20,10 @@ from shark_tk.lang.symbols import Expr, show_dim
 from shark_tk.lang.tile import Operand, Tile, cast, cast_exactly, index_value, value_of
 from shark_tk.lang.tracing.builder import current_builder
 
-__all__ = ["atomic_add", "atomic_max", "atomic_min", "load", "s_", "store"]
+__all__ = [
+    "atomic_add", "atomic_cas", "atomic_max", "atomic_min", "atomic_xchg", "gather", "load", "s_",
+    "scatter", "store",
+]  # fmt: skip
 
 
 class BufferRef(SymbolicValue):
@@ -82,8 +85,15 @@ class BufferRef(SymbolicValue):
 
     _operate = __matmul__ = __rmatmul__ = __iter__ = __float__ = __array__ = _refuse
 
-    def __len__(self) -> NoReturn:
-        raise BadTypeError(f"the buffer {self} has no len(). Use `.shape[0]`, or its symbol.")
+    def __len__(self) -> int:
+        if not isinstance(length := self._length(), int):
+            raise BadTypeError(f"the buffer {self} has no length here. Use `.shape[0]`.")
+        return length
+
+    def _length(self) -> int | Expr:
+        if not self.ndim:
+            raise BadTypeError(f"the buffer {self} has no dims, and so no length")
+        return self.shape[0]
 
     def __bool__(self) -> NoReturn:
         raise BadTypeError(f"the buffer {self} has no truth value. Test it with `is None`.")
@@ -102,7 +112,7 @@ _DEFAULT_PAD = _DefaultPad()
 
 
 class _Subscripts:
-    """`tkl.s_[...]` gives its subscript as a value, for the `index` of an atomic.
+    """`tkl.s_[...]` gives its subscript as a value, for an `index` argument.
 
     Example:
         >>> tkl.s_[2:4, 0]
@@ -165,6 +175,45 @@ def store(
     value = cast(tile, _as_buffer(buf).dtype)
     shape = value_of(value).shape or value_of(as_mask(where)).shape  # a scalar fills its mask
     _store(buf, _block(buf, offsets, shape), value, where)
+
+
+def gather(buf: Any, index: Any, pad: Operand = _DEFAULT_PAD, where: Operand | None = None) -> Tile:
+    """Load `buf[index]`, with a choice of padding and a mask.
+
+    Args:
+        buf: A buffer parameter of the kernel.
+        index: A subscript, as in `buf[index]`. Write one that has slices with `tkl.s_`.
+        pad: The value of each element that is out of range or masked off.
+        where: A boolean mask of the elements to load.
+
+    Example:
+        >>> @tk.gen.kernel(1)
+        ... def f(x: tkl.InputBuffer[3], y: tkl.OutputBuffer[3]):
+        ...     y[:] = tkl.gather(x, 2 * tkl.arange(3), pad=9)
+        >>> f(np.float32([1, 2, 3])).tolist()
+        [1.0, 3.0, 9.0]
+    """
+    return _load(buf, _as_buffer(buf)._select(index), pad, where)
+
+
+def scatter(buf: Any, index: Any, value: Operand, where: Operand | None = None) -> None:
+    """Store to `buf[index]`. Elements that are out of range or masked off are skipped.
+
+    Args:
+        buf: A buffer parameter of the kernel.
+        index: A subscript, as in `buf[index]`. Write one that has slices with `tkl.s_`.
+        value: What to store. If the index names an element twice, one of its values is kept.
+        where: A boolean mask of the elements to store.
+
+    Example:
+        >>> @tk.gen.kernel(1)
+        ... def f(x: tkl.InputBuffer[3], y: tkl.OutputBuffer[3]):
+        ...     tkl.scatter(y, 2 - tkl.arange(3), x[:], where=x[:] > 1)
+        >>> f(np.float32([1, 2, 3])).tolist()
+        [3.0, 2.0, 0.0]
+    """
+    tile = cast(value, _as_buffer(buf).dtype)
+    _store(buf, buf._select_for(index, tile), tile, where)
 
 
 def atomic_add(buf: Any, index: Any, value: Operand, where: Operand | None = None) -> Tile:
@@ -239,6 +288,60 @@ def atomic_min(buf: Any, index: Any, value: Operand, where: Operand | None = Non
     return _atomic("minimum", buf, index, value, where)
 
 
+def atomic_xchg(buf: Any, index: Any, value: Operand, where: Operand | None = None) -> Tile:
+    """Replace `buf[index]` with a value, atomically.
+
+    Args:
+        buf: A buffer parameter of the kernel.
+        index: A subscript, as in `buf[index]`. Write one that has slices with `tkl.s_`.
+        value: What to store.
+        where: A boolean mask of the elements to replace.
+
+    Returns:
+        The values that the elements had before.
+
+    Example:
+        >>> @tk.gen.kernel(1)
+        ... def f(x: tkl.KernelBuffer[1], old: tkl.OutputBuffer[1]):
+        ...     old[0] = tkl.atomic_xchg(x, 0, 7)
+        >>> x = np.float32([5])
+        >>> f(x).tolist(), x.tolist()
+        ([5.0], [7.0])
+    """
+    return _atomic("exchange", buf, index, value, where)
+
+
+def atomic_cas(
+    buf: Any, index: Any, expected: Operand, value: Operand, where: Operand | None = None
+) -> Tile:
+    """Compare and swap: replace `buf[index]` with a value if it is as expected, atomically.
+
+    Args:
+        buf: A buffer parameter of the kernel.
+        index: A subscript, as in `buf[index]`. Write one that has slices with `tkl.s_`.
+        expected: What the element must be. It is converted as a value is, and compared bit by bit.
+        value: What to store.
+        where: A boolean mask of the elements to try.
+
+    Returns:
+        The values that the elements had before, whether or not they were replaced.
+
+    Example:
+        >>> @tk.gen.thread(1)
+        ... def f(x: tkl.KernelBuffer[2, tkl.i32]):
+        ...     tkl.atomic_cas(x, tkl.arange(2), 5, 7)
+        >>> x = np.int32([5, 6])
+        >>> f(x)
+        >>> x.tolist()
+        [7, 6]
+    """
+    wanted, tile = (cast(x, _as_buffer(buf).dtype) for x in (expected, value))
+    chosen = buf._select_for(index, tile)
+    primitive = ops.CompareAndSwap(chosen.shape, chosen.ramps, buf._buffer, "exchange")
+    operands = [*chosen.starts, *map(value_of, (wanted, as_mask(where), tile))]
+    return Tile(current_builder().emit(primitive, operands).result)
+
+
 def _as_buffer(buf: object) -> BufferRef:
     if not isinstance(buf, BufferRef):
         advice = " Test an optional buffer with `is not None` first." if buf is None else ""
@@ -270,9 +373,7 @@ def _store(buf: BufferRef, chosen: Selection, value: Tile, where: object) -> Non
     _emit_access(Store(chosen.shape, chosen.ramps, buf._buffer), chosen, where, value)
 
 
-def _atomic(
-    combine: Literal["add", "maximum", "minimum"], buf: Any, index: Any, value: Any, where: Any
-) -> Tile:
+def _atomic(combine: ops.AtomicKind, buf: Any, index: Any, value: Any, where: Any) -> Tile:
     tile = cast(value, _as_buffer(buf).dtype)
     chosen = buf._select_for(index, tile)
     if buf.dtype is dtypes.bool and combine == "add":

@@ -1,4 +1,4 @@
-"""The elementwise functions.
+"""The exact elementwise functions, and conversions. The others are in special.py.
 
 To add one, define it here and list it in `__all__`. A primitive also needs its row of
 `FUNCTIONS` in ir/functions.py, which `operate` applies with promotion and broadcasting.
@@ -6,14 +6,14 @@ To add one, define it here and list it in `__all__`. A primitive also needs its 
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from shark_tk.errors import BadTypeError, BadValueError
 from shark_tk.ir import dtypes, ops
 from shark_tk.ir.dtypes import DType
-from shark_tk.lang.buffer_types import DTypeVar
 from shark_tk.lang.ops import shapes
-from shark_tk.lang.ops.arguments import as_dtype
+from shark_tk.lang.ops.arguments import DTypeLike, as_dtype
 from shark_tk.lang.symbols import Expr, algebra, as_dim, is_integer
 from shark_tk.lang.tile import (
     Operand,
@@ -32,186 +32,9 @@ from shark_tk.lang.tile import (
 from shark_tk.lang.tracing.builder import active_builder
 
 __all__ = [
-    "abs", "bitcast", "cdiv", "ceil", "clip", "cos", "erf", "exp", "exp2", "floor", "fma", "isnan",
-    "log", "log1p", "log2", "maximum", "minimum", "rsqrt", "sigmoid", "sin", "sqrt", "tanh",
-    "to_dtype", "where",
+    "abs", "bitcast", "cdiv", "ceil", "clip", "copysign", "floor", "fma", "isfinite", "isinf",
+    "isnan", "maximum", "minimum", "round", "sign", "to_dtype", "trunc", "where",
 ]  # fmt: skip
-
-
-def exp(x: Operand) -> Tile:
-    """e to the power x.
-
-    Args:
-        x: A tile or a number. Integers give f32.
-
-    Example:
-        >>> @tk.gen.kernel(1)
-        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
-        ...     y[:] = tkl.exp(x[:])
-        >>> f(np.float32([0, 1])).tolist()
-        [1.0, 2.718...]
-    """
-    return operate("exp", x)
-
-
-def exp2(x: Operand) -> Tile:
-    """2 to the power x. Exact on integers.
-
-    Args:
-        x: A tile or a number. Integers give f32.
-
-    Example:
-        >>> @tk.gen.kernel(1)
-        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
-        ...     y[:] = tkl.exp2(x[:])
-        >>> f(np.float32([-1, 3])).tolist()
-        [0.5, 8.0]
-    """
-    return operate("exp2", x)
-
-
-def log(x: Operand) -> Tile:
-    """The natural logarithm.
-
-    Args:
-        x: A tile or a number. Integers give f32.
-
-    Example:
-        >>> @tk.gen.kernel(1)
-        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
-        ...     y[:] = tkl.log(x[:])
-        >>> f(np.float32([1, 2])).tolist()
-        [0.0, 0.693...]
-    """
-    return operate("log", x)
-
-
-def log2(x: Operand) -> Tile:
-    """The logarithm to base 2.
-
-    Args:
-        x: A tile or a number. Integers give f32.
-
-    Example:
-        >>> @tk.gen.kernel(1)
-        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
-        ...     y[:] = tkl.log2(x[:])
-        >>> f(np.float32([1, 8])).tolist()
-        [0.0, 3.0]
-    """
-    return operate("log2", x)
-
-
-def log1p(x: Operand) -> Tile:
-    """log(1 + x), accurate for small x.
-
-    Args:
-        x: A tile or a number. Integers give f32.
-
-    Example:
-        >>> @tk.gen.kernel(1)
-        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
-        ...     y[:] = tkl.log1p(x[:])
-        >>> f(np.float32([0, 1])).tolist()
-        [0.0, 0.693...]
-    """
-    return operate("log1p", x)
-
-
-def sqrt(x: Operand) -> Tile:
-    """The square root.
-
-    Args:
-        x: A tile or a number. Integers give f32.
-
-    Example:
-        >>> @tk.gen.kernel(1)
-        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
-        ...     y[:] = tkl.sqrt(x[:])
-        >>> f(np.float32([4, 9])).tolist()
-        [2.0, 3.0]
-    """
-    return operate("sqrt", x)
-
-
-def rsqrt(x: Operand) -> Tile:
-    """1 / sqrt(x).
-
-    Args:
-        x: A tile or a number. Integers give f32.
-
-    Example:
-        >>> @tk.gen.kernel(1)
-        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
-        ...     y[:] = tkl.rsqrt(x[:])
-        >>> f(np.float32([1, 4])).tolist()
-        [1.0, 0.5]
-    """
-    return operate("rsqrt", x)
-
-
-def sin(x: Operand) -> Tile:
-    """The sine. For |x| beyond 1e5, it promises only a result in [-1, 1].
-
-    Args:
-        x: A tile or a number. Integers give f32.
-
-    Example:
-        >>> @tk.gen.kernel(1)
-        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
-        ...     y[:] = tkl.sin(x[:])
-        >>> f(np.float32([0, 1])).tolist()
-        [0.0, 0.841...]
-    """
-    return operate("sin", x)
-
-
-def cos(x: Operand) -> Tile:
-    """The cosine. For |x| beyond 1e5, it promises only a result in [-1, 1].
-
-    Args:
-        x: A tile or a number. Integers give f32.
-
-    Example:
-        >>> @tk.gen.kernel(1)
-        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
-        ...     y[:] = tkl.cos(x[:])
-        >>> f(np.float32([0, 1])).tolist()
-        [1.0, 0.540...]
-    """
-    return operate("cos", x)
-
-
-def tanh(x: Operand) -> Tile:
-    """The hyperbolic tangent.
-
-    Args:
-        x: A tile or a number. Integers give f32.
-
-    Example:
-        >>> @tk.gen.kernel(1)
-        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
-        ...     y[:] = tkl.tanh(x[:])
-        >>> f(np.float32([0, 1])).tolist()
-        [0.0, 0.761...]
-    """
-    return operate("tanh", x)
-
-
-def erf(x: Operand) -> Tile:
-    """The error function.
-
-    Args:
-        x: A tile or a number. Integers give f32.
-
-    Example:
-        >>> @tk.gen.kernel(1)
-        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
-        ...     y[:] = tkl.erf(x[:])
-        >>> f(np.float32([0, 1])).tolist()
-        [0.0, 0.842...]
-    """
-    return operate("erf", x)
 
 
 def abs(x: Operand) -> Tile:
@@ -280,23 +103,111 @@ def isnan(x: Operand) -> Tile:
     return operate("ne", x, x)
 
 
-def sigmoid(x: Operand) -> Tile:
-    """1 / (1 + exp(-x)).
+def round(x: Operand) -> Tile:
+    """Round to the nearest whole number, with halves going to the even one. It keeps the dtype.
 
     Args:
-        x: A tile or a number. Integers give f32.
+        x: A tile or a number. Integers are unchanged.
 
     Example:
         >>> @tk.gen.kernel(1)
         ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
-        ...     y[:] = tkl.sigmoid(x[:])
-        >>> f(np.float32([0, 1])).tolist()
-        [0.5, 0.731...]
+        ...     y[:] = tkl.round(x[:])
+        >>> f(np.float32([0.5, 1.5])).tolist()
+        [0.0, 2.0]
     """
     tile = as_tile(x)
-    dtype = tile.dtype if tile.dtype.is_float else dtypes.f32
-    (wide,) = widen([tile], dtype)
-    return cast(1 / (1 + exp(-wide)), dtype)
+    return operate("round", tile) if tile.dtype.is_float else tile
+
+
+def trunc(x: Operand) -> Tile:
+    """Round toward zero, keeping the dtype.
+
+    Args:
+        x: A tile or a number. Integers are unchanged.
+
+    Example:
+        >>> @tk.gen.kernel(1)
+        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
+        ...     y[:] = tkl.trunc(x[:])
+        >>> f(np.float32([-1.5, 1.5])).tolist()
+        [-1.0, 1.0]
+    """
+    tile = as_tile(x)
+    return operate("trunc", tile) if tile.dtype.is_float else tile
+
+
+def sign(x: Operand) -> Tile:
+    """-1, 0 or 1, in the dtype of x. NaN stays NaN.
+
+    Args:
+        x: A tile or a number.
+
+    Example:
+        >>> @tk.gen.kernel(1)
+        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
+        ...     y[:] = tkl.sign(x[:])
+        >>> f(np.float32([-3, 0])).tolist()
+        [-1.0, 0.0]
+    """
+    tile = as_tile(x)
+    if tile.dtype.kind in ("bool", "unsigned"):
+        return cast(tile != 0, tile.dtype)
+    return where(tile > 0, 1, where(tile < 0, -1, abs(tile)))
+
+
+def copysign(a: Operand, b: Operand) -> Tile:
+    """The magnitude of a, with the sign of b.
+
+    Args:
+        a, b: Tiles or numbers, which broadcast together. Integers give f32.
+
+    Example:
+        >>> @tk.gen.kernel(1)
+        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
+        ...     y[:] = tkl.copysign(2, x[:])
+        >>> f(np.float32([-0.0, 3])).tolist()
+        [-2.0, 2.0]
+    """
+    return operate("copysign", a, b)
+
+
+def isinf(x: Operand) -> Tile:
+    """True where x is infinite.
+
+    Args:
+        x: A tile or a number.
+
+    Example:
+        >>> @tk.gen.kernel(1)
+        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2, tkl.bool]):
+        ...     y[:] = tkl.isinf(x[:])
+        >>> f(np.float32([1, -np.inf])).tolist()
+        [False, True]
+    """
+    return _magnitude(x) == math.inf
+
+
+def isfinite(x: Operand) -> Tile:
+    """True where x is neither infinite nor NaN.
+
+    Args:
+        x: A tile or a number.
+
+    Example:
+        >>> @tk.gen.kernel(1)
+        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2, tkl.bool]):
+        ...     y[:] = tkl.isfinite(x[:])
+        >>> f(np.float32([1, np.nan])).tolist()
+        [True, False]
+    """
+    return _magnitude(x) < math.inf
+
+
+def _magnitude(x: Operand) -> Any:
+    """In a dtype that has an infinity."""
+    tile = as_tile(x)
+    return abs(cast(tile, dtypes.f64 if tile.dtype is dtypes.f64 else dtypes.f32))
 
 
 def minimum(a: Operand, b: Operand) -> Any:
@@ -436,7 +347,7 @@ def cdiv(a: Operand, b: Operand) -> Any:
     return quotient + cast(operate("mod", a, b) != 0, quotient.dtype)
 
 
-def to_dtype(x: Operand, dtype: DType | DTypeVar) -> Tile:
+def to_dtype(x: Operand, dtype: DTypeLike, *, saturate: bool = False) -> Tile:
     """Convert to another dtype.
 
     A conversion to a float rounds to nearest even. From a float to an integer, it truncates and
@@ -445,6 +356,7 @@ def to_dtype(x: Operand, dtype: DType | DTypeVar) -> Tile:
     Args:
         x: A tile or a number.
         dtype: The dtype of the result.
+        saturate: Whether to clamp to its finite range first, so that nothing overflows or wraps.
 
     Example:
         >>> @tk.gen.kernel(1)
@@ -453,10 +365,24 @@ def to_dtype(x: Operand, dtype: DType | DTypeVar) -> Tile:
         >>> f(np.float32([-1.9, 300])).tolist()
         [-1, 127]
     """
-    return explicit(cast(x, as_dtype(dtype)))
+    target = as_dtype(dtype)
+    return explicit(cast(_clamped_to(target, as_tile(x)) if saturate else x, target))
 
 
-def bitcast(x: Operand, dtype: DType | DTypeVar) -> Tile:
+def _clamped_to(target: DType, tile: Tile) -> Tile:
+    if target.is_float and tile.dtype.is_float:
+        limit = dtypes.FLOAT_FORMATS[target].largest
+        wide = dtypes.f64 if dtypes.f64 in (target, tile.dtype) else dtypes.f32
+        return clip(cast(tile, wide), -limit, limit)
+    if not tile.dtype.is_integer or target is dtypes.bool:  # a float saturates as it is
+        return tile
+    largest = int(dtypes.FLOAT_FORMATS[target].largest) if target.is_float else 0
+    low, high = (-largest, largest) if largest else dtypes.integer_range(target)
+    least, greatest = dtypes.integer_range(tile.dtype)
+    return clip(tile, max(low, least), min(high, greatest))
+
+
+def bitcast(x: Operand, dtype: DTypeLike) -> Tile:
     """Reinterpret the bits as another dtype.
 
     Where the widths differ, the last extent scales, as in NumPy's `view` on a little-endian

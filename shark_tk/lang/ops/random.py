@@ -6,7 +6,7 @@ import math
 
 from shark_tk.errors import BadTypeError
 from shark_tk.ir import dtypes
-from shark_tk.lang.ops import pointwise
+from shark_tk.lang.ops import special
 from shark_tk.lang.tile import Operand, Tile, as_operand, cast, explicit
 
 __all__ = ["rand", "randn"]
@@ -49,8 +49,8 @@ def randn(seed: Operand, offsets: Operand) -> Tile:
         [0.737..., -1.733...]
     """
     first, second, *_ = _philox(seed, offsets)
-    radius = pointwise.sqrt(-2 * pointwise.log(1 - _unit(first)))
-    return cast(radius * pointwise.cos(2 * math.pi * _unit(second)), dtypes.f32)
+    radius = special.sqrt(-2 * special.log(1 - _unit(first)))
+    return cast(radius * special.cos(2 * math.pi * _unit(second)), dtypes.f32)
 
 
 def _unit(word: Tile) -> Tile:

@@ -9,10 +9,16 @@ from typing import TypeAlias
 import sympy
 
 from shark_tk.errors import BadTypeError, BadValueError
-from shark_tk.ir import ops, symbolic
-from shark_tk.ir.dtypes import DType
-from shark_tk.lang.buffer_types import DTypeVar
-from shark_tk.lang.ops.arguments import as_axes, as_axis, as_dtype, as_extent, as_sequence, as_shape
+from shark_tk.ir import dtypes, ops, symbolic
+from shark_tk.lang.ops.arguments import (
+    DTypeLike,
+    as_axes,
+    as_axis,
+    as_dtype,
+    as_extent,
+    as_sequence,
+    as_shape,
+)
 from shark_tk.lang.symbols import Expr, is_integer
 from shark_tk.lang.tile import (
     Operand,
@@ -32,7 +38,7 @@ from shark_tk.lang.tracing.builder import current_builder
 
 __all__ = [
     "arange", "broadcast", "broadcast_in_dim", "concatenate", "constant", "num_programs",
-    "program_id", "reshape", "transpose",
+    "program_id", "reshape", "transpose", "zeros",
 ]  # fmt: skip
 
 ShapeLike: TypeAlias = int | Expr | Sequence[int | Expr]
@@ -72,7 +78,7 @@ def num_programs(axis: int) -> Expr:
     return Expr(grid[as_axis(axis, len(grid), "the grid")])
 
 
-def constant(shape: ShapeLike, dtype: DType | DTypeVar, value: Operand) -> Tile:
+def constant(shape: ShapeLike, dtype: DTypeLike, value: Operand) -> Tile:
     """A tile filled with one value.
 
     Args:
@@ -91,6 +97,23 @@ def constant(shape: ShapeLike, dtype: DType | DTypeVar, value: Operand) -> Tile:
     if isinstance(operand, Tile) and operand.ndim:
         raise BadValueError(f"the value must be a scalar, but got {value_of(operand).type}")
     return broadcast_to(explicit(cast_exactly(operand, target)), as_shape(shape))
+
+
+def zeros(shape: ShapeLike, dtype: DTypeLike = dtypes.f32) -> Tile:
+    """A tile of zeros.
+
+    Args:
+        shape: The extents, each an int or an expression.
+        dtype: The dtype of the result.
+
+    Example:
+        >>> @tk.gen.kernel(1)
+        ... def f(y: tkl.OutputBuffer[2]):
+        ...     y[:] = tkl.zeros(2) + 1
+        >>> f().tolist()
+        [1.0, 1.0]
+    """
+    return constant(shape, dtype, 0)
 
 
 def arange(n: int | Expr, /, *more: object) -> Tile:

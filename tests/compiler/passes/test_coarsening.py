@@ -5,6 +5,7 @@ import pytest
 
 import shark_tk as tk
 import shark_tk.lang as tkl
+from tests.schedules import schedule_of
 
 M, N, S = tkl.sym.M, tkl.sym.N, tkl.sym.S
 
@@ -59,3 +60,69 @@ def test_no_program_runs_beyond_the_grid(steps):
     want[1 : 2 * steps : 2] = np.arange(steps) + steps
     np.testing.assert_array_equal(out, want)
     assert last[0] == steps - 1
+
+
+def steps_to_one(n, limit):
+    steps = 0
+    for _ in range(limit):
+        if n == 1:
+            break
+        n = 3 * n + 1 if n % 2 else n // 2
+        steps += 1
+    return steps
+
+
+def divergent(x, y, i):
+    if x[i] % 7 == 0:
+        return
+    total = steps_to_one(x[i], 40 + x[i] % 9)
+    if x[i] > 50:
+        for j in range(x[i] % 5, 9, 2):
+            total = total * 3 + j
+    y[i] = total
+
+
+def test_programs_with_divergent_loops():
+    @tk.gen.thread(N)
+    def kernel(x: tkl.InputBuffer[N, tkl.i32], y: tkl.KernelBuffer[N, tkl.i64]):
+        divergent(x, y, tkl.program_id(0))
+
+    for count in 5, 1001:  # the first is too few to share out in lanes
+        x = np.random.default_rng(0).integers(1, 100, count, np.int32)
+        y, want = np.full((2, count), -1)
+        kernel(x, y)
+        for i in range(count):
+            divergent(x, want, i)
+        np.testing.assert_array_equal(y, want)
+    assert "32 side by side" in schedule_of(kernel, x, y)
+
+
+@tk.gen.kernel(N)
+def nearest_by_tiles(
+    points: tkl.InputBuffer[N, S], centres: tkl.InputBuffer[M, S], out: tkl.OutputBuffer[N, tkl.i64]
+):
+    i = tkl.program_id(0)
+    out[i] = tkl.argmin(tkl.sum((centres[:, :] - points[i, :]) ** 2, axis=1))
+
+
+@tk.gen.kernel(N)
+def nearest_by_loops(
+    points: tkl.InputBuffer[N, S], centres: tkl.InputBuffer[M, S], out: tkl.OutputBuffer[N, tkl.i64]
+):
+    i, least, chosen = tkl.program_id(0), np.inf, 0
+    for k in range(M):
+        square = 0.0
+        for d in range(S):
+            square += (centres[k, d] - points[i, d]) ** 2
+        if square < least:
+            least, chosen = square, k
+    out[i] = chosen
+
+
+@pytest.mark.parametrize("kernel", [nearest_by_tiles, nearest_by_loops], ids=["tiles", "loops"])
+def test_each_size_takes_a_form_that_gives_the_same(kernel):
+    rng = np.random.default_rng(0)
+    for points, centres, dims in (2100, 16, 3), (2100, 5, 70), (9, 300, 2), (2100, 3, 0):
+        a, b = (rng.integers(0, 9, (n, dims)).astype(np.float32) for n in (points, centres))
+        np.testing.assert_array_equal(kernel(a, b), ((a[:, None] - b) ** 2).sum(2).argmin(1))
+    assert "side by side" in schedule_of(kernel, a, b)

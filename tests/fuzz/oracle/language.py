@@ -27,7 +27,8 @@ f16, f32, f64, bf16 = map(np.dtype, ("f2", "f4", "f8", ml_dtypes.bfloat16))
 f8e4m3fn, f8e5m2 = map(np.dtype, (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2))
 
 s_ = InputBuffer = OutputBuffer = KernelBuffer = TemporaryBuffer = np.s_
-load, store = memory.load, memory.store
+load, store, gather, scatter = memory.load, memory.store, memory.gather, memory.scatter
+atomic_xchg, atomic_cas = memory.atomic(None), memory.compare_and_swap
 atomic_add, atomic_max, atomic_min = map(memory.atomic, (np.add, np.maximum, np.minimum))
 
 position = ()  # of the program that is running
@@ -59,6 +60,12 @@ def _math(function):
 exp, exp2, tanh, sin, cos, sqrt = map(_math, (np.exp, np.exp2, np.tanh, np.sin, np.cos, np.sqrt))
 erf, sigmoid = _math(np.vectorize(math.erf, "d")), _math(lambda x: 1 / (1 + np.exp(-x)))
 floor, ceil, maximum, minimum = map(elementwise, (np.floor, np.ceil, np.maximum, np.minimum))
+tan, atan, asin, acos, cbrt = map(_math, (np.tan, np.arctan, np.arcsin, np.arccos, np.cbrt))
+sinh, cosh, expm1, log10 = map(_math, (np.sinh, np.cosh, np.expm1, np.log10))
+erfc = _math(np.vectorize(math.erfc, "d"))
+atan2, hypot, copysign = map(elementwise, (np.arctan2, np.hypot, np.copysign))
+round, trunc, sign = map(elementwise, (np.rint, np.trunc, np.sign))
+isinf, isfinite = map(elementwise, (np.isinf, np.isfinite))
 fma = elementwise(lambda a, b, c: a * b + c)  # it is only drawn where the product is exact
 
 
@@ -181,6 +188,30 @@ def _position_of(choose):
 
 
 argmax, argmin = _position_of(np.argmax), _position_of(np.argmin)
+
+
+def argsort(x, axis, *, descending):
+    def positions(line):
+        keys = [(y != y, y if y == y else 0) for y in line.tolist()]
+        return sorted(builtins.range(len(keys)), key=keys.__getitem__, reverse=descending)
+
+    array = converted(x, computed_in(x.dtype))
+    return Tile(np.apply_along_axis(positions, axis, array) if array.size else array.astype(i64))
+
+
+def sort(x, axis, **options):
+    return moved(
+        x, lambda array: np.take_along_axis(array, argsort(x, axis, **options).array, axis)
+    )
+
+
+def topk(x, k, axis):
+    def first(array, fill):
+        padding = np.full((*array.shape[:axis], k, *array.shape[axis + 1 :]), fill, array.dtype)
+        return np.concatenate([array, padding], axis).take(np.arange(k), axis)
+
+    values, positions = (f(x, axis, descending=True) for f in (sort, argsort))
+    return moved(values, lambda array: first(array, 0)), Tile(first(positions.array, -1))
 
 
 def cumsum(x, axis):

@@ -90,6 +90,21 @@ def store(buffer, offsets, tile, where=None):
     _write(buffer.array, _block(offsets, shape), tile, where)
 
 
+def gather(buffer, subscript, pad=0, where=None):
+    return Tile(read(buffer.array, select(subscript, buffer.array.shape), pad, where))
+
+
+def scatter(buffer, subscript, value, where=None):
+    _write(buffer.array, select(subscript, buffer.array.shape), value, where)
+
+
+def compare_and_swap(buffer, subscript, expected, value, where=None):
+    old = gather(buffer, subscript, 0, where)
+    matches = old.array == converted(expected, old.dtype)
+    scatter(buffer, subscript, value, Tile(matches & converted(where is None or where, BOOL)))
+    return old
+
+
 def atomic(combine):
     def update(buffer, subscript, value, where=None):
         """The old values are right where the indices are distinct, and only then are they used."""

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from shark_tk.compiler.codegen.common import arithmetic, conversions, mlir
-from shark_tk.compiler.codegen.common.simd import SimdValue
+from shark_tk.compiler.codegen.common.simd import SimdValue, select
 from shark_tk.ir import dtypes
+from shark_tk.ir.dtypes import DType
 
 # arith::AtomicRMWKind for floats, signed and unsigned integers.
-_ATOMIC_KINDS = {"add": (0, 1, 1), "maximum": (None, 6, 7), "minimum": (None, 10, 11)}
+_ATOMIC_KINDS = {
+    "add": (0, 1, 1),
+    "maximum": (None, 6, 7),
+    "minimum": (None, 10, 11),
+    "exchange": (2, 2, 2),
+}
 
 
 def by_instruction(memref: Any, address: SimdValue, combine: str, value: SimdValue) -> SimdValue:
@@ -23,13 +30,37 @@ def by_instruction(memref: Any, address: SimdValue, combine: str, value: SimdVal
 
 def by_swapping(memref: Any, address: SimdValue, combine: str, value: SimdValue) -> SimdValue:
     """Updates an element of any dtype by a compare-and-swap loop, and returns its old value."""
-    dtype, stored = value.dtype, mlir.storage_dtype(value.dtype)
-    type, wide = mlir.register_type(stored), dtypes.arithmetic_dtype(dtype)
+    wide = dtypes.arithmetic_dtype(value.dtype)
+
+    def combined(found: SimdValue) -> SimdValue:
+        operands = [conversions.cast(x, wide) for x in (found, value)]
+        return conversions.cast(arithmetic.lower(combine, wide, operands), value.dtype)
+
+    return _swap_loop(memref, address, value.dtype, combined)
+
+
+def exchange(
+    memref: Any, address: SimdValue, value: SimdValue, expected: SimdValue | None = None
+) -> SimdValue:
+    """Replaces an element, or only one with the expected bits, and returns its old value."""
+    if expected is None:
+        old = by_instruction(memref, address, "exchange", conversions.to_storage(value))
+        return conversions.cast(old, value.dtype)
+    bits = dtypes.SIGNED[value.dtype.bits] if value.dtype.is_float else value.dtype
+
+    def replaced(found: SimdValue) -> SimdValue:
+        return select(found.bitcast(bits) == expected.bitcast(bits), value, found)
+
+    return _swap_loop(memref, address, value.dtype, replaced)
+
+
+def _swap_loop(
+    memref: Any, address: SimdValue, dtype: DType, update: Callable[[SimdValue], SimdValue]
+) -> SimdValue:
+    stored = mlir.storage_dtype(dtype)
+    type = mlir.register_type(stored)
     op = mlir.create("memref.generic_atomic_rmw", [memref, address.as_index()], [type], regions=1)
     with mlir.block(op.regions[0], [type]) as (current,):
-        found = conversions.cast(SimdValue(current, stored), dtype)
-        operands = [conversions.cast(x, wide) for x in (found, value)]
-        result = arithmetic.lower(combine, wide, operands)
-        result = conversions.cast(conversions.cast(result, dtype), stored)
-        mlir.create("memref.atomic_yield", [result.value])
+        result = update(conversions.cast(SimdValue(current, stored), dtype))
+        mlir.create("memref.atomic_yield", [conversions.cast(result, stored).value])
     return conversions.cast(SimdValue(op.result, stored), dtype)

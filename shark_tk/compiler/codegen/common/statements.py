@@ -27,8 +27,8 @@ class Writer(Protocol):
     def store(self, element: Element, value: SimdValue) -> None:
         """Stores a value where the element's guards hold."""
 
-    def atomic_update(self, element: Element, combine: str, value: SimdValue) -> SimdValue:
-        """Combines an element with a value, and returns its old value."""
+    def atomic_update(self, element: Element, combine: str, *operands: SimdValue) -> SimdValue:
+        """Returns the element's old value. The operands are a value, and any that is expected."""
 
 
 class BlockEmitter:
@@ -125,7 +125,7 @@ def emit_steps(writer: Writer, nest: st.Nest) -> Values:
             _assign(writer, step.target, evaluator.value(step.value))
         else:
             assert isinstance(step.target, Element)
-            old = writer.atomic_update(step.target, step.atomically, evaluator.value(step.value))
+            old = writer.atomic_update(step.target, step.atomically, *evaluator.values(step.values))
             if step.old:
                 _assign(writer, step.old, old)
     return terms

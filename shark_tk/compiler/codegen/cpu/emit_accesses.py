@@ -158,9 +158,9 @@ class VectorAccesses:
         self.evaluator.add_rule(nodes.Pack, position.pack, inputs=lambda _: ())
         self.evaluator.add_rule(nodes.Apply, position.apply)
 
-    def atomic_update(self, element: Element, combine: str, value: SimdValue) -> SimdValue:
+    def atomic_update(self, element: Element, combine: str, *operands: SimdValue) -> SimdValue:
         memory, address = element.memory, self._address(element)
-        update = functools.partial(self._atomics.update, memory, address, combine, value)
+        update = functools.partial(self._atomics.update, memory, address, combine, *operands)
         return control.choose(self._condition(element), update, constant(0, memory.dtype))
 
     def store(self, element: Element, value: SimdValue) -> None:

@@ -103,11 +103,18 @@ class FlatMemory:
             mlir.create(name, [stored, memref, address.as_index()])
 
     def update(
-        self, memory: Memory, address: SimdValue, combine: str, value: SimdValue
+        self,
+        memory: Memory,
+        address: SimdValue,
+        combine: str,
+        value: SimdValue,
+        *expected: SimdValue,
     ) -> SimdValue:
         """Atomically combines one element with a value, and returns its old value."""
         is_plain = combine == "add" and memory.dtype.is_integer
         method = atomics.by_instruction if is_plain else atomics.by_swapping
+        if combine == "exchange":
+            return atomics.exchange(*self._locate(memory, address), value, *expected)
         update = functools.partial(method, *self._locate(memory, address), combine, value)
         if combine not in ("maximum", "minimum"):
             return update()

@@ -102,14 +102,16 @@ class ThreadAccesses:
     def arena(self, slot: Slot) -> SharedArray:
         return self._arenas[memory_layout.arena_of(slot)]
 
-    def atomic_update(self, element: Element, combine: str, value: SimdValue) -> SimdValue:
+    def atomic_update(self, element: Element, combine: str, *values: SimdValue) -> SimdValue:
         assert isinstance(element.memory, ArrayBinding)
         evaluator, addresses, olds = self.evaluator, self._address(element), []
         conditions = [*self.position.store_conditions(), *evaluator.values(element.guards)]
         for lane in range(self.position.lanes_of(evaluator.bound) or 1):
-            operands = addresses.lane(lane), combine, value.lane(lane)
+            operands = addresses.lane(lane), combine, *(x.lane(lane) for x in values)
             update = functools.partial(self._arrays[element.memory].atomic_update, *operands)
-            olds.append(control.choose(_all_in(conditions, lane), update, constant(0, value.dtype)))
+            olds.append(
+                control.choose(_all_in(conditions, lane), update, constant(0, values[0].dtype))
+            )
         return simd.from_lanes(olds)
 
     def store(self, element: Element, value: SimdValue) -> None:

@@ -8,7 +8,12 @@ from shark_tk.ir.core import Buffer, Program, Scalar
 from shark_tk.ir.dtypes import DType
 from shark_tk.targets.gpu import Feature, GpuTarget
 
-_ATOMIC_NAMES = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}
+_ATOMIC_NAMES = {
+    "add": "atomic_add",
+    "maximum": "atomic_max",
+    "minimum": "atomic_min",
+    "exchange": "atomic_xchg",
+}
 
 
 def check_support(program: Program, target: GpuTarget) -> None:
@@ -52,8 +57,10 @@ def _check_atomic(atomic: ops.Atomic, target: GpuTarget, location: Location | No
 
     if not is_possible(atomic.buffer.dtype):
         usable = [x.name for x in (dtypes.i32, dtypes.u32, dtypes.f32) if is_possible(x)]
+        is_swap = isinstance(atomic, ops.CompareAndSwap)
+        name = "atomic_cas" if is_swap else _ATOMIC_NAMES[atomic.combine]
         raise BadTypeError(
-            f"the target {target.name} has no tkl.{_ATOMIC_NAMES[atomic.combine]} on "
+            f"the target {target.name} has no tkl.{name} on "
             f"{atomic.buffer.dtype}, the dtype of `{atomic.buffer.name}`. It has one on "
             f"{', '.join(usable[:-1])} and {usable[-1]}.",
             location,

@@ -1,4 +1,4 @@
-"""Float operations that need no polynomial: roots, `fma`, `//`, `%`, and literal zeros."""
+"""Float operations with no polynomial: rounding, roots, `fma`, `//`, `%`, and literal zeros."""
 
 from __future__ import annotations
 
@@ -13,6 +13,35 @@ from shark_tk.compiler.codegen.common import control, mlir, simd
 from shark_tk.compiler.codegen.common.simd import SimdValue, call, fma, select
 from shark_tk.compiler.codegen.math import floats, intrinsics
 from shark_tk.compiler.loop_ir.nodes import Apply, is_zero
+
+
+@floats.implements("round")
+def nearest(x: SimdValue) -> SimdValue:
+    """Adding a number whose last place is 1 rounds, with ties to even."""
+    shifter = 2.0 ** floats.MANTISSA_BITS[x.dtype]
+    return select(abs(x) < shifter, floats.with_sign_of(x, abs(x) + shifter - shifter), x)
+
+
+@floats.implements("trunc")
+def trunc(x: SimdValue) -> SimdValue:
+    return floats.with_sign_of(x, call("math.floor", abs(x)))
+
+
+@floats.implements("copysign")
+def copysign(size: SimdValue, sign: SimdValue) -> SimdValue:
+    return floats.with_sign_of(sign, size)
+
+
+@floats.implements("hypot")
+def hypot(a: SimdValue, b: SimdValue) -> SimdValue:
+    """Very large or small sides are scaled by a power of two, so that their squares fit."""
+    limit, longer = 2.0 ** (floats.BIAS[a.dtype] // 3), simd.greater(abs(a), abs(b))
+    up, down = floats.like(a, limit**2), floats.like(a, limit**-2)
+    scale = select(longer > limit, down, select(longer < 1 / limit, up, 1.0))
+    inverse = select(longer > limit, up, select(longer < 1 / limit, down, 1.0))
+    x, y = a * scale, b * scale
+    is_infinite = (abs(a) == math.inf) | (abs(b) == math.inf)
+    return select(is_infinite, math.inf, sqrt(fma(x, x, y * y)) * inverse)
 
 
 @floats.implements("sqrt")

@@ -1,4 +1,4 @@
-"""Exponentials, logarithms, and what is built on them: tanh, erf and powers.
+"""Exponentials, logarithms, and what is built on them: hyperbolic functions, erf and powers.
 
 An exponential splits its argument into a whole power of two and a small rest, which a polynomial
 covers. A logarithm writes x as 2**k * (1 + f). With s = f / (2 + f), it is k ln 2 + 2 atanh(s).
@@ -11,14 +11,23 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from shark_tk.compiler.codegen.common import mlir
-from shark_tk.compiler.codegen.common.simd import SimdValue, call, fma, lesser, select
+from shark_tk.compiler.codegen.common.simd import SimdValue, call, fma, greater, lesser, select
 from shark_tk.compiler.codegen.math import coefficients, floats, intrinsics
-from shark_tk.compiler.codegen.math.floats import BIAS, LN2, exact_product, exact_sum, polynomial
+from shark_tk.compiler.codegen.math.floats import (
+    BIAS,
+    LN2,
+    LN10,
+    exact_product,
+    exact_sum,
+    polynomial,
+)
 from shark_tk.ir.dtypes import f32, f64, i32
 
 # Beyond these arguments the functions round to 1.
 _TANH_LIMIT = {f32: 10.0, f64: 20.0}
 _ERF_LIMIT = {f32: 4.0, f64: 6.0}
+_ERFC_LIMIT = {f32: 9.3, f64: 26.6}  # and this one to 0
+_FLAT = 40.0  # e to minus this is lost beside 1
 _EXPONENT_BITS = 11
 _ERF = coefficients.ERF_F32 | coefficients.ERF_F64
 
@@ -82,6 +91,65 @@ def _expm1(x: SimdValue) -> SimdValue:
     return fma(small, scale, scale - 1.0)
 
 
+def _split_exp(
+    x: SimdValue, shift: int, low: SimdValue | None = None
+) -> tuple[SimdValue, SimdValue]:
+    """`small` and a power of two, with 2**shift * e**(x + low) = power * (1 + small).
+
+    This is more accurate than `exp`. A shift of -2 leaves room for a result near overflow.
+    """
+    whole, biased = floats.nearest_integer(x, float(1 / LN2), BIAS[x.dtype] + shift)
+    ln2, ln2_low = floats.split(LN2, x.dtype, 2, _EXPONENT_BITS)
+    correction = whole * -ln2_low if low is None else fma(whole, -ln2_low, low)
+    near = fma(whole, -ln2, x)
+    rest = near + correction
+    tail = fma(rest * rest, polynomial(rest, coefficients.EXPM1[x.dtype]), correction)
+    return near + tail, floats.power_of_two(biased, x.dtype)
+
+
+def _limited(x: SimdValue) -> SimdValue:
+    """Limits x to where even half of e**x overflows, but `_split_exp`'s quarter does not."""
+    return lesser((BIAS[x.dtype] + 2.25) * float(LN2), x)
+
+
+@floats.implements("expm1")
+def expm1(x: SimdValue) -> SimdValue:
+    small, power = _split_exp(greater(-_FLAT, _limited(x)), -2)
+    return select(abs(x) < math.exp(-_FLAT), x, 4.0 * fma(small, power, power - 0.25))
+
+
+@floats.implements("sinh")
+def sinh(x: SimdValue) -> SimdValue:
+    small, power = _split_exp(_limited(abs(x)), -2)
+    grown = 4.0 * fma(small, power, power - 0.25)
+    moderate = 0.5 * (grown + grown / (grown + 1.0))
+    size = select(abs(x) < _FLAT, moderate, 2.0 * fma(small, power, power))
+    return select(abs(x) < math.exp(-_FLAT), x, floats.with_sign_of(x, size))
+
+
+@floats.implements("cosh")
+def cosh(x: SimdValue) -> SimdValue:
+    small, power = _split_exp(_limited(abs(x)), -2)
+    half = 2.0 * fma(small, power, power)
+    return half + 0.25 / half
+
+
+@floats.implements("erfc")
+def erfc(x: SimdValue) -> SimdValue:
+    """exp(-x**2) times a slowly changing factor. Each division's error is found and put back."""
+    size, one = lesser(_ERFC_LIMIT[x.dtype], abs(x)), floats.like(x, 1.0)
+    t = (size - 4.0) / (size + 4.0)
+    t += floats.cancelling_fma(-t, size, fma(t + 1.0, -4.0, size)) / (size + 4.0)
+    excess, divisor = polynomial(t, coefficients.ERFC[x.dtype]), fma(size, 2.0, 1.0)
+    factor = (excess + 1.0) / divisor
+    lost = (floats.cancelling_fma(size * -2.0, factor, one) - factor + excess) / divisor
+    square, square_low = exact_product(size, size)
+    small, power = _split_exp(-square, 0, -square_low)
+    tail = (factor + fma(factor, small, lost)) * power
+    tail = select(abs(x) > _ERFC_LIMIT[x.dtype], 0.0, select(x == 0.0, 1.0, tail))
+    return select(x < 0.0, 2.0 - tail, tail)
+
+
 @floats.implements("tanh")
 def tanh(x: SimdValue) -> SimdValue:
     size = lesser(_TANH_LIMIT[x.dtype], abs(x))
@@ -106,6 +174,24 @@ def log(x: SimdValue) -> SimdValue:
 def log2(x: SimdValue) -> SimdValue:
     k, f = _decompose(x)
     return _with_special_cases(x, fma(_log1p_near_zero(f), float(1 / LN2), k))
+
+
+@floats.implements("log10")
+def log10(x: SimdValue) -> SimdValue:
+    """From the extended logarithm, so that a power of ten gives a whole number."""
+    (high, low), (factor, factor_low) = _extended_log(x), floats.split(1 / LN10, x.dtype, 2)
+    product, error = exact_product(high, factor)
+    return _with_special_cases(x, product + fma(low, factor, fma(high, factor_low, error)))
+
+
+@floats.implements("cbrt")
+def cbrt(x: SimdValue) -> SimdValue:
+    """One step of Newton's method mends the error that the logarithm's size brings."""
+    size = abs(x)
+    guess = exp2(log2(size) * (1 / 3))
+    root = fma(size / (guess * guess) - guess, 1 / 3, guess)
+    is_ordinary = (size >= floats.LEAST_NORMAL[x.dtype]) & (size < math.inf)
+    return select(is_ordinary, floats.with_sign_of(x, root), x)
 
 
 @floats.implements("log1p")
