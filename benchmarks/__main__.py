@@ -3,6 +3,8 @@ import importlib.metadata
 import os
 import platform
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 from benchmarks import page, timing
@@ -15,7 +17,7 @@ def parse_arguments():
     parser.add_argument(
         "only",
         nargs="?",
-        help="library, programs, gpt2, llama, or a pattern of names, which leaves the docs alone",
+        help="library, programs, drafts, gpt2, llama, or a pattern, which leaves the docs alone",
     )
     parser.add_argument("--rounds", type=int, default=9, help="the phases that each contender gets")
     return parser.parse_args()
@@ -63,6 +65,13 @@ def time_programs(only, threads, rounds):
         page.rewrite("programs", "\n".join(lines))
 
 
+def time_drafts(threads, rounds):
+    command = sys.executable, "-m", "benchmarks.drafts", str(rounds)
+    table = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True).rstrip()
+    print(text := f"{describe_machine(threads, 'numba')}. Times are in milliseconds.\n\n{table}")
+    page.rewrite("drafts", text)
+
+
 def time_gpt2(threads, rounds):
     from benchmarks import gpt2
 
@@ -96,11 +105,13 @@ def main():
         time_library(None, threads, rounds)
     if only in (None, "programs"):
         time_programs(None, threads, rounds)
+    if only in (None, "drafts"):
+        time_drafts(threads, rounds)
     if only in (None, "gpt2"):
         time_gpt2(threads, rounds)
     if only in (None, "llama"):
         time_llama(threads, rounds)
-    if only not in (None, "library", "programs", "gpt2", "llama"):
+    if only not in (None, "library", "programs", "drafts", "gpt2", "llama"):
         time_programs(only, threads, rounds)
         time_library(only, threads, rounds)
 

@@ -17,7 +17,7 @@ import torch.nn.functional as F  # noqa: N812
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from benchmarks import narrow, timing
+from benchmarks import narrow, ordering, timing
 from shark_tk import kernels
 
 HEADER = "| Case | shark_tk | Against | Its time | Ratio |\n|---|--:|---|--:|--:|"
@@ -229,6 +229,20 @@ def decoding(rounds):
         yield _compare(case, ours, "PyTorch", peer, rounds, tolerance=tolerance)
 
 
+def orders(rounds):
+    for contest in ordering.contests():
+        yield _compare(*contest, rounds)
+
+
+def scans(rounds):
+    """A ratio near 1 or above means that the time is linear in the length."""
+    for name, kernel in ordering.SCANS.items():
+        long, short = (np.ones((16, length), np.float32) for length in (400_000, 40_000))
+        calls = {n: functools.partial(kernel, x) for n, x in enumerate((long, short))}
+        long, short = timing.race(calls, rounds).values()
+        yield Comparison(f"A scan of 400,000, {name}", long, "ten of 40,000", 10 * short)
+
+
 def crowds(rounds):
     for imports, label in ("", ""), ("import torch", ", with PyTorch imported"):
         script = _CROWDED.format(imports=imports)
@@ -253,6 +267,7 @@ def _crowded(script, threads):
 
 def rows(only, rounds):
     """`only` is a pattern of the names of the groups."""
-    for group in launches, models, time_steps, views, maps, narrow_products, decoding, crowds:
+    groups = launches, models, time_steps, views, maps, narrow_products, decoding, orders, scans
+    for group in *groups, crowds:
         if re.search(only or "", group.__name__):
             yield from (comparison.row() for comparison in group(rounds))

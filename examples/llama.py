@@ -59,6 +59,21 @@ def to_int8(
     integers[i, :] = tkl.floor(row / scale + 0.5)  # a row of zeros gives NaN, which is stored as 0
 
 
+@tk.gen.kernel(1)
+def sample(
+    logits: tkl.InputBuffer[1, V, tkl.f32],
+    temperature: tkl.f32,
+    seed: tkl.i64,
+    position: tkl.i64,
+    token: tkl.OutputBuffer[1, tkl.i64],
+):
+    """Draws one of the 50 likeliest tokens. At a temperature of 0, that is the likeliest."""
+    best, tokens = tkl.topk(logits[0, :], 50)
+    reached = tkl.cumsum(tkl.where(tokens >= 0, tkl.exp((best - best[0]) / temperature), 0))
+    drawn = tkl.sum(reached < tkl.rand(seed, position) * reached[-1]) if temperature > 0 else 0
+    token[0] = tokens[drawn]
+
+
 def linear(weight, form):
     """The function `x @ weight.T`, with the weight held in one of FORMS."""
     if form == "int4":
@@ -145,10 +160,10 @@ class Llama:
         x, _ = kernels.add_rmsnorm(x[-last:], residual[-last:], self.norm, eps)
         return self.head(x).astype(np.float32)
 
-    def generate(self, tokens, count):
-        """Adds the tokens, and yields up to `count` that follow, each the most likely."""
+    def generate(self, tokens, count, temperature=0.0, seed=0):
+        """Adds the tokens, and yields up to `count` that follow."""
         for _ in range(count):
-            tokens = [int(self.extend(tokens).argmax())]
+            tokens = sample(self.extend(tokens), temperature, seed, self.length).tolist()
             if tokens[0] in np.ravel(self.config["eos_token_id"]):
                 return
             yield tokens[0]
@@ -163,7 +178,7 @@ def read_json(model, file):
     return json.loads(fetch(model, file).read_bytes())
 
 
-def chat(model, form, questions, count):
+def chat(model, form, questions, *sampling):
     llama = Llama(model, form)
     tokenizer = Tokenizer.from_buffer(fetch(model, "tokenizer.json").read_bytes())
     settings = read_json(model, "tokenizer_config.json")
@@ -178,7 +193,7 @@ def chat(model, form, questions, count):
         # The cache still holds the earlier prompt, which is the start of this one.
         llama.length = len(cached) if prompt[: len(cached)] == cached else 0
         decoder, answer, cached = DecodeStream(), "", prompt
-        for token in llama.generate(prompt[llama.length :], count):
+        for token in llama.generate(prompt[llama.length :], *sampling):
             answer += (piece := decoder.step(tokenizer, token) or "")
             print(piece, end="", flush=True)
         print()
@@ -190,11 +205,14 @@ def main(arguments=None):
     parser.add_argument("question", nargs="?")
     parser.add_argument("--weights", choices=FORMS, default="bf16")
     parser.add_argument("--tokens", type=int, default=200, help="the most in an answer")
+    parser.add_argument("--temperature", type=float, default=0.0, help="0 takes the likeliest")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", default=MODEL, help="a folder, or a name on the hub")
     options = parser.parse_args(arguments)
     questions = sys.stdin if options.question is None else [options.question]
     try:
-        chat(options.model, options.weights, questions, options.tokens)
+        sampling = options.tokens, options.temperature, options.seed
+        chat(options.model, options.weights, questions, *sampling)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

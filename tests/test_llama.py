@@ -58,6 +58,16 @@ def test_f32_gives_the_greedy_tokens_and_the_other_forms_stay_near(published, ca
         model.extend([5] * 2048)
 
 
+def test_tokens_are_drawn_from_the_likeliest_in_proportion():
+    logits = np.zeros((1, 5000), np.float32)
+    logits[0, [4000, 7]] = 2 * np.log([150, 50])
+    assert llama.sample(logits, 0, 1, 2).tolist() == [4000]
+    drawn = np.concatenate([llama.sample(logits, 2, 1, position) for position in range(5000)])
+    assert set(drawn.tolist()) == {4000, *range(49)}
+    shares = np.bincount(drawn)[[4000, 7]] / len(drawn)
+    np.testing.assert_allclose(shares, np.array([150, 50]) / 248, atol=0.03)
+
+
 def test_another_architecture_is_refused(tmp_path, capsys):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(SystemExit):

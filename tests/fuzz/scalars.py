@@ -1,4 +1,4 @@
-"""Programs of scalars, whose branches and loops diverge, which the compiler runs many at a time as a tile."""
+"""Programs of scalars, whose branches and loops diverge. The compiler runs many at a time."""
 
 from tests.fuzz import tiles
 from tests.fuzz.writer import STORED, spell, static

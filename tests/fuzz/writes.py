@@ -94,7 +94,8 @@ def private_atomic(w):
     items = [tiles.position(w, size) for size in state.shape[:-1]]
     items.append(_distinct(w, extent) if w.chance(0.4) else w.window(extent, state.shape[-1]))
     x = convert(partner(w, (extent,)), state.dtype, STORED // 2)
-    name = w.pick(["max", "min", "xchg", "cas"] + ["add"] * 2 * (not state.dtype.is_float))
+    exchanges = ["xchg", "cas"] * (w.target != "vulkan")
+    name = w.pick(["max", "min", *exchanges] + ["add"] * 2 * (not state.dtype.is_float))
     if name == "cas":  # not 0, since a reordered sum may have stored either zero
         x = f"{w.between(1, 3)}, {x}"
     where = f", where={mask(w, (extent,))}" if w.chance(0.3) else ""

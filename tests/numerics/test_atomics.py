@@ -81,6 +81,10 @@ def test_exchanges_lose_nothing_and_one_swap_wins(mode, dtype):
     held, claims, olds = (np.zeros(n, dtype.numpy) for n in (1, 3, 50))
     won = np.zeros((50, 4), np.int32)
     claims[1] = -1
+    if (mode, GPU) == ("gpu", "vulkan"):
+        with pytest.raises(TypeError, match="has no tkl.atomic_xchg"):
+            launch(body, [], [held, claims, olds, won], programs=50)
+        return
     launch(body, [], [held, claims, olds, won], programs=50)
     assert sorted([*olds, *held]) == list(range(51))
     assert claims.tolist() == [won[:, 0].argmax() + 1, -1, 0]

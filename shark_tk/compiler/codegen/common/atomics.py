@@ -15,7 +15,7 @@ _ATOMIC_KINDS = {
     "add": (0, 1, 1),
     "maximum": (None, 6, 7),
     "minimum": (None, 10, 11),
-    "exchange": (2, 2, 2),
+    "exchange": (3, 3, 3),
 }
 
 

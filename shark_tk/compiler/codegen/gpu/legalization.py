@@ -51,6 +51,8 @@ def _features_needed(dtype: DType) -> list[Feature]:
 
 def _check_atomic(atomic: ops.Atomic, target: GpuTarget, location: Location | None) -> None:
     def is_possible(dtype: DType) -> bool:
+        if atomic.combine == "exchange":
+            return "atomic_swap" in target.features
         if dtype.bits != 32:
             return ("atomic_i64" if dtype.bits == 64 else "atomic_swap") in target.features
         return not dtype.is_float or atomic.combine != "add" or "atomic_f32_add" in target.features
@@ -59,6 +61,8 @@ def _check_atomic(atomic: ops.Atomic, target: GpuTarget, location: Location | No
         usable = [x.name for x in (dtypes.i32, dtypes.u32, dtypes.f32) if is_possible(x)]
         is_swap = isinstance(atomic, ops.CompareAndSwap)
         name = "atomic_cas" if is_swap else _ATOMIC_NAMES[atomic.combine]
+        if not usable:
+            raise BadTypeError(f"the target {target.name} has no tkl.{name}", location)
         raise BadTypeError(
             f"the target {target.name} has no tkl.{name} on "
             f"{atomic.buffer.dtype}, the dtype of `{atomic.buffer.name}`. It has one on "

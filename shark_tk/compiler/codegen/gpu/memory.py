@@ -48,8 +48,6 @@ class GlobalArray(NamedTuple):
         self, address: SimdValue, combine: str, value: SimdValue, *expected: SimdValue
     ) -> SimdValue:
         """Returns the old value. Legalisation has refused what the target cannot do."""
-        if combine == "exchange" and mlir.current_target().is_spirv:
-            return _exchange_on_spirv(self.view(dtypes.i32), address, value, *expected)
         if combine == "exchange":
             return atomics.exchange(self.memref, address, value, *expected)
         if value.dtype.bits < 32:
@@ -74,25 +72,6 @@ class GlobalArray(NamedTuple):
             attributes["operandSegmentSizes"] = mlir.segments(1, 1)
         type = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], element)
         return mlir.value(subspan.name, [*operands, _in_vectors(size, lanes)], type, **attributes)
-
-
-def _exchange_on_spirv(words: Any, address: SimdValue, *operands: SimdValue) -> SimdValue:
-    """IREE lowers no exchange, so this is SPIR-V's own, on the pointer that the memref becomes."""
-    array = "!spirv.struct<(!spirv.rtarray<i32, stride=4> [0])>"
-    whole, one = (ir.Type.parse(f"!spirv.ptr<{x}, StorageBuffer>") for x in (array, "i32"))
-    base = mlir.value("builtin.unrealized_conversion_cast", [words], whole)
-    field = mlir.value("spirv.Constant", [], mlir.register_type(dtypes.i32), value=mlir.int32(0))
-    pointer = mlir.value("spirv.AccessChain", [base, field, address.value], one)
-    relaxed = ir.Attribute.parse("#spirv.memory_semantics<None>")
-    name, orders = "spirv.AtomicExchange", {"semantics": relaxed}
-    if len(operands) > 1:
-        name = "spirv.AtomicCompareExchange"
-        orders = {"equal_semantics": relaxed, "unequal_semantics": relaxed}
-    bits, scope = [x.bitcast(dtypes.i32).value for x in operands], "#spirv.scope<Device>"
-    old = mlir.value(
-        name, [pointer, *bits], bits[0].type, memory_scope=ir.Attribute.parse(scope), **orders
-    )
-    return SimdValue(old, dtypes.i32).bitcast(operands[0].dtype)
 
 
 def _atomic_float_extreme(
