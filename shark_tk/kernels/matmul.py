@@ -122,7 +122,7 @@ def _on_matrices(
     )
     if is_stacked or len(left) == 1:
         left = math.prod(left[:-1]), left[-1]
-        a, written = a.reshape(left), None if out is None else written.reshape(left[0], columns)
+        a, written = a.reshape(left), None if written is None else written.reshape(left[0], columns)
     result = launch(a, written, (*left[:-1], columns))
     if out is not None:
         return out

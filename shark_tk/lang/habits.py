@@ -41,7 +41,7 @@ def _truth(x: Any) -> Tile:
     return cast(x, dtypes.bool)
 
 
-def _rounded(x: Any, decimals: int = 0) -> Tile:
+def _rounded(x: Any, decimals: int = 0) -> Any:
     tile = as_tile(x)
     if decimals and not tile.dtype.is_float:
         raise BadValueError(f"only floats can be rounded to {decimals} digits, not {tile.dtype}")

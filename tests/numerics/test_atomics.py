@@ -82,7 +82,7 @@ def test_exchanges_lose_nothing_and_one_swap_wins(mode, dtype):
     won = np.zeros((50, 4), np.int32)
     claims[1] = -1
     if (mode, GPU) == ("gpu", "vulkan"):
-        with pytest.raises(TypeError, match="has no tkl.atomic_xchg"):
+        with pytest.raises(TypeError, match=r"has no tkl\.atomic_xchg"):
             launch(body, [], [held, claims, olds, won], programs=50)
         return
     launch(body, [], [held, claims, olds, won], programs=50)

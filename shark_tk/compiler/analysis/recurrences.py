@@ -109,7 +109,7 @@ def _running_extreme(
         return None
     condition, candidate = choice
     test = condition.op
-    if test is None or test.primitive not in map(ops.Elementwise, ("lt", "gt")):
+    if test is None or test.primitive.mnemonic not in ("lt", "gt"):
         return None
     if set(test.operands) != {candidate, extreme.argument}:
         return None

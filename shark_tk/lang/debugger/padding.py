@@ -98,7 +98,7 @@ def propagate(
     elif isinstance(primitive, ops.Dot):
         found = _of_dot(primitive, arrays, levels, result)
     elif isinstance(primitive, ops.ArgSort):
-        found = _of_sort(*levels, result)
+        found = _of_sort(primitive.source.of(levels), result)
     elif isinstance(primitive, ops.Take):
         taken = primitive.evaluate(env, *primitive.starts.of(arrays), primitive.source.of(levels))
         found = functools.reduce(np.maximum, primitive.starts.of(levels), taken)

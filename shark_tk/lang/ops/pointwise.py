@@ -185,7 +185,7 @@ def isinf(x: Operand) -> Tile:
         >>> f(np.float32([1, -np.inf])).tolist()
         [False, True]
     """
-    return _magnitude(x) == math.inf
+    return operate("eq", _magnitude(x), math.inf)
 
 
 def isfinite(x: Operand) -> Tile:
@@ -201,10 +201,10 @@ def isfinite(x: Operand) -> Tile:
         >>> f(np.float32([1, np.nan])).tolist()
         [True, False]
     """
-    return _magnitude(x) < math.inf
+    return operate("lt", _magnitude(x), math.inf)
 
 
-def _magnitude(x: Operand) -> Any:
+def _magnitude(x: Operand) -> Tile:
     """In a dtype that has an infinity."""
     tile = as_tile(x)
     return abs(cast(tile, dtypes.f64 if tile.dtype is dtypes.f64 else dtypes.f32))

@@ -29,7 +29,7 @@ class StridedAccess(NamedTuple):
                 if mask is None
                 else select(mask, loaded.shuffle(wanted), pad)
             )
-        if column in range(stride):  # whole rows, which the other columns' accesses load too
+        if column is not None and 0 <= column < stride:  # the other columns share these loads
             rows = flat.load(memory, first - column, lanes * stride, None, zero)
             return rows.shuffle([x + column for x in wanted])
         # The last vector is moved back, so that it ends with the last element that is wanted.

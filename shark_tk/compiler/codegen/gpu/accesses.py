@@ -107,8 +107,10 @@ class ThreadAccesses:
         evaluator, addresses, olds = self.evaluator, self._address(element), []
         conditions = [*self.position.store_conditions(), *evaluator.values(element.guards)]
         for lane in range(self.position.lanes_of(evaluator.bound) or 1):
-            operands = addresses.lane(lane), combine, *(x.lane(lane) for x in values)
-            update = functools.partial(self._arrays[element.memory].atomic_update, *operands)
+            array, operands = self._arrays[element.memory], [x.lane(lane) for x in values]
+            update = functools.partial(
+                array.atomic_update, addresses.lane(lane), combine, *operands
+            )
             olds.append(
                 control.choose(_all_in(conditions, lane), update, constant(0, values[0].dtype))
             )
