@@ -1,9 +1,12 @@
 """The dumped stages of a launch, for tests that claim that the compiler takes some path."""
 
+import contextlib
 from unittest import mock
 
 import shark_tk as tk
 from shark_tk.compiler import dump
+from shark_tk.compiler.analysis import lane_costs
+from shark_tk.compiler.passes import coarsening, loop_vectorization
 from shark_tk.compiler.pipeline import Compilation
 from shark_tk.jit.builds import Build
 
@@ -29,3 +32,15 @@ def stages_of(kernel, *args, target="cpu", **kwargs):
 def schedule_of(kernel, *args, **kwargs):
     """The `schedule.txt` of a launch. It takes the arguments of `stages_of`."""
     return stages_of(kernel, *args, **kwargs)["schedule.txt"]
+
+
+@contextlib.contextmanager
+def vectorizing_always():
+    """Makes lanes seem free, so that loops and programs run in them wherever that is allowed."""
+    with (
+        mock.patch.object(lane_costs.LaneCosts, "in_lanes", return_value=0),
+        mock.patch.object(lane_costs, "loop_setup", return_value=0),
+        mock.patch.object(coarsening, "_FEWEST_PROGRAMS", 0),
+        mock.patch.object(loop_vectorization, "_STRIP", 8),
+    ):
+        yield

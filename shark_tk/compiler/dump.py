@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 
-from shark_tk.errors import KernelWarning
+from shark_tk.errors import KernelWarning, Location
 
 _VARIABLE = "SHARK_TK_DUMP_DIR"
 
@@ -63,3 +63,8 @@ class Dump:
         except OSError as error:
             self.is_on = False
             warnings.warn(f"cannot write to {_VARIABLE}: {error}", KernelWarning, stacklevel=2)
+
+
+def on_line(location: Location | None) -> str:
+    """What follows a statement's name in a schedule."""
+    return f" (line {location.line})" if location else ""

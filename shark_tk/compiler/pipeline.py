@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from shark_tk.compiler.analysis.dispatch_limits import check_dispatch_limits, check_driver_limits
 from shark_tk.compiler.analysis.lane_costs import LaneCosts
 from shark_tk.compiler.analysis.materialization import MaterializationPolicy
-from shark_tk.compiler.dump import Dump
+from shark_tk.compiler.dump import Dump, on_line
 from shark_tk.compiler.passes import coarsening
 from shark_tk.compiler.passes.accumulate import fuse_accumulators
 from shark_tk.compiler.passes.addressing import batch_symbol
@@ -96,7 +96,7 @@ def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
 
     def lay_out(loop_ir: LoopProgram) -> tuple[LoopProgram, ScratchLayout]:
         verifier.verify_loop_ir(loop_ir)
-        unrolling.unroll_short_axes(loop_ir)
+        unrolling.unroll_short_axes(loop_ir, notes)
         fusion.fuse_nests(loop_ir)
         verifier.verify_loop_ir(loop_ir)
         return loop_ir, choose_layout(loop_ir, target)
@@ -112,6 +112,7 @@ def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
     loop_ir, layout = min(map(lay_out, versions), key=lambda x: estimated_cost(*x))
     narrow_products.flip_signs(loop_ir, layout)
 
+    notes += sorted(f"scan{on_line(op.location)}: kept in scratch" for op in loop_ir.rescanned)
     copies = schedule_loops.place_private_copies(loop_ir, layout)
     grid = schedule_loops.chunk_grid(loop_ir, has_merges=bool(copies))
     bounds = InferredBounds(loop_ir)

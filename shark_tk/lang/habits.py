@@ -43,10 +43,10 @@ def _truth(x: Any) -> Tile:
 
 def _rounded(x: Any, decimals: int = 0) -> Any:
     tile = as_tile(x)
-    if decimals and not tile.dtype.is_float:
+    if decimals < 0 and not tile.dtype.is_float:
         raise BadValueError(f"only floats can be rounded to {decimals} digits, not {tile.dtype}")
     scale, rounded = 10.0 ** abs(decimals), pointwise.round
-    if decimals:
+    if decimals and tile.dtype.is_float:
         return rounded(tile * scale) / scale if decimals > 0 else rounded(tile / scale) * scale
     return rounded(tile)
 

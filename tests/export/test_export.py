@@ -207,7 +207,7 @@ def test_a_function_is_matched_by_its_name(reloaded):
     [
         (None, r"each value of `T` and `factor`.*variants=\{T: tkl.f32, 'factor': ...\}"),
         ([tkl.f32], "must be a dict"),
-        ({T: np.float32}, "T takes a dtype"),
+        ({T: np.complex64}, "T takes a dtype"),
         ({T: tkl.f32, "factor": 1, N: 3}, "names N, which is no DTypeVar"),
         ({T: tkl.f32, "factor": 1, "bias": ramp(2)}, "`bias` is an optional array"),
         ({T: tkl.f32, "factor": {}}, "must be hashable"),

@@ -10,17 +10,15 @@ import types
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from shark_tk.compiler.analysis import lane_costs
-from shark_tk.compiler.passes import coarsening, loop_vectorization
 from tests.devices import GPUS, DeviceView
 from tests.fuzz import oracle
 from tests.fuzz.guarded import Guarded, GuardedView
+from tests.schedules import vectorizing_always
 
 _VARIED_LAUNCHES = 2
 _HUGE = [2**63 - 1, -(2**63), 2**63 - 4, 2**32, 2**32 + 1, 2**31, -(2**31), -(2**32), 2**62]
@@ -38,20 +36,8 @@ class Outcome:
 
 def compare(script):
     module = _execute(script)
-    with _vectorizing_always() if module.get("ALWAYS_IN_LANES") else contextlib.nullcontext():
+    with vectorizing_always() if module.get("ALWAYS_IN_LANES") else contextlib.nullcontext():
         return _compare(script, module)
-
-
-@contextlib.contextmanager
-def _vectorizing_always():
-    """Makes lanes seem free, so that loops and programs run in them wherever that is allowed."""
-    with (
-        mock.patch.object(lane_costs.LaneCosts, "in_lanes", return_value=0),
-        mock.patch.object(lane_costs, "loop_setup", return_value=0),
-        mock.patch.object(coarsening, "_FEWEST_PROGRAMS", 0),
-        mock.patch.object(loop_vectorization, "_STRIP", 8),
-    ):
-        yield
 
 
 def _compare(script, module):

@@ -175,7 +175,7 @@ def test_types_print_as_they_are_written():
         (lambda: Grid[M, N, K, 1], "1 to 3 axes"),
         (lambda: Grid[1.5], "must be an int or an expression"),
         (lambda: InputBuffer[-1, tkl.f32], "cannot be negative"),
-        (lambda: InputBuffer[M, np.float32], "not a dtype"),
+        (lambda: InputBuffer[M, np.complex64], "not a dtype"),
         (lambda: InputBuffer["M", tkl.f32], "tkl.sym"),
         (lambda: InputBuffer[M, tkl.i4], "tiles only"),
         (lambda: M / 0, "divides by zero"),

@@ -100,7 +100,7 @@ def test_precision_and_special_values(mode):
     ("function", "message"),
     [
         (lambda x: x @ x, r"2, 3"),
-        (lambda x: x @ x[0], "2-D"),
+        (lambda x: x @ x[0, 0], "no scalar"),
         (lambda x: tkl.dot(x, x.T, x), r"2, 3"),
         (lambda x: tkl.dot(x, x.T, tkl.constant((2, 2), tkl.i32, 0)), "cannot accumulate in i32"),
     ],

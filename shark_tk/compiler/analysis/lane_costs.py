@@ -6,6 +6,7 @@ that a launch can choose by its sizes.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -26,10 +27,10 @@ _MAX_DEPTH = 4  # of loops within loops, beyond which lengths are not multiplied
 
 # For each element. Many CPUs gather slowly, so a constant stride is loaded as scalars.
 _STRIDED, _GATHER, _SCATTER = 3 * UNIT, 6 * UNIT, 6 * UNIT
-_VECTOR_INSTRUCTION = 2  # fewer of them run at once than of scalar ones
-_CONSTANT_DIVISION = 8  # instructions
+_VECTOR_INSTRUCTION = 3 * UNIT // 2  # fewer of them run at once than of scalar ones
+_CONSTANT_DIVISION, _SMALL_POWER = 8, 12  # instructions
 _ITERATION, _BRANCH = 2 * UNIT, 6 * UNIT  # some branches are mispredicted
-_FLOAT_SUM_LATENCY = 8 * UNIT  # the least that an iteration of a scalar sum takes
+_FLOAT_LATENCY = 10 * UNIT  # the instructions that could run while one on floats finishes
 _NEST, _ACROSS_LANES = 40 * UNIT, 30 * UNIT  # to start a vector loop, and to finish a reduction
 _DIVERGENCE = 2  # how much longer the slowest lane is taken to run than the mean
 _FREE = ops.Constant, ops.Symbolic, ops.Argument, ops.ProgramId, ops.Rearrange, ops.Define
@@ -37,7 +38,7 @@ _FREE = ops.Constant, ops.Symbolic, ops.Argument, ops.ProgramId, ops.Rearrange, 
 
 class LaneCosts:
     def __init__(self, vector_bytes: int) -> None:
-        self._vector_bytes = vector_bytes
+        self.vector_bytes = vector_bytes
 
     def alone(self, region: Region, of_loop: Callable[[Op], Dim | None], depth: int = 0) -> Dim:
         """What a region costs as it is. `of_loop` may give a loop's cost in another form."""
@@ -57,8 +58,7 @@ class LaneCosts:
 
     def iteration_alone(self, loop: Op, of_loop: Callable[[Op], Dim | None], depth: int = 1) -> Dim:
         cost = _ITERATION + self.alone(loop.regions[0], of_loop, depth)
-        is_sum = any(x.dtype.is_float and not x.shape for x in loop.results)
-        return max(cost, _FLOAT_SUM_LATENCY) if is_sum and isinstance(cost, int) else cost
+        return max(cost, _recurrence(loop)) if isinstance(cost, int) else cost
 
     def in_lanes(self, region: Region, uniformity: Uniformity, depth: int = 0) -> Dim:
         """What a region costs for each lane."""
@@ -81,10 +81,10 @@ class LaneCosts:
         """One instruction's share for each lane of a vector."""
         if _is_integer_division(op) and _weight(op) > 1:  # no CPU has a vector instruction for it
             return UNIT
-        return _VECTOR_INSTRUCTION * UNIT // self._lanes(op)
+        return _VECTOR_INSTRUCTION // self._lanes(op)
 
     def _lanes(self, op: Op) -> int:
-        return self._vector_bytes // max(
+        return self.vector_bytes // max(
             4, *(x.dtype.itemsize for x in op.results + op.operands[-1:])
         )
 
@@ -93,16 +93,17 @@ class LaneCosts:
         if not shape or not weight:
             return weight * UNIT
         lanes, is_reduction = self._lanes(op), isinstance(op.primitive, ops.Reducing)
-        weight *= _VECTOR_INSTRUCTION
+        each = weight * _VECTOR_INSTRUCTION
         *outer, last = map(_length, shape)
         if outer and isinstance(last, int) and last <= SHORT_AXIS:
             outer[-1], last = last, outer[-1]
+            each *= 2 if isinstance(op.primitive, ops.BufferAccess) else 1  # it shuffles too
         elif is_reduction and len(_shape_of(op)) - 1 in getattr(op.primitive, "axes", ()):
             vectors = symbolic.as_dim(symbolic.CeilDiv(last, lanes))
-            return math.prod(outer) * (_NEST + _ACROSS_LANES + weight * UNIT * vectors)
+            return math.prod(outer) * (_NEST + _ACROSS_LANES + each * vectors)
         if isinstance(op.primitive, ops.Access) and op.primitive.is_indirect(op):
             return math.prod(outer) * last * _GATHER
-        cost = math.prod(outer) * symbolic.as_dim(symbolic.CeilDiv(last, lanes)) * weight * UNIT
+        cost = math.prod(outer) * symbolic.as_dim(symbolic.CeilDiv(last, lanes)) * each
         return cost + _NEST * (is_reduction or bool(op.primitive.writes))
 
     def _element_in_lanes(self, op: Op, uniformity: Uniformity) -> int:
@@ -134,9 +135,12 @@ def may_gain(alone: Dim, in_lanes: Dim) -> bool:
     for sizes in itertools.product(_SAMPLED_SIZES, repeat=len(varied)):
         values: Mapping[symbolic.Symbol, int] = dict(zip(varied, sizes, strict=True))
         values = {**values, **dict.fromkeys(rest, _ASSUMED_LENGTH)}
-        before, after = (symbolic.evaluate(x, values, in_kernel=True) for x in (alone, in_lanes))
-        if 2 * before > 3 * after:
-            return True
+        with contextlib.suppress(ArithmeticError):  # an exact division rules these sizes out
+            before, after = (
+                symbolic.evaluate(x, values, in_kernel=True) for x in (alone, in_lanes)
+            )
+            if 3 * before > 4 * after:
+                return True
     return False
 
 
@@ -154,6 +158,17 @@ def trip_count(loop: Op) -> Dim | None:
 def expected_trips(loop: Op) -> Dim:
     count = trip_count(loop)
     return _ASSUMED_LENGTH if count is None else _length(count)
+
+
+def _recurrence(loop: Op) -> int:
+    """The longest chain of float operations from one iteration's scalars to the next's."""
+    assert isinstance(loop.primitive, ops.Loop)
+    rows = [x for x in loop.primitive.carried(loop) if not x.argument.shape]
+    delays = {x.argument: 0 for x in rows}
+    for op in loop.regions[0].ops:
+        if known := [delays[x] for x in op.inputs() if x in delays]:
+            delays |= {x: max(known) + _FLOAT_LATENCY * x.dtype.is_float for x in op.results}
+    return max((delays.get(x.yielded, 0) for x in rows), default=0)
 
 
 def _trips(loop: Op, depth: int) -> Dim:
@@ -186,6 +201,8 @@ def _weight(op: Op) -> int:
         number = ops.constant_of(op.operands[-1].primitive)
         if _is_integer_division(op) and number and number > 0:
             return _CONSTANT_DIVISION if int(number).bit_count() > 1 else 1
+        if op.primitive.name == "pow" and number is not None and (2 * number) % 1 == 0:
+            return _SMALL_POWER
         return FUNCTIONS[op.primitive.name].cost
     if isinstance(op.primitive, ops.BufferAccess):
         return 2  # with its address

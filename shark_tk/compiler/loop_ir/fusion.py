@@ -44,7 +44,7 @@ def _fuse_into_earlier(
     only_independent: bool,
 ) -> bool:
     """Moves the nest's steps into an earlier one, if nothing between them depends on it."""
-    if not isinstance(nest, Nest) or not nest.axes:
+    if not isinstance(nest, Nest) or not nest.axes or (only_independent and nest.is_atomic):
         return False
     for position in reversed(range(max(0, len(kept) - _LOOK_BACK), len(kept))):
         host, theirs = kept[position]
@@ -67,7 +67,7 @@ def _conflicts(a: MemoryEffects, b: MemoryEffects) -> set[object]:
 
 
 def _can_fuse(first: Nest, a: MemoryEffects, second: Nest, b: MemoryEffects) -> bool:
-    if first.axes != second.axes or first.is_atomic or second.is_atomic or a.has_scan or b.has_scan:
+    if first.axes != second.axes or first.is_atomic != second.is_atomic or a.has_scan or b.has_scan:
         return False
     reductions = {x.reduced for x in (first, second) if _reduces(x)}
     if len(reductions) > 1 or () in reductions or a.node_count + b.node_count > _MAX_NODES:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from shark_tk.compiler.analysis.lane_costs import SHORT_AXIS
+from shark_tk.compiler.dump import on_line
 from shark_tk.compiler.loop_ir import nodes
 from shark_tk.compiler.loop_ir import statements as st
 from shark_tk.compiler.loop_ir.collapsing import collapsible_axes
@@ -21,7 +22,7 @@ _MAX_NODES = 100  # in each copy
 _Step: TypeAlias = st.Assign | st.Reduction
 
 
-def unroll_short_axes(loop_ir: st.LoopProgram) -> None:
+def unroll_short_axes(loop_ir: st.LoopProgram, notes: list[str]) -> None:
     """Works in place. It leaves a program with products, which recognise their operands' nests."""
     statements = list(st.flattened(loop_ir.body))
     if any(isinstance(x, st.Contraction) for x in statements):
@@ -33,6 +34,7 @@ def unroll_short_axes(loop_ir: st.LoopProgram) -> None:
             axis = _short_axis(nest.axes, nest.roots(), targets)
             if axis and not collapsible_axes(nest, lambda _: True):
                 _unroll(nest, axis)
+                notes.append(f"nest{on_line(nest.location)}: a short axis unrolled")
 
 
 def _is_plain(nest: st.Nest) -> bool:

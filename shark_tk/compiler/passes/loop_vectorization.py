@@ -19,6 +19,7 @@ from shark_tk.compiler.analysis.recurrences import (
     find_recurrences,
 )
 from shark_tk.compiler.analysis.uniformity import Uniformity, step_of
+from shark_tk.compiler.dump import on_line
 from shark_tk.compiler.passes.dead_code import remove_dead_code
 from shark_tk.compiler.passes.predication import LaneCopier
 from shark_tk.compiler.passes.specialize import specialize
@@ -33,7 +34,7 @@ _MAX_OPERATIONS, _MAX_STORES = 400, 16  # each store becomes a nest, with its ow
 _LONGEST = 1 << 40  # beyond this many iterations, the tests' arithmetic could wrap
 
 
-class _Plan(NamedTuple):
+class _LoopPlan(NamedTuple):
     uniformity: Uniformity
     recurrences: Sequence[RunningReduction | RunningExtreme]
     dependences: LoopDependences
@@ -56,7 +57,7 @@ class LoopPlanner:
         vectorized = lane_costs.loop_setup(loop) + trips * plan.in_lanes
         return symbolic.as_dim(symbolic.Least(trips * plan.alone, vectorized))
 
-    def _plan(self, loop: Op) -> _Plan | None:
+    def _plan(self, loop: Op) -> _LoopPlan | None:
         if not isinstance(loop.primitive, ops.For) or not step_of(loop):
             return None
         (body,), every = loop.regions, list(loop.regions[0].walk())
@@ -78,7 +79,7 @@ class LoopPlanner:
         trips = min(count, lane_costs.LONG) if isinstance(count, int) else lane_costs.LONG
         if not lane_costs.may_gain(trips * alone, lane_costs.loop_setup(loop) + trips * in_lanes):
             return None
-        return _Plan(uniformity, recurrences, dependences, doubts, alone, in_lanes)
+        return _LoopPlan(uniformity, recurrences, dependences, doubts, alone, in_lanes)
 
 
 def is_narrow(every: Sequence[Op]) -> bool:
@@ -105,7 +106,7 @@ def vectorize_loops(program: Program, costs: LaneCosts, notes: list[str]) -> Pro
         with builder.nested() as region:
             _version(builder, loop, plan)
         replacements[loop] = region.ops
-        place = f" (line {loop.location.line})" if loop.location else ""
+        place = on_line(loop.location)
         made.append(f"loop{place}: vectorised, after {len(plan.doubts.tests)} tests of overlap")
     if not plans:
         return program
@@ -117,7 +118,7 @@ def vectorize_loops(program: Program, costs: LaneCosts, notes: list[str]) -> Pro
     return copy
 
 
-def _version(builder: OpBuilder, loop: Op, plan: _Plan) -> None:
+def _version(builder: OpBuilder, loop: Op, plan: _LoopPlan) -> None:
     """Adds a branch between the loop's two forms, which takes over its results."""
     count = builder.trip_count(loop[ops.For.start], loop[ops.For.stop], step_of(loop))
     gain = builder.size(plan.alone - plan.in_lanes)
@@ -167,7 +168,7 @@ def _is_separate(
     return functools.reduce(functools.partial(builder.apply, "or"), tests)
 
 
-def _in_strips(builder: OpBuilder, loop: Op, plan: _Plan, count: Value) -> list[Value]:
+def _in_strips(builder: OpBuilder, loop: Op, plan: _LoopPlan, count: Value) -> list[Value]:
     start, initial = loop[ops.For.start], loop[ops.For.initial]
     every = list(loop.regions[0].walk())
     updates = {op.primitive.reads for op in every} & {op.primitive.writes for op in every} - {None}
@@ -198,7 +199,7 @@ def _in_strips(builder: OpBuilder, loop: Op, plan: _Plan, count: Value) -> list[
 
 
 def _iterations(
-    builder: OpBuilder, loop: Op, plan: _Plan, first: Value, lanes: Dim, before: Sequence[Value]
+    builder: OpBuilder, loop: Op, plan: _LoopPlan, first: Value, lanes: Dim, before: Sequence[Value]
 ) -> list[Value]:
     """Runs one or more iterations at once, and gives the carried values after them.
 

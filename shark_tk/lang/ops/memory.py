@@ -208,6 +208,7 @@ def scatter(buf: Any, index: Any, value: Operand, where: Operand | None = None) 
     Example:
         >>> @tk.gen.kernel(1)
         ... def f(x: tkl.InputBuffer[3], y: tkl.OutputBuffer[3]):
+        ...     y[:] = 0
         ...     tkl.scatter(y, 2 - tkl.arange(3), x[:], where=x[:] > 1)
         >>> f(np.float32([1, 2, 3])).tolist()
         [3.0, 2.0, 0.0]

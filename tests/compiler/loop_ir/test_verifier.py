@@ -140,7 +140,7 @@ def missing_argument(loop_ir):
 
 
 def unknown_function(loop_ir):
-    store(loop_ir).value = nodes.apply("hypot", dtypes.f32, HALF, HALF)
+    store(loop_ir).value = nodes.apply("gamma", dtypes.f32, HALF, HALF)
 
 
 def float_bound(loop_ir):
@@ -196,7 +196,7 @@ def unknown_statement(loop_ir):
         (wrong_stored_dtype, "index is written to a place of f32"),
         (mixed_dtypes, "`add` breaks its type rule"),
         (missing_argument, "`add` breaks its type rule"),
-        (unknown_function, "`hypot` has no row"),
+        (unknown_function, "`gamma` has no row"),
         (float_bound, "a loop's bound is not index"),
         (carried_dtype_changes, "a carried value is not f32"),
         (while_without_a_condition, "carries no condition"),

@@ -5,7 +5,7 @@ import pytest
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from tests.schedules import schedule_of
+from tests.schedules import schedule_of, vectorizing_always
 
 M, N, S = tkl.sym.M, tkl.sym.N, tkl.sym.S
 
@@ -82,19 +82,20 @@ def divergent(x, y, i):
     y[i] = total
 
 
+@vectorizing_always()
 def test_programs_with_divergent_loops():
     @tk.gen.thread(N)
     def kernel(x: tkl.InputBuffer[N, tkl.i32], y: tkl.KernelBuffer[N, tkl.i64]):
         divergent(x, y, tkl.program_id(0))
 
-    for count in 5, 1001:  # the first is too few to share out in lanes
+    for count in 5, 1001:
         x = np.random.default_rng(0).integers(1, 100, count, np.int32)
         y, want = np.full((2, count), -1)
         kernel(x, y)
         for i in range(count):
             divergent(x, want, i)
         np.testing.assert_array_equal(y, want)
-    assert "32 side by side" in schedule_of(kernel, x, y)
+    assert "side by side, at the sizes" in schedule_of(kernel, x, y)
 
 
 @tk.gen.kernel(N)
@@ -125,4 +126,4 @@ def test_each_size_takes_a_form_that_gives_the_same(kernel):
     for points, centres, dims in (2100, 16, 3), (2100, 5, 70), (9, 300, 2), (2100, 3, 0):
         a, b = (rng.integers(0, 9, (n, dims)).astype(np.float32) for n in (points, centres))
         np.testing.assert_array_equal(kernel(a, b), ((a[:, None] - b) ** 2).sum(2).argmin(1))
-    assert "side by side" in schedule_of(kernel, a, b)
+    assert "side by side" in schedule_of(kernel, a, b, target="cpu:x86-64-v3")

@@ -102,7 +102,8 @@ def test_a_loop_gives_what_python_gives(body):
         kernel(*(array.array for array in guarded), k)
         body(x, want, n, k)
         np.testing.assert_array_equal(guarded[1].array, want, err_msg=f"{n=}, {k=}")
-    assert ("vectorised" in schedule_of(kernel, x, want, k)) == (body in VECTORIZED)
+    schedule = schedule_of(kernel, x, want, k, target="cpu:x86-64-v4")
+    assert ("vectorised" in schedule) == (body in VECTORIZED)
 
 
 def test_a_scalar_loop_drops_its_bounds_checks_only_if_they_all_hold():

@@ -213,6 +213,13 @@ def all_of(conditions: Sequence[SimdValue]) -> Mask:
     return functools.reduce(operator.and_, conditions) if conditions else None
 
 
+def any_lane(flags: SimdValue) -> SimdValue:
+    if mlir.current_target().is_spirv or not flags.lanes:
+        return functools.reduce(operator.or_, flags.each_lane())
+    kind = ir.Attribute.parse("#vector.kind<or>")
+    return make("vector.reduction", [flags], flags.dtype, 0, kind=kind)
+
+
 def from_index(value: Any) -> SimdValue:
     """Converts from MLIR's `index` type. Our own indices are 64-bit integers."""
     integer = mlir.value("arith.index_cast", [value], mlir.register_type(dtypes.index))

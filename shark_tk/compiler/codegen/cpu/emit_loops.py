@@ -15,6 +15,7 @@ from shark_tk.compiler.codegen.cpu import schedule as sch
 from shark_tk.compiler.codegen.cpu.emit_accesses import VectorAccesses
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import Fold, InlineScan, Monoid, Node
+from shark_tk.ir import dtypes
 
 _SHUFFLE_BYTES = 16  # the cheapest shuffles stay within parts of a register of this size
 
@@ -46,6 +47,8 @@ class CpuNestEmitter:
 
     def reduce_lanes(self, monoid: Monoid, values: Values) -> Values:
         """Combines the lanes of each vector into a scalar."""
+        if monoid.name == "max" and values[0].dtype is dtypes.bool:
+            return [simd.any_lane(values[0])]
         return [x.lane(0) for x in self._halve_to(1, monoid, values)]
 
     def _nest(self, schedule: sch.NestSchedule) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from shark_tk.compiler.codegen.common import arithmetic, control
 from shark_tk.compiler.codegen.common.evaluator import SizeEvaluator
@@ -22,6 +23,7 @@ class AtomicUpdater:
     def __init__(self, memory: FlatMemory, copies: Mapping[ArrayBinding, PrivateCopy]) -> None:
         self._memory, self._copies = memory, copies
         self._is_private: dict[Memory, SimdValue] = {}
+        self._known_private: Collection[Memory] = ()
 
     @contextlib.contextmanager
     def privatized(self, sizer: SizeEvaluator, programs: SimdValue) -> Iterator[None]:
@@ -35,6 +37,20 @@ class AtomicUpdater:
         yield
         for array, span in spans.items():
             self._each_element(array, span, functools.partial(self._merge, array))
+
+    def unswitched(self, arrays: Collection[Memory], emit: Callable[[], None]) -> None:
+        """Emits a loop of updates twice, so that one version need not ask which kind to make."""
+        if not all(array in self._copies for array in arrays):
+            return emit()
+
+        def private() -> None:
+            self._known_private = arrays
+            emit()
+            self._known_private = ()
+
+        condition = functools.reduce(operator.and_, (self._is_private[x] for x in arrays))
+        control.branch(condition, [], private, emit)
+        return None
 
     def update(
         self, memory: Memory, address: SimdValue, combine: str, *operands: SimdValue
@@ -50,6 +66,8 @@ class AtomicUpdater:
             self._memory.store(slot, self._place(memory, address), new, None)
             return [old]
 
+        if memory in self._known_private:
+            return private()[0]
         return control.branch(
             self._is_private[memory], list(operands), private, lambda: [shared()]
         )[0]

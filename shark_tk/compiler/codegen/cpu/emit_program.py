@@ -7,7 +7,7 @@ from typing import Any
 
 from shark_tk.compiler.codegen.common import control, mlir, simd
 from shark_tk.compiler.codegen.common.evaluator import Evaluator, SizeEvaluator
-from shark_tk.compiler.codegen.common.scheduling import Leaf
+from shark_tk.compiler.codegen.common.scheduling import Leaf, elements_written
 from shark_tk.compiler.codegen.common.simd import SimdValue, Values, constant, lesser, select
 from shark_tk.compiler.codegen.common.statements import BlockEmitter
 from shark_tk.compiler.codegen.cpu.emit_accesses import VectorAccesses, VectorPosition
@@ -15,7 +15,12 @@ from shark_tk.compiler.codegen.cpu.emit_loops import CpuNestEmitter
 from shark_tk.compiler.codegen.cpu.emit_private_copies import AtomicUpdater
 from shark_tk.compiler.codegen.cpu.emit_products import ProductEmitter
 from shark_tk.compiler.codegen.cpu.memory import FlatMemory
-from shark_tk.compiler.codegen.cpu.schedule import CpuSchedule, Omitted, ProductSchedule
+from shark_tk.compiler.codegen.cpu.schedule import (
+    CpuSchedule,
+    NestSchedule,
+    Omitted,
+    ProductSchedule,
+)
 from shark_tk.compiler.loop_ir import indices
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Node
 from shark_tk.ir import dtypes
@@ -75,6 +80,9 @@ class CpuCodeGenerator:
             schedule = statements[statement]
             if isinstance(schedule, ProductSchedule):
                 ProductEmitter(nests, schedule).emit()
+            elif isinstance(schedule, NestSchedule) and schedule.nest.is_atomic and statement.axes:
+                arrays = [x.memory for x in elements_written(statement)]
+                atomics.unswitched(arrays, lambda: nests.emit(schedule))
             elif not isinstance(schedule, Omitted):
                 nests.emit(schedule)
 

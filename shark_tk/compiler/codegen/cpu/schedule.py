@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple, TypeAlias, assert_never
 from shark_tk.compiler.codegen.common.scheduling import Leaf, LoopRange, LoopVersion, leaves_of
 from shark_tk.compiler.codegen.cpu.layout import ScratchLayout
 from shark_tk.compiler.codegen.cpu.narrow_products import DotForm
+from shark_tk.compiler.dump import on_line
 from shark_tk.compiler.loop_ir.nodes import (
     ArrayBinding,
     Axis,
@@ -262,8 +263,7 @@ class _SchedulePrinter:
         yield f"grid: {order} (fastest first), in at most {grid.max_chunks} chunks{spacing}"
         yield from notes
         for loop, version in versions.items():
-            line = f" (line {loop.location.line})" if loop.location else ""
-            yield f"loop{line}: {len(version.proved)} guards tested before it"
+            yield f"loop{on_line(loop.location)}: {len(version.proved)} guards tested before it"
         for array in private_copies:
             yield f"atomics on {self._name(array)}: in a copy for each thread"
         yield f"scratch: {layout.scratch_bytes} bytes"
@@ -276,7 +276,7 @@ class _SchedulePrinter:
 
     def _statement(self, statement: Leaf, schedule: StatementSchedule) -> Iterator[str]:
         targets = (x.memory if isinstance(x, Element) else x for x in statement.targets())
-        line = f" (line {statement.location.line})" if statement.location else ""
+        line = on_line(statement.location)
         heading = f"{', '.join(map(self._name, targets))}{line}"
         match schedule:
             case Omitted():

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Sequence
-
-from iree.compiler import ir
 
 from shark_tk.compiler.codegen.common import control, mlir, simd
 from shark_tk.compiler.codegen.common.simd import SimdValue, call, fma, select
@@ -116,11 +112,11 @@ def _truncated_remainder(a: SimdValue, b: SimdValue) -> SimdValue:
         is_rounded_up = floats.bits(_subtract_multiple(rest, digit, scaled)) < 0
         reduced = _subtract_multiple(rest, select(is_rounded_up, digit - 1.0, digit), scaled)
         rest = select(rest >= divisor, reduced, rest)
-        return [_any(rest >= divisor), rest]
+        return [simd.any_lane(rest >= divisor), rest]
 
     is_defined = (abs(a) < math.inf) & (divisor >= floats.LEAST_NORMAL[a.dtype])
     start = select(is_defined, abs(a), math.nan)
-    _, remainder = control.loop_while([_any(start >= divisor), start], step)
+    _, remainder = control.loop_while([simd.any_lane(start >= divisor), start], step)
     return floats.with_sign_of(a, remainder)
 
 
@@ -129,13 +125,6 @@ def _subtract_multiple(rest: SimdValue, digit: SimdValue, scaled: SimdValue) -> 
         return fma(-digit, scaled, rest)
     scale = select(rest > 1.0, floats.like(rest, 0.5), 1.0)  # or the product alone could overflow
     return floats.cancelling_fma(-digit, scaled * scale, rest * scale) / scale
-
-
-def _any(flags: SimdValue) -> SimdValue:
-    if mlir.current_target().is_spirv or not flags.lanes:
-        return functools.reduce(operator.or_, flags.each_lane())
-    kind = ir.Attribute.parse("#vector.kind<or>")
-    return simd.make("vector.reduction", [flags], flags.dtype, 0, kind=kind)
 
 
 def has_literal_zero(node: Apply) -> bool:

@@ -129,7 +129,7 @@ def test_a_loop_counter_never_wraps(bounds):
 def positions(m: M, n: N, k: K, out: tkl.OutputBuffer[K, M, N, tkl.index]):
     i, j, h = (tkl.program_id(axis) for axis in range(3))
     for _ in tkl.range(1):  # a program with a loop counts as long
-        tkl.atomic_add(out, (h, i, j), 1 + (h * M + i) * N + j)
+        out[h, i, j] += 1 + (h * M + i) * N + j
 
 
 @pytest.mark.parametrize("grid", [(1, 1, 1), (3, 5, 17), (1, 257, 1), (31, 2, 67)], ids=str)

@@ -1,9 +1,11 @@
 """Every library kernel, forward and backward, builds for the GPU targets."""
 
+import numpy as np
 import pytest
 import torch
 
 import shark_tk as tk
+import shark_tk.lang as tkl
 from tests.compiler.codegen.gpu import tools
 from tests.kernels.cases import CASES, FUNCTIONS
 
@@ -50,3 +52,19 @@ def test_it_builds(tmp_path, name, target, dtype):
         elif target.startswith("cuda"):
             spilled = tools.spilled_bytes(binary, target[len("cuda:") :].partition("+")[0])
             assert not (spilled and name.startswith(NEVER_SPILL))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", FOR_VARIANTS)
+def test_sorts_exchanges_and_the_rarer_math_build(tmp_path, target):
+    @tk.gen.thread(1)
+    def kernel(x: tkl.InputBuffer[tkl.sym.N], y: tkl.KernelBuffer[64]):
+        t = tkl.sort(tkl.topk(x[:], 64)[0] + y[:])
+        t = tkl.atan2(tkl.tan(t), tkl.erfc(t)) + tkl.round(tkl.cbrt(t)) * tkl.sinh(t) ** -1.5
+        if target != "metal":
+            t = tkl.atomic_xchg(y, 0, t[0]) + tkl.atomic_cas(y, tkl.s_[:], 1, t)
+        y[:] = t
+
+    with tk.gen.TestLaunchContext(target=target, run=False) as context:
+        kernel(np.zeros(100, np.float32), np.zeros(64, np.float32))
+    assert tools.build(context.launches[0], tmp_path / "kernel")
