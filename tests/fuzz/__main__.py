@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.devices import GPUS
 from tests.fuzz.campaign import distinct_scripts, kind_of, tally
+from tests.fuzz.comparing import without_views
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.worker import Worker
 
@@ -19,12 +20,15 @@ def main():
     parser.add_argument("--target", choices=GPUS, help="in place of the CPU")
     parser.add_argument("--out", type=Path, help="the folder for the scripts that do not agree")
     parser.add_argument("--no-shrink", action="store_true", help="keep failing scripts whole")
+    parser.add_argument("--plain", action="store_true", help="skip views and batch dims: faster")
     options = parser.parse_args()
     print(f"seed {options.seed}", flush=True)
     counts, folder = Counter(), options.out
     with Worker() as worker:
         scripts = distinct_scripts(options.kernels, options.seed, options.target)
-        for number, script in enumerate(scripts, 1):
+        for number, script in enumerate(
+            map(without_views, scripts) if options.plain else scripts, 1
+        ):
             outcome = worker.compare(script)
             counts.update(tally(outcome))
             if outcome.verdict == "failed" and not options.no_shrink:

@@ -61,13 +61,18 @@ def _compare(script, module):
                 return Outcome("refused", str(error))
             fault = f"{type(error).__name__}\n{traceback.format_exc(limit=-6)}"
         fault = fault or _check_on_numpy(script, sizes, arguments, expected)
-        if not fault and number < _VARIED_LAUNCHES:
+        if not fault and number < module.get("VARIED_LAUNCHES", _VARIED_LAUNCHES):
             fault = _check_varied(script, sizes, arguments, module, number)
         if fault:
             outcome.verdict, outcome.detail = "failed", f"{fault}\nwith {sizes}"
             break
         outcome.changed += sum(int(_differs(x, arguments[n]).sum()) for n, x in expected.items())
     return outcome
+
+
+def without_views(script):
+    """The script with no launches on views and batch dims, which take most of its compiles."""
+    return script.replace("\nSEED =", "\nVARIED_LAUNCHES = 0\nSEED =")
 
 
 def first_launch(script):

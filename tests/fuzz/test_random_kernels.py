@@ -12,6 +12,7 @@ import pytest
 from tests.devices import gpu_device
 from tests.fuzz import planted
 from tests.fuzz.campaign import distinct_scripts, kind_of, tally
+from tests.fuzz.comparing import without_views
 from tests.fuzz.guarded import Guarded
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.worker import Worker
@@ -114,7 +115,7 @@ def test_the_oracle_notices_a_fault_that_the_debugger_shares(plant, kind):
 )
 def test_random_kernels_soon_meet_a_wrong_rule_of_arithmetic(plant, detail):
     with Worker(plant) as worker:
-        kinds = (kind_of(worker.compare(script)) for script in distinct_scripts(60, 0))
+        kinds = (kind_of(worker.compare(without_views(x))) for x in distinct_scripts(60, 0))
         assert ("failed", detail) in kinds
 
 

@@ -31,6 +31,7 @@ from shark_tk.ir.symbolic import Dim
 
 _STRIP = 256  # the iterations that run at a time, if their tiles may have to be materialised
 _MAX_OPERATIONS, _MAX_STORES = 400, 16  # each store becomes a nest, with its own copy of the code
+_WIDE = 32  # a tile with an axis this long fills the lanes itself
 _LONGEST = 1 << 40  # beyond this many iterations, the tests' arithmetic could wrap
 
 
@@ -88,7 +89,7 @@ def is_narrow(every: Sequence[Op]) -> bool:
     has_product = any(isinstance(op.primitive, ops.Dot) for op in every)
     extents = (dim for shape in shapes for dim in shape if isinstance(dim, int))
     return (
-        not has_product and max(extents, default=0) <= 32 and max(map(len, shapes), default=0) < 3
+        not has_product and max(extents, default=0) < _WIDE and max(map(len, shapes), default=0) < 3
     )
 
 
