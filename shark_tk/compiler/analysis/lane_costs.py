@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from shark_tk.compiler.analysis.uniformity import Uniformity, step_of
 from shark_tk.ir import ops, symbolic
@@ -133,8 +133,7 @@ def may_gain(alone: Dim, in_lanes: Dim) -> bool:
     symbols = symbolic.by_name(symbolic.symbols_in([alone, in_lanes]))
     varied, rest = symbols[:_MAX_SAMPLED_SYMBOLS], symbols[_MAX_SAMPLED_SYMBOLS:]
     for sizes in itertools.product(_SAMPLED_SIZES, repeat=len(varied)):
-        values: Mapping[symbolic.Symbol, int] = dict(zip(varied, sizes, strict=True))
-        values = {**values, **dict.fromkeys(rest, _ASSUMED_LENGTH)}
+        values = dict(zip(varied, sizes, strict=True)) | dict.fromkeys(rest, _ASSUMED_LENGTH)
         with contextlib.suppress(ArithmeticError):  # an exact division rules these sizes out
             before, after = (
                 symbolic.evaluate(x, values, in_kernel=True) for x in (alone, in_lanes)

@@ -21,7 +21,7 @@ from shark_tk.compiler.analysis.recurrences import (
 from shark_tk.compiler.analysis.uniformity import Uniformity, step_of
 from shark_tk.compiler.dump import on_line
 from shark_tk.compiler.passes.dead_code import remove_dead_code
-from shark_tk.compiler.passes.predication import LaneCopier
+from shark_tk.compiler.passes.predication import LaneCopier, is_straight
 from shark_tk.compiler.passes.specialize import specialize
 from shark_tk.ir import dtypes, functions, ops, symbolic
 from shark_tk.ir.builder import OpBuilder
@@ -174,7 +174,11 @@ def _in_strips(builder: OpBuilder, loop: Op, plan: _LoopPlan, count: Value) -> l
     every = list(loop.regions[0].walk())
     updates = {op.primitive.reads for op in every} & {op.primitive.writes for op in every} - {None}
     branches = [op for op in every if op.regions and op.results]
-    is_lazy = all(isinstance(op.primitive, ops.If) for op in every if op.regions)
+    is_lazy = all(
+        isinstance(op.primitive, ops.If) and all(map(is_straight, op.regions))
+        for op in every
+        if op.regions
+    )
     if is_lazy and not updates and all(map(plan.uniformity.is_divergent, branches)):
         lanes = lane_costs.trip_count(loop) or symbolic.as_extent(builder.define(count))
         return _iterations(builder, loop, plan, start, lanes, initial)

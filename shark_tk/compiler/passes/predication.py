@@ -21,6 +21,19 @@ from shark_tk.ir.symbolic import Dim
 _Mask: TypeAlias = Value | None  # a bool for each lane, or None if all are active
 
 
+def is_straight(region: Region) -> bool:
+    """Whether it has no loop and no tile, and so is cheap to run even for no lane.
+
+    Any other arm is skipped if no lane takes it. Its loop might otherwise never end.
+    """
+    return not any(
+        isinstance(op.primitive, ops.Loop)
+        or any(x.shape for x in op.results + op.operands)
+        or (isinstance(op.primitive, ops.Access) and op.primitive.shape)
+        for op in region.walk()
+    )
+
+
 class LaneCopier:
     """`copies` maps each value to its copy. The caller gives it those of the region's arguments."""
 
@@ -117,9 +130,8 @@ class LaneCopier:
             return self._like(op.results, arm.yields)
 
         def run_if_needed(arm: Region, holds: Value) -> list[Value]:
-            """A loop that no lane would enter might never end."""
             active = self._within(mask, holds)
-            if not any(isinstance(x.primitive, ops.Loop) for x in arm.walk()):
+            if is_straight(arm):
                 return run(arm, active)
             types = [TileType((*x.shape, self._lanes), x.dtype) for x in op.results]
             arms = lambda: run(arm, active), lambda: list(map(builder.zeros, types))

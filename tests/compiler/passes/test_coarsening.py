@@ -127,3 +127,17 @@ def test_each_size_takes_a_form_that_gives_the_same(kernel):
         a, b = (rng.integers(0, 9, (n, dims)).astype(np.float32) for n in (points, centres))
         np.testing.assert_array_equal(kernel(a, b), ((a[:, None] - b) ** 2).sum(2).argmin(1))
     assert "side by side" in schedule_of(kernel, a, b, target="cpu:x86-64-v3")
+
+
+@vectorizing_always()
+def test_an_arm_that_no_lane_takes_is_skipped():
+    """Run for every group of lanes, this sum would take minutes."""
+
+    @tk.gen.kernel(N)
+    def kernel(x: tkl.InputBuffer[N, tkl.i8], y: tkl.OutputBuffer[N, tkl.i64]):
+        i = tkl.program_id(0)
+        y[i] = tkl.sum(x[:]) if i == 5 else -1
+
+    x = np.ones(8_000_000, np.int8)
+    np.testing.assert_array_equal(kernel(x), np.where(np.arange(len(x)) == 5, len(x), -1))
+    assert "side by side" in schedule_of(kernel, x)
