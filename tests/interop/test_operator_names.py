@@ -79,13 +79,21 @@ def test_users_kernels_and_objects_have_the_names_that_release_0_1_gave():
     assert found == expected
 
 
-def test_an_edit_of_our_own_function_changes_no_name(monkeypatch):
-    def holder(tile, functions=(tk.lang.sigmoid, kernels.matmul)):
+@pytest.mark.parametrize(
+    ("held", "others"),
+    [
+        ((tk.lang.sigmoid, kernels.matmul), (tk.lang.tanh, kernels.matmul)),
+        ((tk.lang.sort, kernels.rope), (tk.lang.argsort, kernels.rope)),
+    ],
+    ids=["in release 0.1", "later"],
+)
+def test_an_edit_of_our_own_function_changes_no_name(monkeypatch, held, others):
+    def holder(tile, functions=held):
         pass
 
     before = object_name(holder)
     for function in holder.__defaults__[0]:
         monkeypatch.setattr(function, "__code__", (lambda: "edited").__code__)
     assert object_name(holder) == before
-    holder.__defaults__ = ((tk.lang.tanh, kernels.matmul),)
+    holder.__defaults__ = (others,)
     assert object_name(holder) != before

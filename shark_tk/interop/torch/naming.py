@@ -29,6 +29,7 @@ from shark_tk.lang.symbols import Relation, as_dim
 
 Key = TypeVar("Key", bound=Hashable)
 _MAX_DEPTH = 6
+_PUBLIC_PACKAGES = "shark_tk", "shark_tk.gen", "shark_tk.lang", "shark_tk.kernels"
 _LITERALS = type(None), bool, int, float, complex, str, bytes, enum.Enum
 _BUFFERS = {
     BufferRole.INPUT: "InputBuffer",
@@ -120,7 +121,7 @@ def _type_name(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), type(value).__name__)
 
 
-def _parts(value: Any, depth: int, stand_ins: Mapping[int, FunctionType]) -> Iterator[str]:
+def _parts(value: Any, depth: int, stand_ins: Mapping[int, FunctionType | str]) -> Iterator[str]:
     value = stand_ins.get(id(value), value)
     yield _type_name(value)
     if isinstance(value, _LITERALS):
@@ -150,9 +151,15 @@ def _contents(value: Any) -> Iterator[Any]:
                 yield None
 
 
-def _stand_ins() -> dict[int, FunctionType]:
-    """For the id of each of our public functions, the function as release 0.1 had it."""
-    return {
+def _stand_ins() -> dict[int, FunctionType | str]:
+    """What is digested for each of our public functions, by id, so that an edit changes no name.
+
+    That is the function as release 0.1 had it, or the name of a later one.
+    """
+    packages = [sys.modules[x] for x in _PUBLIC_PACKAGES if x in sys.modules]
+    public = (vars(x).get(name) for x in packages for name in getattr(x, "__all__", ()))
+    names = {id(x): f"shark_tk {x.__name__}" for x in public if isinstance(x, FunctionType)}
+    return names | {
         id(getattr(sys.modules[package], name)): function
         for (package, name), function in _released_functions().items()
         if hasattr(sys.modules.get(package), name)
