@@ -38,6 +38,31 @@ def test_each_dtype_combines_and_returns_the_old_value(mode, atomic, reference):
         np.testing.assert_array_equal(old.view(np.uint8), a.view(np.uint8), dtype.name)
 
 
+def test_an_update_whose_result_is_the_same_whatever_it_finds(mode):
+    """Such an update folds to a constant, which a compare-and-swap loop must still store."""
+    cases = [
+        (tkl.atomic_add, tkl.bool, True),
+        (tkl.atomic_min, tkl.bool, False),
+        (tkl.atomic_max, tkl.u8, 255),
+        (tkl.atomic_min, tkl.u32, 0),
+        (tkl.atomic_max, tkl.i32, 2**31 - 1),
+        *((tkl.atomic_max, x, np.nan) for x in (tkl.f8e5m2, tkl.bf16, tkl.f16, tkl.f32, tkl.f64)),
+    ]
+    cases = [x for x in cases if atomic_dtypes(mode, [x[1]])]
+    starts = [0 if constant is True else 1 for *_, constant in cases]
+    rows = [
+        np.array([x, 1 - x], dtype.numpy) for x, (_, dtype, _) in zip(starts, cases, strict=True)
+    ]
+
+    def body(*buffers):
+        for buffer, (atomic, _, constant) in zip(buffers, cases, strict=True):
+            buffer[1] = atomic(buffer, 0, constant)
+
+    launch(body, [], rows)
+    for row, start, (*_, constant) in zip(rows, starts, cases, strict=True):
+        np.testing.assert_array_equal(comparable(row), [constant, start])
+
+
 def test_no_update_is_lost_among_programs(mode):
     """Neighbouring narrow elements share a word, and every program hits each one several times."""
     programs = 20 if mode == "debugger" else 20_000

@@ -62,5 +62,12 @@ def _swap_loop(
     op = mlir.create("memref.generic_atomic_rmw", [memref, address.as_index()], [type], regions=1)
     with mlir.block(op.regions[0], [type]) as (current,):
         result = update(conversions.cast(SimdValue(current, stored), dtype))
-        mlir.create("memref.atomic_yield", [conversions.cast(result, stored).value])
+        mlir.create("memref.atomic_yield", [_pinned(conversions.cast(result, stored)).value])
     return conversions.cast(SimdValue(op.result, stored), dtype)
+
+
+def _pinned(x: SimdValue) -> SimdValue:
+    """A copy that never folds. MLIR cannot lower a swap loop that yields a value from outside."""
+    bits = x.bitcast(dtypes.SIGNED[x.dtype.bits])
+    frozen = mlir.value("llvm.freeze", [bits.value], bits.type)
+    return SimdValue(frozen, bits.dtype).bitcast(x.dtype)
