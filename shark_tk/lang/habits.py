@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shark_tk.errors import BadValueError
+from shark_tk.errors import BadTypeError, BadValueError
 from shark_tk.ir import dtypes
 from shark_tk.lang import operators
 from shark_tk.lang.ops import ordering, pointwise, products, reductions, shapes, special
@@ -156,6 +156,12 @@ def _torch_clamp(input: Any, min: Any = None, max: Any = None) -> Tile:
     return pointwise.clip(input, min, max)
 
 
+def _torch_relu(input: Any, inplace: bool = False) -> Any:
+    if inplace:
+        raise BadTypeError("a tile is immutable, so relu cannot be `inplace`. Use its result.")
+    return pointwise.maximum(input, 0)
+
+
 _TORCH: dict[str, _Function] = {
     **_SHARED,
     **{name: _torch_reduction(reduce) for name, reduce in _REDUCTIONS.items()},
@@ -174,7 +180,7 @@ _TORCH: dict[str, _Function] = {
     "neg": _SHARED["negative"],
     "bitwise_not": _NUMPY["invert"],
     "sign": lambda input: pointwise.where(pointwise.isnan(input), False, pointwise.sign(input)),
-    "relu": lambda input, inplace=False: pointwise.maximum(input, 0),
+    "relu": _torch_relu,
     "cumsum": lambda input, dim: reductions.cumsum(input, dim),
     "cat": lambda tensors, dim=0: shapes.concatenate(tensors, dim),
     "stack": lambda tensors, dim=0: _stack(tensors, dim),

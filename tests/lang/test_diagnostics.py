@@ -125,6 +125,7 @@ def test_torch_functions(mode):
     torch = pytest.importorskip("torch")
     check(lambda x, y, i: torch.median(x[i]), TypeError, "torch.median cannot take")
     check(lambda x, y, i: torch.add(x[i], 1, alpha=2), TypeError, "torch.add takes only .*'alpha'")
+    check(lambda x, y, i: torch.nn.functional.relu(x[i], inplace=True), TypeError, "immutable")
 
 
 def assigns_to_a_tile(x, y, i):
