@@ -34,6 +34,13 @@ def definitions(op: Op) -> Sequence[Value | Symbol]:
     return [op.primitive.symbol] if isinstance(op.primitive, ops.Define) else op.results
 
 
+def local_values(body: Region) -> set[Value]:
+    """The arguments and results in a region, and in those nested in it."""
+    every = list(body.walk())
+    regions = [body, *(nested for op in every for nested in op.regions)]
+    return {x for op in every for x in op.results}.union(*(x.arguments for x in regions))
+
+
 def used_values(body: Region) -> set[Value]:
     """The values that some operation reads, or some region yields."""
     return {value for op in body.ops for value in op.inputs()}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import sympy
 
 from shark_tk.compiler.analysis.uniformity import Uniformity
-from shark_tk.ir import ops, symbolic
+from shark_tk.ir import ops, symbolic, use_def
 from shark_tk.ir.core import Op, Value
 from shark_tk.ir.polynomials import Polynomials
 
@@ -47,11 +47,8 @@ class LoopDependences:
         self.opaque = polynomials.opaque
         counter = self._body.arguments[0]
         self._first = {polynomials.of(counter): polynomials.of(loop[ops.For.start])}
-        self._counter, every = counter, list(self._body.walk())
-        self._local = {x for op in every for x in op.results}
-        self._local.update(x for op in every for nested in op.regions for x in nested.arguments)
-        self._local.update(self._body.arguments[1:])
-        inner = (op.regions[0] for op in every if isinstance(op.primitive, ops.Loop))
+        self._counter, self._local = counter, use_def.local_values(self._body) - {counter}
+        inner = (op.regions[0] for op in self._body.walk() if isinstance(op.primitive, ops.Loop))
         self._repeated = {op for region in inner for op in region.walk()}
 
     def doubts(self) -> Doubts | None:

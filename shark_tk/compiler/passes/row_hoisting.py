@@ -21,8 +21,7 @@ def _take_rows(outer: Op, varying: set[Value]) -> list[Op]:
     if not isinstance(outer.primitive, ops.Loop):
         return []
     (body,), builder = outer.regions, OpBuilder(location=outer.location)
-    local = {*body.arguments, *(x for op in body.walk() for x in use_def.definitions(op))}
-    local.update(x for op in body.walk() for region in op.regions for x in region.arguments)
+    local = use_def.local_values(body)
     for inner in (op for op in body.walk() if isinstance(op.primitive, ops.For)):
         counter, width = inner.regions[0].arguments[0], trip_count(inner)
         for op in inner.regions[0].walk():

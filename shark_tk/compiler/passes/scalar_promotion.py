@@ -50,7 +50,7 @@ def _accumulated_load(loop: Op, store: Op) -> Op | None:
         return None
     if not isinstance(load.primitive, ops.Load) or load.primitive.shape:
         return None
-    local = {*body.arguments, *(x for op in body.ops for x in use_def.definitions(op))}
+    local = use_def.local_values(body)
     masks = load[ops.Load.mask], store[ops.Store.mask]
     is_fixed = load[ops.Load.starts] == store[access.starts] and local.isdisjoint(load.operands)
     if not is_fixed or not all(ops.constant_of(x.primitive) for x in masks):

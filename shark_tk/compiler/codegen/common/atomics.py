@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shark_tk.compiler.codegen.common import arithmetic, conversions, mlir
-from shark_tk.compiler.codegen.common.simd import SimdValue, select
+from shark_tk.compiler.codegen.common.simd import SimdValue, same_bits, select
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType
 
@@ -46,10 +46,9 @@ def exchange(
     if expected is None:
         old = by_instruction(memref, address, "exchange", conversions.to_storage(value))
         return conversions.cast(old, value.dtype)
-    bits = dtypes.SIGNED[value.dtype.bits] if value.dtype.is_float else value.dtype
 
     def replaced(found: SimdValue) -> SimdValue:
-        return select(found.bitcast(bits) == expected.bitcast(bits), value, found)
+        return select(same_bits(found, expected), value, found)
 
     return _swap_loop(memref, address, value.dtype, replaced)
 

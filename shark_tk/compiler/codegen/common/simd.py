@@ -213,6 +213,12 @@ def all_of(conditions: Sequence[SimdValue]) -> Mask:
     return functools.reduce(operator.and_, conditions) if conditions else None
 
 
+def same_bits(a: SimdValue, b: SimdValue) -> SimdValue:
+    """Unlike `==`, it tells the two zeros apart, and finds a NaN equal to itself."""
+    bits = dtypes.SIGNED[a.dtype.bits] if a.dtype.is_float else a.dtype
+    return a.bitcast(bits) == b.bitcast(bits)
+
+
 def any_lane(flags: SimdValue) -> SimdValue:
     if mlir.current_target().is_spirv or not flags.lanes:
         return functools.reduce(operator.or_, flags.each_lane())

@@ -9,12 +9,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from shark_tk.compiler.codegen.common import arithmetic, control
 from shark_tk.compiler.codegen.common.evaluator import SizeEvaluator
-from shark_tk.compiler.codegen.common.simd import SimdValue, Values, constant
+from shark_tk.compiler.codegen.common.simd import SimdValue, Values, constant, same_bits
 from shark_tk.compiler.codegen.cpu.memory import FlatMemory
 from shark_tk.compiler.codegen.cpu.schedule import PrivateCopy
 from shark_tk.compiler.loop_ir import indices
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Memory
-from shark_tk.ir import dtypes, functions
+from shark_tk.ir import functions
 
 _UPDATES_PER_ELEMENT = 2  # with fewer, filling and merging a copy costs more than it saves
 
@@ -96,9 +96,8 @@ class AtomicUpdater:
         """It skips what was never updated, and so the gaps in a view too."""
         value = self._load(array, address)
         combine = functions.REDUCTIONS[self._copies[array].reduction].combiner
-        bits = dtypes.SIGNED[array.dtype.bits] if array.dtype.is_float else array.dtype
 
         def merge() -> None:
             self._memory.update(array, address, combine, value)
 
-        control.when(value.bitcast(bits) != self._identity(array).bitcast(bits), merge)
+        control.when(~same_bits(value, self._identity(array)), merge)
