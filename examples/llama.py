@@ -85,15 +85,17 @@ def linear(weight, form):
 
 class Layer:
     def __init__(self, weights, config, form, context):
-        self.eps, self.heads = config["rms_norm_eps"], config["num_attention_heads"]
+        self.eps = config["rms_norm_eps"]
         self.norms = weights["input_layernorm"], weights["post_attention_layernorm"]
-        self.q, self.k, self.v, self.o = (
-            linear(weights[f"self_attn.{x}_proj"], form) for x in "qkvo"
-        )
-        both = np.concatenate([weights["mlp.gate_proj"], weights["mlp.up_proj"]])
-        self.gate_up, self.down = linear(both, form), linear(weights["mlp.down_proj"], form)
-        shape = context, config["num_key_value_heads"], config["head_dim"]
-        self.keys, self.values = np.empty((2, *shape), both.dtype)
+
+        def stacked(*names):
+            """Products that share their input are one product."""
+            return linear(np.concatenate([weights[f"{x}_proj"] for x in names]), form)
+
+        self.qkv, self.o = stacked(*(f"self_attn.{x}" for x in "qkv")), stacked("self_attn.o")
+        self.gate_up, self.down = stacked("mlp.gate", "mlp.up"), stacked("mlp.down")
+        shape = config["num_key_value_heads"], context, config["head_dim"]
+        self.keys, self.values = np.empty((2, *shape), self.norms[0].dtype)
 
     def __call__(self, x, residual, start, angles):
         """A layer's input and its output are each the sum of two arrays, which a norm adds."""
@@ -105,17 +107,13 @@ class Layer:
         return self.down(kernels.swiglu(both[:, :half], both[:, half:])), residual
 
     def attend(self, x, start, angles):
-        rows, end = len(x), start + len(x)
-        queries = kernels.rope(self.q(x).reshape(rows, self.heads, -1), *angles)
-        # The new keys and values go straight into the cache.
-        newest = self.keys[start:end]
-        kernels.rope(self.k(x).reshape(newest.shape), *angles, out=newest)
-        self.v(x, out=self.values[start:end].reshape(rows, -1))
+        rows, end, (groups, _, size) = len(x), start + len(x), self.keys.shape
         # Attention wants the heads first. These are views, so nothing is copied.
-        mixed = np.empty_like(queries)
-        q, k, v, out = (y.swapaxes(0, 1) for y in (queries, self.keys, self.values, mixed))
-        kernels.attention(q, k[:, :end], v[:, :end], causal=True, out=out)
-        return mixed.reshape(rows, -1)
+        heads = self.qkv(x).reshape(rows, -1, size).swapaxes(0, 1)
+        turned = kernels.rope(heads[:-groups], *angles)
+        self.keys[:, start:end], self.values[:, start:end] = turned[-groups:], heads[-groups:]
+        q, k, v = turned[:-groups], self.keys[:, :end], self.values[:, :end]
+        return kernels.attention(q, k, v, causal=True).swapaxes(0, 1).reshape(rows, -1)
 
 
 class Llama:
@@ -131,7 +129,7 @@ class Llama:
             raise ValueError(f"{model} scales its rotary angles, which this does not")
         size = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
         frequencies = rope["rope_theta"] ** -(np.arange(0, size, 2) / size)
-        angles = np.arange(context)[:, None, None] * frequencies
+        angles = np.arange(context)[:, None] * frequencies
         self.cos, self.sin = np.float32([np.cos(angles), np.sin(angles)])
 
         dtype, stored = np.float32 if form == "f32" else bfloat16, fetch(model, "model.safetensors")

@@ -32,8 +32,8 @@ from shark_tk.kernels.operation import (
 from shark_tk.kernels.promotion import operator_name, variant_dtypes
 
 H, G, C, MASK_HEADS = tkl.sym.H, tkl.sym.G, tkl.sym.C, tkl.sym.MASK_HEADS
-_CHUNK = 256  # it sizes an output, so it is the same on every target
-_CHUNKS = tkl.cdiv(S, _CHUNK) + 1  # the last is empty. PyTorch would guard a dim that may be 1.
+# It sizes an output, so it is the same on every target. PyTorch would guard a dim that may be 1.
+_CHUNKS = tkl.cdiv(S, 256) + 1
 # The queries of the heads in one group are the *rows* that share its keys.
 _ROWS, _BLOCK_ROWS = H // G * L, 4
 _Size: Any = tkl.Const  # an int
@@ -98,7 +98,8 @@ def _parts_kernel(variant: str | None) -> Any:
         top, end = lowest(scalar, (rows, 1)), first_end(m, causal)
         total: Any = 0.0
         weighted: Any = tkl.constant((rows, E), scalar, 0.0)
-        for n in range(chunk * _CHUNK, min(chunk * _CHUNK + _CHUNK, S), BN):
+        length = tkl.cdiv(S, _CHUNKS * BN) * BN
+        for n in range(chunk * length, min(chunk * length + length, S), BN):
             keys = upcast(tkl.load(k, (group, n, 0), (BN, size)), parts)
             # For one row, sums cost less than a product's packing.
             scores = tkl.sum(keys * queries, axis=1)[None, :] if rows == 1 else queries @ keys.T

@@ -29,6 +29,9 @@ M, N, K = tkl.sym.M, tkl.sym.N, tkl.sym.K
 BM, BN, BK = tkl.sym.BM, tkl.sym.BN, tkl.sym.BK
 # A CPU packs up to this many narrow elements in a word, so its blocks of them are that much deeper.
 PACKING = tkl.sym.PACKING
+# A core reads memory a fifth faster in several distant streams, so a row's product has this many.
+STREAMS = tkl.sym.STREAMS
+_CPU, _GPU = {PACKING: 4, STREAMS: 4}, {PACKING: 1, STREAMS: 1}
 _WIDE, _BYTES = ("float32", "float64"), ("int8", "uint8")
 _FEW_INT4_ROWS = 4
 
@@ -198,25 +201,31 @@ def _kernels(transposed: str | None, variant: str | None, *sizes: str) -> dict[s
         m, n = tkl.program_id(0) * BM, tkl.program_id(1) * BN
         rows, columns = tkl.s_[m : m + BM], tkl.s_[n : n + BN]
         is_exact = all(x.dtype in (tkl.i8, tkl.u8) for x in (a, b))
-        total: Any = 0 if is_exact else 0.0
+
+        def store(total: Any, n: Any, width: Any) -> None:
+            if scales is not None:
+                total = total * scales[n : n + width]
+            if bias is not None:
+                total = total + bias[n : n + width]
+            tkl.store(out, (m, n), gelu_of(total) if gelu else total)
+
         if swaps_b and BM == 1 and not is_exact:
-            total = tkl.sum(upcast(a[m, :], b, out) * b[columns, :], axis=1)[None, :]
-        else:
-            packing = 4 if is_exact else 2 if a.dtype is b.dtype is tkl.bf16 else 1
-            depth = BK * min(packing, int(PACKING))
-            for k in range(0, K, depth):
-                inner = tkl.s_[k : k + depth]
-                right = b[columns, inner].T if swaps_b else b[inner, columns]
-                left = a[inner, rows].T if swaps_a else a[rows, inner]
-                left = tkl.to_dtype(left, tkl.i32) if is_exact else upcast(left, b, out)
-                total = tkl.dot(left, tkl.to_dtype(right, left.dtype), total)
-        if is_exact and variant in _WIDE:
-            total = tkl.to_dtype(total, out.dtype)
-        if scales is not None:
-            total = total * scales[columns]
-        if bias is not None:
-            total = total + bias[columns]
-        tkl.store(out, (m, n), gelu_of(total) if gelu else total)
+            row, width = upcast(a[m, :], b, out), BN // STREAMS
+            firsts = [(tkl.program_id(1) + j * tkl.cdiv(N, BN)) * width for j in range(STREAMS)]
+            sums = [tkl.sum(row * b[n : n + width, :], axis=1) for n in firsts]
+            for n, total in zip(firsts, sums, strict=True):
+                store(total[None, :], n, width)
+            return
+        total = 0 if is_exact else 0.0
+        packing = 4 if is_exact else 2 if a.dtype is b.dtype is tkl.bf16 else 1
+        depth = BK * min(packing, int(PACKING))
+        for k in range(0, K, depth):
+            inner = tkl.s_[k : k + depth]
+            right = b[columns, inner].T if swaps_b else b[inner, columns]
+            left = a[inner, rows].T if swaps_a else a[rows, inner]
+            left = tkl.to_dtype(left, tkl.i32) if is_exact else upcast(left, b, out)
+            total = tkl.dot(left, tkl.to_dtype(right, left.dtype), total)
+        store(tkl.to_dtype(total, out.dtype) if is_exact and variant in _WIDE else total, n, BN)
 
     kernel = Operation(matmul, (tkl.cdiv(M, BM), tkl.cdiv(N, BN)))
     kernel.backward()(lambda inputs, outputs, grads: _gradients(transposed, *inputs, *grads))
@@ -225,7 +234,7 @@ def _kernels(transposed: str | None, variant: str | None, *sizes: str) -> dict[s
     for size in ("small", "medium", "large", *sizes):
         cpu, gpu = (dict(zip((BM, BN, BK), x, strict=True)) for x in _BLOCKS[size])
         name = promotion.operator_name(f"{stem}_{size.replace(' ', '_')}", variant)
-        kernels[size] = kernel.sized(cpu | {PACKING: 4}, gpu | {PACKING: 1}).named(name)
+        kernels[size] = kernel.sized(cpu | _CPU, gpu | _GPU).named(name)
     return kernels
 
 

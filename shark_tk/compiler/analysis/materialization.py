@@ -18,6 +18,7 @@ loop_ir/lowering.py follows these decisions, and a back end affects them only th
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -36,6 +37,7 @@ _SMALL_BYTES = limits.SCRATCH_BYTES // 8  # a tile of this size finds room in sc
 _WORTH_MATERIALIZING = 10
 _WORTH_VECTORIZING = 3  # the same, if it would otherwise be computed an element at a time
 _GATHER_COST = 8
+_MANY_SCALARS = 16  # taking this many from a tile costs more than filling a slot with it
 
 # How many extra copies of a tile's expression are allowed. Materialising a large tile may not fit,
 # and one of run-time extent costs a compile for each size, so that is a last resort.
@@ -56,7 +58,8 @@ class MaterializationPolicy:
     operand_bytes: float = math.inf  # a product with larger operands takes its depth in chunks
     skips_padding: bool = True  # a product finds out how much of its operands is zero padding
     folds_thin_products: bool = True  # if not, a nest reduces them, which can read GPU registers
-    has_scalar_atomics: bool = True  # if so, their operands are better computed in vectors first
+    # Whether a tile that is read an element at a time, as by atomics, is first computed in vectors.
+    vectorizes_scalar_reads: bool = True
     # The dtypes, by name, that a matrix unit takes unwidened, and what every dim must divide by.
     narrow_operands: Mapping[str, int] = field(default_factory=dict)
 
@@ -104,8 +107,7 @@ def choose_materialized(program: Program, policy: MaterializationPolicy) -> set[
         if isinstance(op.primitive, ops.Dot) and not is_thin(op) and not policy.depth_chunk(op):
             chosen.update(policy.operands(op))
     repeated = _repeated_values(order, chosen)
-    atomics = (op for op, _ in order if isinstance(op.primitive, ops.Atomic))
-    scalar_reads = {x for op in atomics for x in op.operands if policy.has_scalar_atomics}
+    scalar_reads = _scalar_reads(program) if policy.vectorizes_scalar_reads else {}
     costs: dict[Value, int] = {}
     for op, _ in order:
         if is_eager(op):
@@ -113,7 +115,7 @@ def choose_materialized(program: Program, policy: MaterializationPolicy) -> set[
         cost = _cost(op) + sum(costs.get(operand, 0) for operand in set(op.operands))
         for result in op.results:
             is_costly = result in repeated and cost >= _WORTH_MATERIALIZING
-            is_costly |= result in scalar_reads and cost >= _WORTH_VECTORIZING
+            is_costly |= cost >= scalar_reads.get(result, math.inf)
             if is_costly and capacity(result, policy):
                 chosen.add(result)
             if result not in chosen:
@@ -234,6 +236,18 @@ def _repeated_values(order: list[tuple[Op, int]], chosen: set[Value]) -> set[Val
             is_again = depths.get(value, inner) < inner
             labels.setdefault(value, set()).add(_REPEATED if is_again else (op, position))
     return repeated
+
+
+def _scalar_reads(program: Program) -> dict[Value, int]:
+    """The tiles that are read an element at a time, and the cost from which vectors pay for each."""
+    every = list(program.body.walk())
+    atomics = (op for op in every if isinstance(op.primitive, ops.Atomic))
+    found = {x: _WORTH_VECTORIZING for op in atomics for x in op.operands}
+    takes = (op for op in every if isinstance(op.primitive, ops.Take) and not op.result.shape)
+    for tile, count in Counter(op[ops.Take.source] for op in takes).items():
+        if count >= _MANY_SCALARS and 2 * count * tile.dtype.itemsize >= _size_in_bytes(tile.type):
+            found[tile] = 1
+    return found
 
 
 def _rereads(op: Op, operand: Value) -> bool:

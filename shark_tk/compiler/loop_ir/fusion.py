@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from shark_tk.compiler.loop_ir import statements as st
-from shark_tk.compiler.loop_ir.nodes import Element, Read, Slot
+from shark_tk.compiler.loop_ir.nodes import Axis, Element, Read, Slot
 from shark_tk.compiler.loop_ir.statements import MemoryEffects, Nest, Statement
 
 _LOOK_BACK = 12  # how many earlier statements are tried, which keeps the pass linear
@@ -72,7 +74,7 @@ def _can_fuse(first: Nest, a: MemoryEffects, second: Nest, b: MemoryEffects) -> 
     reductions = {x.reduced for x in (first, second) if _reduces(x)}
     if len(reductions) > 1 or () in reductions or a.node_count + b.node_count > _MAX_NODES:
         return False
-    if not _have_a_common_element(first, a, b):
+    if not _have_a_common_element(first.axes, a, b) and not _are_siblings(first, a, second, b):
         return False  # there is nothing to gain, and each may prefer its own vector axis
     # They may share only tiles that both touch once, at the element of the present iteration.
     for memory in _conflicts(a, b):
@@ -85,11 +87,23 @@ def _can_fuse(first: Nest, a: MemoryEffects, second: Nest, b: MemoryEffects) -> 
     return True
 
 
-def _have_a_common_element(nest: Nest, a: MemoryEffects, b: MemoryEffects) -> bool:
-    """Whether `b` reads an element that `a` touches, at indices that use all the nest's axes."""
+def _are_siblings(first: Nest, a: MemoryEffects, second: Nest, b: MemoryEffects) -> bool:
+    """Whether both reduce with one shared operand and read alike, as in `x @ A` and `x @ B`."""
+    if not (_reduces(first) and _reduces(second) and _have_a_common_element(first.reduced, a, b)):
+        return False
+    return _access_patterns(a) == _access_patterns(b)
+
+
+def _access_patterns(effects: MemoryEffects) -> set[tuple[frozenset[Axis], ...]]:
+    points = (point for used in effects.reads.values() for point in used if point)
+    return {tuple(index.axes for index in point) for point in points}
+
+
+def _have_a_common_element(axes: Iterable[Axis], a: MemoryEffects, b: MemoryEffects) -> bool:
+    """Whether `b` reads an element that `a` touches, at indices that use all these axes."""
     for memory, used in (*a.reads.items(), *a.writes.items()):
         for point in used.intersection(b.reads.get(memory, ())):
-            if point and frozenset(nest.axes) <= frozenset().union(*(x.axes for x in point)):
+            if point and frozenset(axes) <= frozenset().union(*(x.axes for x in point)):
                 return True
     return False
 

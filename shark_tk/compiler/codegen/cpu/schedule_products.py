@@ -144,7 +144,8 @@ class _ProductScheduler:
 
         ahead = prefetch.next_operand(layout, strip.source, rows) if strip else []
         for source in whole:
-            if source.loop and _is_large(source):
+            # With a single strip, the product does too little to hide any wait for memory.
+            if source.loop and (_is_large(source) or self._shape[0] <= rows):
                 ahead += prefetch.next_operand(layout, source, prefetch.extent_of(source.axis))
         # Along an axis that has a limit, all is computed up to the limit, whether padding or not.
         live = list(map(self._limits.get, self._axes, layout.oriented(product.live[:2])))

@@ -77,7 +77,7 @@ def _policies(program: Program, target: GpuTarget) -> Iterator[MaterializationPo
                 operand_bytes=operand_bytes,
                 skips_padding=False,
                 folds_thin_products=False,
-                has_scalar_atomics=False,
+                vectorizes_scalar_reads=False,
                 narrow_operands=narrow_operands,
             )
 
