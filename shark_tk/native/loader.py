@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import os
 import platform
+import secrets
 import struct
 import sys
 import weakref
@@ -14,7 +14,6 @@ import weakref
 from shark_tk.native import abi
 
 _ELF_HEADER = struct.Struct("<4s36xQ10xHH")
-_loads = itertools.count()
 
 
 def is_supported() -> bool:
@@ -63,6 +62,9 @@ class Library:
 
 
 def _unused_path(descriptor: int) -> str:
-    """`dlopen` takes a path that it has seen for the same library, so each is spelled anew."""
-    steps = "".join("./" if bit == "1" else "/" for bit in f"{next(_loads):b}")
+    """`dlopen` takes a path that it has seen for the same library, so each is spelled anew.
+
+    A counter would not do, since it starts again if the package is imported again.
+    """
+    steps = "".join("./" if bit == "1" else "/" for bit in f"{secrets.randbits(64):b}")
     return f"/proc/self/fd/{steps}{descriptor}"

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import runpy
 from typing import Annotated, Any
 
 import pytest
@@ -68,3 +69,12 @@ def test_it_agrees_with_python(monkeypatch):
 def test_what_it_lacks_is_refused(monkeypatch):
     with pytest.raises(SyntaxError, match="native code cannot have `raise ValueError`"):
         compiled(monkeypatch, raising)
+
+
+def test_a_second_import_of_the_loader_does_not_get_the_first_ones_library(monkeypatch):
+    found = []
+    for function in count, mixed:
+        again = runpy.run_path(loader.__file__)
+        monkeypatch.setattr(loader, "Library", again["Library"])
+        found.append(compiled(monkeypatch, function, count))
+    assert found[0][1] != found[1][1]
