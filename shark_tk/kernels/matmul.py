@@ -86,7 +86,7 @@ def matmul(
     is_mixed = promotion.dtypes_differ(a, bias) or (
         scales is not None and promotion.dtype_name(scales) not in ("", "float32")
     )
-    for kernel in () if is_mixed else _SHORT["b" if transpose_b else None]:
+    for kernel in () if is_mixed else _REPEATED["b" if transpose_b else None]:
         if (result := kernel.repeat((a, b, bias, scales, gelu), out)) is not MISS:
             return result
     left, right = shape_of("a", a, 1), shape_of("b", b, 2)
@@ -212,11 +212,11 @@ def _kernels(transposed: str | None, variant: str | None, *sizes: str) -> dict[s
         if swaps_b and BM == 1 and not is_exact:
             row, width = upcast(a[m, :], b, out), BN // STREAMS
             firsts = [(tkl.program_id(1) + j * tkl.cdiv(N, BN)) * width for j in range(STREAMS)]
-            sums = [tkl.sum(row * b[n : n + width, :], axis=1) for n in firsts]
-            for n, total in zip(firsts, sums, strict=True):
-                store(total[None, :], n, width)
+            sums = [tkl.sum(row * b[x : x + width, :], axis=1) for x in firsts]
+            for first, part in zip(firsts, sums, strict=True):
+                store(part[None, :], first, width)
             return
-        total = 0 if is_exact else 0.0
+        total: Any = 0 if is_exact else 0.0
         packing = 4 if is_exact else 2 if a.dtype is b.dtype is tkl.bf16 else 1
         depth = BK * min(packing, int(PACKING))
         for k in range(0, K, depth):
@@ -291,8 +291,14 @@ _KERNELS = {
     for transposed, sizes in [(None, ["short row", "long row"]), ("a", []), ("b", ["row by rows"])]
 }
 _KERNELS[None]["int32"], _KERNELS["b"]["int32"] = (_kernels(x, "int32") for x in (None, "b"))
-# The kernels whose launches are short enough for `matmul`'s checks to matter.
-_SHORT = {
-    None: [_KERNELS[None][None][x] for x in ("small", "medium", "short row")],
-    "b": [_KERNELS["b"][None][x] for x in ("row by rows", "small", "medium")],
+# `matmul` tries to repeat these first. After a large product its checks would run with cold caches.
+_REPEATED = {
+    transposed: [
+        *(_KERNELS[transposed][None][x] for x in sizes),
+        *_KERNELS[transposed]["int32"].values(),
+    ]
+    for transposed, sizes in [
+        (None, ["small", "medium", "short row", "long row", "large"]),
+        ("b", ["row by rows", "small", "medium", "large"]),
+    ]
 }

@@ -239,7 +239,7 @@ def _repeated_values(order: list[tuple[Op, int]], chosen: set[Value]) -> set[Val
 
 
 def _scalar_reads(program: Program) -> dict[Value, int]:
-    """The tiles that are read an element at a time, and the cost from which vectors pay for each."""
+    """The tiles that are read an element at a time, each with the cost from which vectors pay."""
     every = list(program.body.walk())
     atomics = (op for op in every if isinstance(op.primitive, ops.Atomic))
     found = {x: _WORTH_VECTORIZING for op in atomics for x in op.operands}

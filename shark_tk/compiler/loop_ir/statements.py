@@ -177,6 +177,12 @@ def flattened(block: Sequence[Statement]) -> Iterator[Statement]:
             yield from flattened(nested)
 
 
+def innermost_loops(block: Sequence[Statement]) -> dict[Statement, ForLoop]:
+    """The innermost counted loop around each statement that is in one."""
+    loops = (x for x in flattened(block) if isinstance(x, ForLoop))
+    return {statement: loop for loop in loops for statement in flattened(loop.body)}
+
+
 @dataclass
 class MemoryEffects:
     """What some statements touch: each storage, with the indices used, or None for all of it."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -83,6 +84,16 @@ class ProductEmitter:
             else:
                 _SKINNY_EMITTERS[form.method](self, form)
 
+    def has_run_epilogue(self) -> SimdValue:
+        """After its loop: whether the product ran, in the form that stores its result."""
+        *skinny, blocked = self.schedule.forms
+        assert isinstance(blocked, sch.BlockedGemm)
+        tests = [self.stops()[x.dim] > x.limit for x in skinny if isinstance(x, sch.SkinnyGemm)]
+        if blocked.loop:
+            start, stop, _ = self.evaluator.values(blocked.loop.bounds)
+            tests.append(start < stop)
+        return functools.reduce(operator.and_, tests, constant(True, dtypes.bool))
+
     def prologue(self, form: sch.BlockedGemm | sch.SkinnyGemm) -> None:
         """Emits the nests that pack the operands and fill the result."""
         for nest in form.prologue:
@@ -129,13 +140,13 @@ class ProductEmitter:
         with self.at(*fixed), self.at(*moving, self.lanes):
             return self.evaluator.value(source.value).broadcast(self.lanes)
 
-    def prefetch_row(self, prefetch: sch.OperandPrefetch, at: Mapping[Node, SimdValue]) -> None:
+    def prefetch_row(self, prefetch: sch.MatrixPrefetch, at: Mapping[Node, SimdValue]) -> None:
         for start in self.row_starts(prefetch, at):
             for offset in prefetch.offsets:
                 start.moved(offset).prefetch(is_imminent=False)
 
     def row_starts(
-        self, prefetch: sch.OperandPrefetch, at: Mapping[Node, SimdValue]
+        self, prefetch: sch.MatrixPrefetch, at: Mapping[Node, SimdValue]
     ) -> Iterator[Pointer]:
         for number in prefetch.parts:
             part: dict[Node, SimdValue] = {prefetch.part: constant(number)} if prefetch.part else {}
@@ -150,6 +161,11 @@ class _BlockedGemmEmitter:
         self._live, self._depth = self._evaluator.values(form.live), product.depth()
         self._rows, self._columns = product.stops()
         self._shape = product.layout.oriented(product.result.capacity)
+        self._is_last = constant(True, dtypes.bool)  # of its loop's products
+        if form.loop:
+            _, stop, step = self._evaluator.values(form.loop.bounds)
+            counter = self._evaluator.variables[form.loop.counter]
+            self._is_last = (stop - counter).to(dtypes.u64) <= step.to(dtypes.u64)
 
     def emit(self) -> None:
         height = self._form.rows
@@ -162,6 +178,8 @@ class _BlockedGemmEmitter:
                 control.branch(self._rows - row > rest, [], full, lambda: self._strip(row, rest))
             else:
                 full()
+            if self._form.epilogue:
+                self._store_strip(self._form.epilogue, row, lesser(self._rows - row, height))
 
         self._product.prologue(self._form)
         control.repeat(self._rows, height, strip)
@@ -173,6 +191,13 @@ class _BlockedGemmEmitter:
                 self._product.nests.emit(strip.nest)
 
         control.repeat(height, 1, pack_row)
+
+    def _store_strip(self, epilogue: sch.Epilogue, first: SimdValue, height: SimdValue) -> None:
+        def store_row(counter: SimdValue) -> None:
+            with self._product.at(self._product.schedule.axes[0], first + counter):
+                self._product.nests.emit(epilogue.row)
+
+        control.repeat(select(self._is_last, height, 0), 1, store_row)
 
     def _strip(self, row: SimdValue, height: int) -> None:
         """The micro-tiles of one strip: one for each whole panel, and a narrower one at the end."""
@@ -281,20 +306,22 @@ class _BlockedGemmEmitter:
 
     def _prefetch(
         self,
-        prefetch: sch.OperandPrefetch,
+        prefetch: sch.MatrixPrefetch,
         row: SimdValue,
         left: SimdValue,
         shares: SimdValue,
         most_shares: int,
     ) -> list[_PrefetchStream]:
-        """Prefetches one micro-tile's share of the next strip, or of the next whole operand.
+        """Prefetches one micro-tile's share of a strip, or of the next whole operand.
 
         The current strip has `shares` micro-tiles, of which `left` are still to come. It returns
         the rows that are left to the micro-kernel: as many as a share of a whole block has.
         """
         source, height, strip = prefetch.source, self._form.rows, self._form.strip
-        # The operand is fetched from `first` on, as it will be after `iterations` more of its loop.
-        if strip and source is strip.source:
+        # The matrix is fetched from `first` on, as it will be after `iterations` more of the loop.
+        if source is None:
+            first, iterations = row, constant(0)
+        elif strip and source is strip.source:
             is_last = row + height >= self._rows
             first, iterations = select(is_last, 0, row + height), is_last.to(dtypes.index)
         else:  # the micro-tiles of every strip share it
@@ -302,17 +329,16 @@ class _BlockedGemmEmitter:
             strips = simd.greater(self._rows / height, 1)
             left, shares = (strips - 1 - row / height) * shares + left, strips * shares
             most_shares *= self._shape[0] // height
+        exists = (iterations == 0) | ~self._is_last if source else self._is_last
         rows, later = len(prefetch.rows), dict[Node, SimdValue]()
-        exists = iterations == 0
-        if loop := source.loop:
-            _, stop, step = self._evaluator.values(loop.bounds)
+        if loop := self._form.loop:
+            step = self._evaluator.value(loop.bounds[2])
             later[loop.counter] = self._evaluator.variables[loop.counter] + iterations * step
-            exists |= later[loop.counter] < stop
 
         def position(row: SimdValue) -> dict[Node, SimdValue]:
-            is_along_depth = prefetch.along is source.depth
-            index, k = (first + row, constant(0)) if is_along_depth else (first, row)
-            return {**later, source.axis: index, source.depth: k}
+            if source and prefetch.along is source.axis:
+                return {**later, prefetch.across: row, prefetch.along: first}
+            return {**later, prefetch.across: first + row, prefetch.along: constant(0)}
 
         def fetch(row: SimdValue, _: Values) -> None:
             self._product.prefetch_row(prefetch, position(row))

@@ -75,11 +75,16 @@ class CpuCodeGenerator:
         atomics = AtomicUpdater(memory, private_copies)
         accesses = VectorAccesses(VectorPosition(evaluator, self.target), layout, memory, atomics)
         nests = CpuNestEmitter(accesses)
+        products = (x for x in statements.values() if isinstance(x, ProductSchedule))
+        epilogues = {x.epilogue.nest: x for x in products if x.epilogue}
 
         def emit_leaf(statement: Leaf) -> None:
             schedule = statements[statement]
             if isinstance(schedule, ProductSchedule):
                 ProductEmitter(nests, schedule).emit()
+            elif isinstance(schedule, NestSchedule) and statement in epilogues:
+                is_done = ProductEmitter(nests, epilogues[statement]).has_run_epilogue()
+                control.when(~is_done, lambda: nests.emit(schedule))
             elif isinstance(schedule, NestSchedule) and schedule.nest.is_atomic and statement.axes:
                 arrays = [x.memory for x in elements_written(statement)]
                 atomics.unswitched(arrays, lambda: nests.emit(schedule))

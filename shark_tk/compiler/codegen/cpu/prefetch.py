@@ -22,6 +22,7 @@ from shark_tk.compiler.loop_ir.statements import (
     Statement,
     effects_of,
     flattened,
+    innermost_loops,
 )
 from shark_tk.ir import dtypes
 
@@ -37,6 +38,8 @@ _BUSY_WEIGHT = 12  # a loop that computes this much leaves the memory system idl
 _MAX_LINES = 24  # of one row. The hardware's prefetcher follows a longer row.
 _OPERAND_BYTES_AHEAD = 4096
 
+_Matrix = tuple[Element, Axis, Axis]  # with the axis that counts its rows, and the contiguous one
+
 
 class Prefetcher:
     """Chooses each nest's prefetches. A nest does not prefetch what an earlier one has read."""
@@ -45,11 +48,9 @@ class Prefetcher:
         self._program_id = loop_ir.program_ids[grid.order[0]]
         self._while_busy = _while_busy(loop_ir.body, self._program_id)
         self._first_reader: dict[Element, Nest] = {}
-        self._loops: dict[Statement, ForLoop] = {}  # the innermost one around each
+        self._loops = innermost_loops(loop_ir.body)
         for statement in flattened(loop_ir.body):
-            if isinstance(statement, ForLoop):
-                self._loops.update(dict.fromkeys(flattened(statement.body), statement))
-            elif isinstance(statement, Nest):
+            if isinstance(statement, Nest):
                 for element in elements_read(statement.roots()):
                     self._first_reader.setdefault(element, statement)
 
@@ -174,32 +175,48 @@ def _weight(nest: Nest) -> int:
 
 def next_operand(
     layout: ScratchLayout, source: sch.OperandSource, count: int
-) -> list[sch.OperandPrefetch]:
+) -> list[sch.MatrixPrefetch]:
     """For a register-blocked GEMM: the whole depth of `count` rows or columns of an operand."""
     found, depth = [], extent_of(source.depth)
-    for element, along in _matrices(layout, source):
+    for element, across, along in _operand_matrices(layout, source):
         rows, length = (count, depth) if along is source.depth else (depth, count)
         part, parts, spread = _parts(source, element, along)
-        length *= spread
-        lines = range(0, length, layout.cache_line(element.memory.dtype))[:_MAX_LINES]
-        # A row seldom starts where a cache line does, so its last element is in one more.
-        offsets = [*lines, length - 1]
-        found.append(sch.OperandPrefetch(source, element, along, range(rows), offsets, part, parts))
+        offsets = _row_offsets(layout, element, length * spread)
+        found.append(
+            sch.MatrixPrefetch(source, element, across, along, range(rows), offsets, part, parts)
+        )
     return found
+
+
+def destination(
+    layout: ScratchLayout, store: Nest, axes: Sequence[Axis], rows: int
+) -> list[sch.MatrixPrefetch]:
+    """For a register-blocked GEMM: a strip of each array that is stored to along its rows."""
+    found = []
+    for element, across, along in _matrices(layout, elements_written(store), axes):
+        if along is axes[1]:
+            offsets = _row_offsets(layout, element, extent_of(along))
+            found.append(sch.MatrixPrefetch(None, element, across, along, range(rows), offsets))
+    return found
+
+
+def _row_offsets(layout: ScratchLayout, element: Element, length: int) -> list[int]:
+    """A row seldom starts where a cache line does, so its last element is in one more."""
+    return [*range(0, length, layout.cache_line(element.memory.dtype))[:_MAX_LINES], length - 1]
 
 
 def later_micro_tile(
     layout: ScratchLayout, source: sch.OperandSource, outer: sch.TiledAxis, inner: sch.TiledAxis
-) -> list[sch.OperandPrefetch]:
+) -> list[sch.MatrixPrefetch]:
     """For a skinny GEMM: the micro-tile that lies some rows beyond the current one."""
-    found = []
-    for element, _ in _matrices(layout, source):
+    found, axes = [], (outer.axis, inner.axis)
+    for element, _, _ in _operand_matrices(layout, source):
         dtype, (part, parts, spread) = element.memory.dtype, _parts(source, element, inner.axis)
         row_bytes = extent_of(inner.axis) * dtype.itemsize * len(parts) * spread
         first = max(outer.step, _OPERAND_BYTES_AHEAD // row_bytes)
         rows = range(first, first + outer.step)
         lines = range(0, inner.step * spread, layout.cache_line(dtype))
-        found.append(sch.OperandPrefetch(source, element, inner.axis, rows, lines, part, parts))
+        found.append(sch.MatrixPrefetch(source, element, *axes, rows, lines, part, parts))
     return found
 
 
@@ -212,13 +229,20 @@ def _parts(
     return (part, range(1), group) if along is source.depth else (part, range(group), 1)
 
 
-def _matrices(layout: ScratchLayout, source: sch.OperandSource) -> Iterator[tuple[Element, Axis]]:
-    """The matrices that an operand is made from, and the axis along which each is contiguous."""
-    for element in elements_read([source.value]):
+def _operand_matrices(layout: ScratchLayout, source: sch.OperandSource) -> Iterator[_Matrix]:
+    return _matrices(layout, elements_read([source.value]), (source.axis, source.depth))
+
+
+def _matrices(
+    layout: ScratchLayout, elements: Iterable[Element], axes: Sequence[Axis]
+) -> Iterator[_Matrix]:
+    """The accesses that move along both axes, and are contiguous along one."""
+    for element in elements:
         address = layout.address(element)
-        axes = {vectorization.stride_along(address, x): x for x in (source.axis, source.depth)}
-        if 1 in axes and 0 not in axes and not elements_read([address]):
-            yield element, axes[1]
+        strides = [vectorization.stride_along(address, x) for x in axes]
+        if 1 in strides and 0 not in strides and not elements_read([address]):
+            across, along = axes if strides[1] == 1 else axes[::-1]
+            yield element, across, along
 
 
 def extent_of(axis: Axis) -> int:

@@ -167,14 +167,14 @@ class OperandSource(NamedTuple):
     value: Node  # one element of the operand
     axis: Axis  # the left operand's rows, or the right one's columns
     depth: Axis
-    loop: ForLoop | None  # the innermost one around the nest
 
 
-class OperandPrefetch(NamedTuple):
-    """Prefetches some rows of an array that an operand comes from."""
+class MatrixPrefetch(NamedTuple):
+    """Prefetches some rows of an array that an operand comes from, or that the result goes to."""
 
-    source: OperandSource
+    source: OperandSource | None  # None for the result
     element: Element
+    across: Axis  # it counts the rows
     along: Axis  # the direction of a row
     rows: range  # counted from the product's current position
     offsets: Sequence[int]  # the elements to touch in each row
@@ -191,6 +191,13 @@ class StripPacking(NamedTuple):
     nest: NestSchedule
 
 
+class Epilogue(NamedTuple):
+    """The nest that stores a product's result. The last product runs it on each finished strip."""
+
+    nest: Nest
+    row: NestSchedule  # for one row of it
+
+
 class BlockedGemm(NamedTuple):
     """A micro-tile of the result stays in registers along the whole depth."""
 
@@ -200,7 +207,9 @@ class BlockedGemm(NamedTuple):
     strip: StripPacking | None
     start: Node  # the accumulators' first value
     live: Sequence[Node]  # the row and column from which a micro-tile adds only zeros
-    prefetches: Sequence[OperandPrefetch]
+    prefetches: Sequence[MatrixPrefetch]
+    loop: ForLoop | None  # the innermost one around the product
+    epilogue: Epilogue | None
 
 
 class SkinnyGemm(NamedTuple):
@@ -217,7 +226,7 @@ class SkinnyGemm(NamedTuple):
     large: OperandSource
     outer: TiledAxis
     inner: TiledAxis  # the large operand's array is contiguous along this axis
-    prefetches: Sequence[OperandPrefetch]
+    prefetches: Sequence[MatrixPrefetch]
 
 
 class ProductSchedule(NamedTuple):
@@ -233,6 +242,11 @@ class ProductSchedule(NamedTuple):
     sources: Sequence[OperandSource | None]  # None for an operand that is in scratch already
     forms: Sequence[SkinnyGemm | BlockedGemm]  # the first that suits `stops` runs, or else the last
     dot: DotForm | None  # None means multiply-adds
+
+    @property
+    def epilogue(self) -> Epilogue | None:
+        last = self.forms[-1]
+        return last.epilogue if isinstance(last, BlockedGemm) else None
 
 
 class Omitted(enum.Enum):
@@ -356,6 +370,8 @@ class _SchedulePrinter:
             for slot, source in zip(operands, schedule.sources, strict=True):
                 prefetched = ", prefetched" * any(x.source is source for x in form.prefetches)
                 yield f"  operand {self._name(slot)}: {_loading(form, source)}{prefetched}"
+            if isinstance(form, BlockedGemm) and form.epilogue:
+                yield "  result: stored a strip at a time"
             for nest in nests:
                 yield from _indented(self._statement(nest.nest, nest))
 

@@ -49,7 +49,7 @@ def schedule_products(
     """A schedule for each product, and for each nest that a product takes over."""
     sources = _operand_sources(loop_ir, nests.bounds)
     products: dict[Leaf, sch.StatementSchedule] = {
-        x: _ProductScheduler(x, sources, nests).schedule()
+        x: _ProductScheduler(loop_ir, x, sources, nests).schedule()
         for x in st.flattened(loop_ir.body)
         if isinstance(x, st.Contraction)
     }
@@ -59,7 +59,14 @@ def schedule_products(
 class _ProductScheduler:
     """Rows and columns here are the micro-kernel's, as in `ProductSchedule`."""
 
-    def __init__(self, product: st.Contraction, sources: _Sources, nests: NestScheduler) -> None:
+    def __init__(
+        self,
+        loop_ir: st.LoopProgram,
+        product: st.Contraction,
+        sources: _Sources,
+        nests: NestScheduler,
+    ) -> None:
+        self._loop_ir = loop_ir
         self._product, self._nests, self._layout = product, nests, nests.layout
         self._axes, self._limits = self._layout.oriented(product.axes), nests.bounds.limits(product)
         self._shape = [nodes.static_value(axis.extent) or 0 for axis in self._axes]
@@ -142,14 +149,36 @@ class _ProductScheduler:
         if not self._starts_in_registers():
             prologue, start = [*prologue, *self._initialization()], nodes.read(product.result)
 
+        loop = st.innermost_loops(self._loop_ir.body).get(product)
         ahead = prefetch.next_operand(layout, strip.source, rows) if strip else []
         for source in whole:
             # With a single strip, the product does too little to hide any wait for memory.
-            if source.loop and (_is_large(source) or self._shape[0] <= rows):
+            if loop and (_is_large(source) or self._shape[0] <= rows):
                 ahead += prefetch.next_operand(layout, source, prefetch.extent_of(source.axis))
+        epilogue = self._epilogue(loop)
+        ahead += prefetch.destination(layout, epilogue.nest, self._axes, rows) if epilogue else []
         # Along an axis that has a limit, all is computed up to the limit, whether padding or not.
         live = list(map(self._limits.get, self._axes, layout.oriented(product.live[:2])))
-        return sch.BlockedGemm(rows, vectors, prologue, strip, start, live, ahead)
+        return sch.BlockedGemm(rows, vectors, prologue, strip, start, live, ahead, loop, epilogue)
+
+    def _epilogue(self, loop: st.ForLoop | None) -> sch.Epilogue | None:
+        """Stores a large result while it is in the first-level cache, and overlaps the misses."""
+        nests, (rows, columns) = self._nests, self._axes
+        store = _movable_store(self._product, loop, self._loop_ir.body)
+        if not store or math.prod(self._shape) < _LARGE_OPERAND:
+            return None
+        if not nests.vectorizer.is_light(*store.roots()):  # it is emitted twice
+            return None
+        whole = nests.schedule(store)
+        if not isinstance(whole, sch.NestSchedule):
+            return None
+        if nests.vectorizer.for_nest(store).axis is not columns:
+            return None
+        row = nests.as_loops(
+            st.Nest(store.location, (columns,), store.steps), whole.limits, (rows,)
+        )
+        row = row._replace(prefetches=whole.prefetches, prefetch_condition=whole.prefetch_condition)
+        return sch.Epilogue(store, row)
 
     def _strip_packing(self) -> sch.StripPacking | None:
         """Keeps a large broadcast operand in the first-level cache, if its rows are contiguous."""
@@ -202,10 +231,10 @@ def _operand_sources(loop_ir: st.LoopProgram, bounds: InferredBounds) -> _Source
     uses = Counter(memory for x in map(st.effects_of, needed) for memory in (*x.reads, *x.writes))
     sources: _Sources = {}
 
-    def search(block: Sequence[st.Statement], loop: st.ForLoop | None) -> None:
+    def search(block: Sequence[st.Statement]) -> None:
         for position, product in enumerate(block):
             for nested in product.blocks():
-                search(nested, product if isinstance(product, st.ForLoop) else loop)
+                search(nested)
             if not isinstance(product, st.Contraction) or product.left is product.right:
                 continue
             before = block[max(0, position - _LOOK_BACK) : position]
@@ -215,9 +244,9 @@ def _operand_sources(loop_ir: st.LoopProgram, bounds: InferredBounds) -> _Source
                 if is_private and (found := _movable_fill(slot, before)):
                     nest, value = found
                     axis, depth = nest.axes[::order]
-                    sources[slot] = sch.OperandSource(nest, value, axis, depth, loop)
+                    sources[slot] = sch.OperandSource(nest, value, axis, depth)
 
-    search(loop_ir.body, None)
+    search(loop_ir.body)
     return sources
 
 
@@ -234,6 +263,26 @@ def _movable_fill(slot: Slot, before: Sequence[st.Statement]) -> tuple[st.Nest, 
         if any(memory is slot or isinstance(memory, ArrayBinding) for memory in written):
             return None
     return None
+
+
+def _movable_store(
+    product: st.Contraction, loop: st.ForLoop | None, body: Sequence[st.Statement]
+) -> st.Nest | None:
+    """The nest that stores the result next, if it may run on each row as soon as that is done."""
+    if loop and (loop.body[-1] is not product or (nodes.static_value(loop.bounds[2]) or 0) <= 0):
+        return None
+    last = loop or product
+    end = body.index(last) + 1 if last in body else len(body)
+    nest = body[end] if end < len(body) else None
+    if not isinstance(nest, st.Nest) or nest.axes != product.axes or nest.is_atomic or nest.reduced:
+        return None
+    # The product may take over earlier loads, which must not see the store.
+    effects, loaded = st.effects_of(nest), st.effects_of(*body[:end]).reads
+    if not all(isinstance(x, ArrayBinding) and x not in loaded for x in effects.writes):
+        return None
+    changing = effects.reads.keys() & st.effects_of(last).writes
+    result = product.result.memory.storage
+    return nest if changing == {result} and effects.reads[result] == {product.axes} else None
 
 
 def _reads_only_arrays(value: Node) -> bool:

@@ -170,3 +170,26 @@ def test_only_the_rows_that_no_earlier_program_has_read_are_prefetched(step, pre
     x = rng.standard_normal((12, 600), np.float32)
     np.testing.assert_array_equal(window_sums(x), (x[:-2] + x[1:-1] + x[2:])[::step][:4])
     assert schedule_of(window_sums, x).count("prefetch x") == prefetched
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_sums_that_share_an_operand_are_fused_if_they_read_alike(is_turned):
+    @tk.gen.kernel(1)
+    def two(x: tkl.InputBuffer[99], a: tkl.InputBuffer[99, 99], y: tkl.OutputBuffer[8]):
+        other = a[:, 0:8].T if is_turned else a[8:16, :]
+        y[:] = tkl.sum(x[:] * a[0:8, :], axis=1) - tkl.sum(x[:] * other, axis=1)
+
+    x, a = integers(99), integers(99, 99)
+    np.testing.assert_array_equal(two(x, a), (a[:8] - (a.T[:8] if is_turned else a[8:16])) @ x)
+    assert ("nest s0, s1" in schedule_of(two, x, a)) != is_turned
+
+
+def test_a_tile_that_many_scalars_are_taken_from_is_loaded_in_vectors():
+    @tk.gen.kernel(1)
+    def weighted(x: tkl.InputBuffer[N], y: tkl.OutputBuffer[1]):
+        tile = tkl.load(x, (0,), (16,))
+        y[0] = sum(tile[j] * j for j in range(16))
+
+    x = integers(11)
+    assert weighted(x).tolist() == [x @ np.arange(11)]
+    assert "s0: f32[16]" in schedule_of(weighted, x)

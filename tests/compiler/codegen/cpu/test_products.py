@@ -260,3 +260,36 @@ def test_a_few_rows_do_not_pack_the_other_operand(rows, form, loading):
     schedule = schedule_of(fixed, a, b, target=AVX2)
     assert forms(schedule) == [form]
     assert f"operand s1: {loading}" in schedule
+
+
+STRIPS = "stored a strip at a time"
+
+
+def test_a_result_is_stored_by_strips_or_else_after_the_loop():
+    @tk.gen.thread(tkl.cdiv(M, 128), tkl.cdiv(N, 128))
+    def update(a: tkl.InputBuffer[M, K], b: tkl.InputBuffer[K, N], c: tkl.KernelBuffer[M, N]):
+        m, n = tkl.program_id(0) * 128, tkl.program_id(1) * 128
+        total = tkl.constant((128, 128), tkl.f32, 1.0)
+        for k in range(0, K, 64):
+            total += a[m : m + 128, k : k + 64] @ b[k : k + 64, n : n + 128]
+        c[m : m + 128, n : n + 128] += 2 * total
+
+    # The second program is skinny, or has a last strip that is short. With no depth, none runs.
+    for m, k, n in [(130, 128, 128), (200, 65, 77), (200, 0, 77), (128, 3, 5)]:
+        a, b, c = integers(m, k), integers(k, n), integers(m, n)
+        want = c + 2 * (a @ b + 1)
+        update(a, b, c)
+        np.testing.assert_array_equal(c, want)
+    assert STRIPS in schedule_of(update, a, b, c)
+
+
+def test_a_store_over_an_operand_waits_for_the_whole_product():
+    @tk.gen.thread(1)
+    def shift(x: tkl.KernelBuffer[136, 128], b: tkl.InputBuffer[128, 128]):
+        x[8:136, :] = x[0:128, :] @ b[:, :]
+
+    x, b = integers(136, 128), integers(128, 128)
+    want = np.concatenate([x[:8], x[:128] @ b])
+    shift(x, b)
+    np.testing.assert_array_equal(x, want)
+    assert STRIPS not in schedule_of(shift, x, b)
