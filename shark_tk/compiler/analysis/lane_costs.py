@@ -31,6 +31,7 @@ _VECTOR_INSTRUCTION = 3 * UNIT // 2  # fewer of them run at once than of scalar 
 _CONSTANT_DIVISION, _SMALL_POWER = 8, 12  # instructions
 _ITERATION, _BRANCH = 2 * UNIT, 6 * UNIT  # some branches are mispredicted
 _FLOAT_LATENCY = 10 * UNIT  # the instructions that could run while one on floats finishes
+_SCRATCH_RECURRENCE = 2 * UNIT  # for each lane: a float that is stored, loaded again and added to
 _NEST, _ACROSS_LANES = 40 * UNIT, 30 * UNIT  # to start a vector loop, and to finish a reduction
 _DIVERGENCE = 2  # how much longer the slowest lane is taken to run than the mean
 _FREE = ops.Constant, ops.Symbolic, ops.Argument, ops.ProgramId, ops.Rearrange, ops.Define
@@ -72,7 +73,10 @@ class LaneCosts:
                 total += inner + results
             elif isinstance(op.primitive, ops.Loop):
                 repeats = _DIVERGENCE if uniformity.is_divergent(op) else 1
-                total += repeats * _trips(op, depth) * (inner + 2 * results + 1)
+                each = inner + 2 * results + 1
+                if isinstance(each, int) and any(x.dtype.is_float for x in kept):
+                    each = max(each, _SCRATCH_RECURRENCE)
+                total += repeats * _trips(op, depth) * each
             elif uniformity.is_varying(op):
                 total += _elements(_shape_of(op)) * self._element_in_lanes(op, uniformity)
         return total
