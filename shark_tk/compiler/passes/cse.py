@@ -15,6 +15,7 @@ def eliminate_common_subexpressions(program: Program) -> None:
 
 def _visit(region: Region, same: dict[Value, Value], seen: ChainMap[Any, Op]) -> None:
     kept = []
+    loads: dict[Any, Op] = {}  # the scalars that have been loaded since the last write or region
     for op in region.ops:
         op.operands = [same.get(operand, operand) for operand in op.operands]
         if isinstance(op.primitive, ops.Loop):
@@ -26,8 +27,11 @@ def _visit(region: Region, same: dict[Value, Value], seen: ChainMap[Any, Op]) ->
         if source := _unchanged_source(op):
             same[op.result] = source
             continue
-        if op.primitive.is_pure and not op.regions:
-            first = seen.setdefault((op.primitive, *op.operands), op)
+        if op.primitive.writes or op.regions:
+            loads.clear()
+        elif op.primitive.is_pure or not op.result.shape:
+            table = seen if op.primitive.is_pure else loads
+            first = table.setdefault((op.primitive, *op.operands), op)
             if first is not op:
                 same.update(zip(op.results, first.results, strict=True))
                 continue

@@ -21,8 +21,10 @@ from shark_tk.compiler.analysis.recurrences import (
 from shark_tk.compiler.analysis.uniformity import Uniformity, step_of
 from shark_tk.compiler.dump import on_line
 from shark_tk.compiler.passes.dead_code import remove_dead_code
+from shark_tk.compiler.passes.licm import hoist_invariants
 from shark_tk.compiler.passes.predication import LaneCopier, is_straight
 from shark_tk.compiler.passes.specialize import specialize
+from shark_tk.compiler.passes.unswitching import unswitch_loops
 from shark_tk.ir import dtypes, functions, ops, symbolic
 from shark_tk.ir.builder import OpBuilder
 from shark_tk.ir.core import Op, Program, Value
@@ -112,6 +114,8 @@ def vectorize_loops(program: Program, costs: LaneCosts, notes: list[str]) -> Pro
     if not plans:
         return program
     copy.body.replace_ops(lambda op: replacements.get(op, [op]))
+    hoist_invariants(copy)
+    unswitch_loops(copy, {x[-1] for x in replacements.values()})
     remove_dead_code(copy)
     if not materialization.can_materialize(copy):
         return program

@@ -8,7 +8,7 @@ import pytest
 import shark_tk as tk
 import shark_tk.lang as tkl
 from tests.fuzz.guarded import Guarded
-from tests.schedules import schedule_of
+from tests.schedules import schedule_of, stages_of
 
 N = tkl.sym.N
 
@@ -138,3 +138,24 @@ def test_a_row_that_is_updated_from_another_compiles_once():
         shorten(d, 5)
     np.testing.assert_array_equal(d, want)
     assert context.launches[0].constants == {}
+
+
+def test_the_choice_between_a_loops_two_forms_is_made_outside_the_loop_round_it():
+    @tk.gen.thread(1)
+    def butterflies(x: tkl.KernelBuffer[N], half: tkl.index, last: tkl.OutputBuffer[1]):
+        total = 0.0
+        for first in range(0, N, 2 * half):
+            for j in range(half):
+                a, b = first + j, first + j + half
+                x[a], x[b] = x[a] + x[b], x[a] - x[b]
+            total = 2 * x[first] - total
+        last[0] = total
+
+    for half in 1, 128:
+        x, last = np.arange(512, dtype=np.float32) % 7, np.zeros(1, np.float32)
+        a, b = x.reshape(-1, 2, half).swapaxes(0, 1).copy()
+        butterflies(x, half, last)
+        np.testing.assert_array_equal(x, np.stack([a + b, a - b], 1).ravel())
+        assert last[0] == 2 * ((a + b)[-1::-2, 0].sum() - (a + b)[-2::-2, 0].sum())
+    plan = stages_of(butterflies, x, half, last)["plan.txt"]
+    assert "\n  if %" in plan and "\n  for %" not in plan

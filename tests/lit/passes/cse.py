@@ -23,3 +23,17 @@ show(traced(twice, zeros(8), zeros(8)), eliminate_common_subexpressions, remove_
 # CHECK: store y
 # CHECK: [[NEW:%\w+]] = load y
 # CHECK: mul [[NEW]],
+
+
+@tk.gen.thread(1)
+def squared(y: tkl.KernelBuffer[8, tkl.f32]):
+    y[0] = y[1] * y[1]
+    y[2] = y[1]
+
+
+show(traced(squared, zeros(8)), eliminate_common_subexpressions, remove_dead_code)
+# CHECK-LABEL: after
+# CHECK: [[ONCE:%\w+]] = load y
+# CHECK-NEXT: mul [[ONCE]], [[ONCE]]
+# CHECK: store y
+# CHECK: = load y

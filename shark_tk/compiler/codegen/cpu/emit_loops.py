@@ -81,8 +81,8 @@ class CpuNestEmitter:
                 results = control.branch(evaluator.value(is_short), like, *arms)
                 evaluator.variables.update(zip(variables, results, strict=True))
 
-        condition = indices.all_of(schedule.preconditions)
-        control.when(evaluator.value(condition) if schedule.preconditions else None, kept_loops)
+        unknown = [x for x in schedule.preconditions if x not in evaluator.assumed]
+        control.when(evaluator.value(indices.all_of(unknown)) if unknown else None, kept_loops)
 
     def _fold(self, fold: Fold) -> SimdValue:
         position, outer = self._position, self._position.vector
