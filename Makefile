@@ -11,6 +11,7 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-test
 	$(PYTEST) -m "not thorough"
+	SHARK_TK_TEST_GPU=simulated-cuda $(PYTEST) -m "not thorough" tests/simulator
 	$(BIN)/lit -v tests/lit
 
 test-thorough: $(VENV)/.installed-test $(VENV)/.installed-aarch64

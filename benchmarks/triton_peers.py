@@ -1,5 +1,7 @@
 """The Triton kernels that `make bench-gpu` times, written as a Triton user would write them."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -39,6 +41,35 @@ def _matmul(a, b, out, M, N, K, SIDE: tl.constexpr, DEPTH: tl.constexpr):
         right = tl.load(b + down * N + columns, mask=(down < K) & (columns < N), other=0)
         total = tl.dot(left, right, total, input_precision="ieee")
     tl.store(out + rows * N + columns, total, mask=(rows < M) & (columns < N))
+
+
+@triton.jit
+def _attention(q, k, v, out, L, S, scale, BM: tl.constexpr, BN: tl.constexpr, D: tl.constexpr):
+    head, features = tl.program_id(1).to(tl.int64), tl.arange(0, D)[None, :]
+    rows = (tl.program_id(0) * BM + tl.arange(0, BM))[:, None]
+    queries = tl.load(q + (head * L + rows) * D + features, mask=rows < L, other=0)
+    top, total = tl.full((BM,), float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
+    weighted = tl.zeros((BM, D), tl.float32)
+    for start in range(0, S, BN):
+        columns = start + tl.arange(0, BN)
+        at, inside = (head * S + columns[:, None]) * D + features, columns < S
+        keys = tl.load(k + at, mask=inside[:, None], other=0)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * 1.44269504)
+        scores = tl.where(inside[None, :], scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * decay + tl.sum(weights, 1)
+        values = tl.load(v + at, mask=inside[:, None], other=0)
+        weighted *= decay[:, None]
+        weighted = tl.dot(weights.to(values.dtype), values, weighted, input_precision="ieee")
+    tl.store(out + (head * L + rows) * D + features, weighted / total[:, None], mask=rows < L)
+
+
+def attention(q, k, v):
+    (*heads, queries, size), keys, out = q.shape, k.shape[-2], torch.empty_like(q)
+    grid = triton.cdiv(queries, 64), math.prod(heads)
+    _attention[grid](q, k, v, out, queries, keys, size**-0.5, BM=64, BN=64, D=size, num_warps=4)
+    return out
 
 
 def _by_rows(kernel, x, *others):

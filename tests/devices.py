@@ -7,15 +7,23 @@ import pytest
 import shark_tk as tk
 from shark_tk.runtime.arrays import device_arrays
 from shark_tk.runtime.layouts import ArrayLayout
+from tests import simulator
+from tests.simulator import building
 
 GPUS = "vulkan", "cuda", "hip"
-# The kind of GPU that the value tests run on. `make test-gpu` names a card.
-GPU = os.environ.get("SHARK_TK_TEST_GPU", "vulkan")
+# The kind of GPU that the value tests run on: a card, or one such as "simulated-cuda".
+_NAMED = os.environ.get("SHARK_TK_TEST_GPU", "vulkan")
+GPU = _NAMED.removeprefix("simulated-")
+IS_SIMULATED = GPU != _NAMED
+if IS_SIMULATED and not building.why_unavailable():
+    simulator.install(GPU)
 
 
 def gpu_device():
     if GPU == "vulkan":
         return vulkan_device()
+    if IS_SIMULATED and (why := building.why_unavailable()):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
     device = tk.Device(GPU)
     assert device.exist, f"SHARK_TK_TEST_GPU names {GPU}, but there is no such device"
     return device

@@ -234,19 +234,20 @@ class Compilation:
         body = generator.emit_parts if isinstance(generator, CpuCodeGenerator) else generator.emit
         return self._emit("launch", lambda: emit_library(loop_ir, generator, body))
 
-    def ptx(self, remote: RemoteCompiler | None = None) -> dict[str, Any]:
-        """Compiles the dispatch function alone. Gives the fields of the runtime's `CudaCode`."""
+    def vendor_code(self, remote: RemoteCompiler | None = None) -> dict[str, Any]:
+        """Compiles the dispatch function alone. Gives the fields of the runtime's `VendorCode`."""
         from shark_tk.compiler.codegen.gpu.emitter import GpuCodeGenerator
 
-        ptx = iree_compiler.ptx_in(self.program.name, self.library(remote))
+        image, entry = iree_compiler.device_code_in(self.program.name, self.library(remote))
         loop_ir, generator, _ = self.lower()
         assert isinstance(generator, GpuCodeGenerator)
         memory = generator.schedule.memory
         threads = memory.threads
         return {
-            "ptx": ptx,
+            "image": image.decode("latin-1"),
+            "entry": entry,
             "threads": threads.thread_count,
-            "shared_bytes": memory.shared_bytes,
+            "shared_bytes": memory.shared_bytes if threads.target.has_dynamic_shared_memory else 0,
             "coarsening": coarsening.factors(self.program, loop_ir.program),
             "programs_per_workgroup": threads.thread_count if threads.is_program_per_thread else 1,
         }
@@ -274,6 +275,15 @@ class Compilation:
     def scratch_bytes(self) -> int:
         """What a CPU worker must provide. A GPU's shared memory is part of the executable."""
         return self.lower().generator.scratch_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        """What a GPU's workgroup uses."""
+        from shark_tk.compiler.codegen.gpu.emitter import GpuCodeGenerator
+
+        generator = self.lower().generator
+        assert isinstance(generator, GpuCodeGenerator)
+        return generator.schedule.memory.shared_bytes
 
     def test_dispatch_ir(self, requires: Sequence[Relation]) -> str:
         """A module for IREE's stock tools, below the commands that compile and run it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from importlib import metadata
@@ -22,6 +23,7 @@ from shark_tk.jit.builds import Build, with_compiler
 from shark_tk.jit.launcher import Launcher
 from shark_tk.lang.signature import Signature
 from shark_tk.targets import Target
+from shark_tk.targets.gpu import GpuTarget
 from shark_tk.version import __version__
 
 # By default a module is also a ZIP archive, whose own checksums ours would make wrong.
@@ -84,6 +86,10 @@ def exported(
         _manifest_entry(signature, variant, build, f"${number}")
         for number, (variant, build) in enumerate(zip(selected, builds, strict=True))
     ]
+    compilations = [x.compilation for x in builds]
+    if isinstance(target, GpuTarget):  # a later card may allow less shared memory than the target
+        used = with_compiler(lambda: max(x.shared_bytes for x in compilations))
+        target = dataclasses.replace(target, shared_bytes=used)
     text = files.manifest_text(
         2 if signature.batched else 1,
         {
@@ -93,7 +99,7 @@ def exported(
             "variants": stored,
         },
     )
-    compilations, suffixes = [x.compilation for x in builds], [x["suffix"] for x in stored]
+    suffixes = [x["suffix"] for x in stored]
     return files.with_checksum(with_compiler(lambda: _compiled(compilations, suffixes, text)))
 
 

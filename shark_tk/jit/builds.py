@@ -24,7 +24,7 @@ from shark_tk.native.launches import NativeLauncher
 from shark_tk.native.loader import Library, is_whole
 from shark_tk.runtime import cache, exiting, interrupts, iree_runtime
 from shark_tk.runtime.devices.device import Device
-from shark_tk.runtime.launch.cuda import CudaCode, CudaKernel
+from shark_tk.runtime.launch.vendor import VendorCode, VendorKernel
 
 if TYPE_CHECKING:
     from shark_tk.compiler.toolchain.remote import RemoteCompiler
@@ -49,7 +49,7 @@ class Build:
         self.rescanned: dict[Op, int] | None = None  # the length at which each turns quadratic
         self._library: Library | None = None
         self._executable: Executable | None = None
-        self._cuda_kernels: dict[Device, CudaKernel] = {}
+        self._vendor_kernels: dict[Device, VendorKernel] = {}
         self._dispatch_ir = ""
         self._lock = ProcessLock()
 
@@ -86,21 +86,21 @@ class Build:
             return Library(elf) if NativeLauncher.current else None
         return None
 
-    def cuda_kernel(self, device: Device, remote: RemoteCompiler | None = None) -> CudaKernel:
-        """The code for a launch through NVIDIA's driver."""
+    def vendor_kernel(self, device: Device, remote: RemoteCompiler | None = None) -> VendorKernel:
+        """The code for a launch through a vendor's driver."""
         with self._lock:
-            if device not in self._cuda_kernels:
-                self._cuda_kernels[device] = self._load_cuda_kernel(device, remote)
-            return self._cuda_kernels[device]
+            if device not in self._vendor_kernels:
+                self._vendor_kernels[device] = self._load_vendor_kernel(device, remote)
+            return self._vendor_kernels[device]
 
-    def _load_cuda_kernel(self, device: Device, remote: RemoteCompiler | None) -> CudaKernel:
-        key = f"ptx-{self.compilation.key}"
+    def _load_vendor_kernel(self, device: Device, remote: RemoteCompiler | None) -> VendorKernel:
+        key = f"vendor-{self.compilation.key}"
         if stored := None if is_dumping() else cache.read(key):
             with contextlib.suppress(ValueError, TypeError, DeviceError):  # compile it again
-                return CudaKernel(CudaCode(**json.loads(stored)), device)
-        fields = with_compiler(lambda: self.compilation.ptx(remote))
+                return VendorKernel(VendorCode(**json.loads(stored)), device)
+        fields = with_compiler(lambda: self.compilation.vendor_code(remote))
         cache.write(key, json.dumps(fields).encode())
-        return CudaKernel(CudaCode(**fields), device)
+        return VendorKernel(VendorCode(**fields), device)
 
     def executable(self, remote: RemoteCompiler | None = None) -> Executable:
         """Compiles if it must, but opens no device. Different builds can compile at once."""

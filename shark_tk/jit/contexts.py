@@ -41,7 +41,7 @@ class LaunchContext(ScopedContext):
         constants: A value for each of some symbols. `kernel.bind` overrides them.
         device: Where launches run, such as "vulkan". By default, where their arrays are.
         stream: A stream to queue launches on. It also names the device.
-        tensor_cores: Whether `tkl.dot` may use a GPU's tensor cores.
+        tensor_cores: Whether `tkl.dot` may use a GPU's tensor cores. By default it does on CUDA.
 
     Example:
         >>> N = tkl.sym.N
@@ -61,17 +61,17 @@ class LaunchContext(ScopedContext):
         *,
         device: Device | str | None = None,
         stream: Stream | None = None,
-        tensor_cores: bool = False,
+        tensor_cores: bool | None = None,
     ) -> None:
         self._constants = as_constants(constants)
         self._device = None if device is None else Device(device)
         self._stream = None if stream is None else check_stream(stream, self._device)
-        self._tensor_cores = bool(tensor_cores)
+        self._tensor_cores = None if tensor_cores is None else bool(tensor_cores)
 
     def _settings(self) -> Settings:
         outer = entered.get()
         constants = outer.constants | self._constants
-        tensor_cores = outer.tensor_cores or self._tensor_cores
+        tensor_cores = outer.tensor_cores if self._tensor_cores is None else self._tensor_cores
         key = self._mode(), frozenset(constants.items()), tensor_cores
         device = self._stream.device if self._stream else self._named_device()
         state = ContextState(self, constants, tensor_cores, key, _spell(constants))
@@ -158,7 +158,7 @@ class TestLaunchContext(LaunchContext):
         target: str | None = None,
         device: Device | str | None = None,
         stream: Stream | None = None,
-        tensor_cores: bool = False,
+        tensor_cores: bool | None = None,
     ) -> None:
         super().__init__(constants, device=device, stream=stream, tensor_cores=tensor_cores)
         self.launches: list[LaunchRecord] = []
@@ -241,7 +241,7 @@ class ContextState(NamedTuple):
 
     context: LaunchContext  # the innermost
     constants: dict[Symbol, int]
-    tensor_cores: bool
+    tensor_cores: bool | None  # None leaves it to the target
     key: Hashable  # states with equal keys share their runners
     spelled: str = ""  # the constants as text. An older `torch.compile` cannot read the dict.
 
@@ -253,14 +253,14 @@ class ContextState(NamedTuple):
     def place(self, homes: Mapping[str, Device], default: Device) -> tuple[Target, Device | None]:
         """A launch's target and device. `homes` has the device of each array that is on one."""
         target, device = self.context._place(homes, default)
-        return _with_tensor_cores(target) if self.tensor_cores else target, device
+        return _with_tensor_cores(target, self.tensor_cores), device
 
     def target(self) -> Target:
         """The target of a launch on host arrays."""
         return self.place({}, CPU)[0]
 
 
-_OUTERMOST = ContextState(LaunchContext(), {}, False, None)
+_OUTERMOST = ContextState(LaunchContext(), {}, None, None)
 entered: ContextVar[ContextState] = ContextVar("shark_tk launch context", default=_OUTERMOST)
 
 
@@ -268,8 +268,10 @@ def _spell(constants: Mapping[Symbol, int]) -> str:
     return " ".join([f"{sym.name}={value}" for sym, value in constants.items()])
 
 
-def _with_tensor_cores(target: Target) -> Target:
-    return target.with_tensor_cores() if isinstance(target, GpuTarget) else target
+def _with_tensor_cores(target: Target, are_used: bool | None) -> Target:
+    if are_used is None or not isinstance(target, GpuTarget):
+        return target
+    return target.with_tensor_cores(are_used)
 
 
 def target_of(device: Device) -> Target:
@@ -302,7 +304,7 @@ def place_target(
         for candidate in [device] if device else devices_of(target.kind):
             if (exact := target_of(candidate)).groups == target.groups:
                 uses_tensor_cores = isinstance(target, GpuTarget) and target.uses_tensor_cores
-                return _with_tensor_cores(exact) if uses_tensor_cores else exact, candidate
+                return _with_tensor_cores(exact, uses_tensor_cores), candidate
     if device not in (None, CPU):
         raise DeviceError(f"{device} cannot run code for {target.name}.{advice}")
     present = "" if isinstance(target, CpuTarget) else f" {what_is_present()}"

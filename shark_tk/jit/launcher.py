@@ -21,7 +21,7 @@ from shark_tk.jit.contexts import ContextState, entered
 from shark_tk.jit.definition import Definition
 from shark_tk.jit.runners.base import Runner
 from shark_tk.jit.runners.cpu import NativeRunner
-from shark_tk.jit.runners.devices import CudaRunner
+from shark_tk.jit.runners.devices import VendorRunner
 from shark_tk.jit.spec import LaunchFamily, LaunchSpec
 from shark_tk.lang.buffer_types import DTypeVar
 from shark_tk.lang.signature import BufferParameter, ScalarParameter, SymbolParameter
@@ -190,7 +190,7 @@ class Launcher:
     ) -> None:
         """Lets the native launcher repeat this call, if it can read the arguments."""
         runner.repeats += 1
-        if not (isinstance(runner, NativeRunner | CudaRunner) and repeats.can_repeat(runner)):
+        if not (isinstance(runner, NativeRunner | VendorRunner) and repeats.can_repeat(runner)):
             return
         if table := self._repeats or repeats.new_repeats(self.signature):
             self._repeats, self.repeat = table, table.launch

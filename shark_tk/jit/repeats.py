@@ -14,7 +14,7 @@ from shark_tk.jit.arguments import ADAPTERS, check_scalar, pack_scalar
 from shark_tk.jit.builds import link_launcher
 from shark_tk.jit.contexts import ContextState, entered
 from shark_tk.jit.runners.cpu import NativeRunner
-from shark_tk.jit.runners.devices import CudaRunner
+from shark_tk.jit.runners.devices import VendorRunner
 from shark_tk.lang.signature import BufferParameter, ConstParameter, ScalarParameter, Signature
 from shark_tk.lang.state.guards import Guards, is_immutable
 from shark_tk.lang.tracing import builder
@@ -42,14 +42,14 @@ def new_repeats(signature: Signature) -> Repeats | None:
     return Repeats(parameters)
 
 
-def can_repeat(runner: NativeRunner | CudaRunner) -> bool:
+def can_repeat(runner: NativeRunner | VendorRunner) -> bool:
     has_work = bool(runner.dispatch and runner.spec.programs)
     return (
         has_work and launches.is_enabled() and link_launcher(runner.spec.definition.signature.name)
     )
 
 
-def repeat_of(runner: NativeRunner | CudaRunner, values: Sequence[Any]) -> repeat.Repeat | None:
+def repeat_of(runner: NativeRunner | VendorRunner, values: Sequence[Any]) -> repeat.Repeat | None:
     """None if the native launcher could not tell this launch from a wrong one.
 
     `values` has the argument for each passed parameter.
@@ -100,7 +100,7 @@ def repeat_of(runner: NativeRunner | CudaRunner, values: Sequence[Any]) -> repea
         found.workload = ctypes.pointer(runner.dispatch.workload)
     else:
         assert runner.dispatch and stream
-        found.cuda = launches.cuda_launch(runner.dispatch, stream)
+        found.vendor = launches.vendor_launch(runner.dispatch, stream)
     return found
 
 

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from shark_tk.errors import BadValueError, OutOfMemoryError
-from shark_tk.native import abi, cuda, linking, loader, repeat, scheduler
+from shark_tk.native import abi, linking, loader, repeat, scheduler, vendor
 from shark_tk.native.language import Struct
 from shark_tk.runtime.devices.threads import num_threads
-from shark_tk.runtime.launch.cuda import CudaDispatch
+from shark_tk.runtime.launch.vendor import VendorDispatch
 
 MISS = NotImplemented
 RepeatFunction = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -107,12 +107,15 @@ class NativeDispatch:
             )
 
 
-def cuda_launch(dispatch: CudaDispatch, current_stream: Callable[[], int]) -> cuda.CudaLaunch:
+def vendor_launch(
+    dispatch: VendorDispatch, current_stream: Callable[[], int]
+) -> vendor.VendorLaunch:
     """A dispatch, as native code takes it."""
-    kernel = dispatch.kernel
-    functions = [getattr(kernel.driver.library, name) for name in cuda.DRIVER_FUNCTIONS]
-    return cuda.CudaLaunch(
-        *map(linking.address_of, (*functions, kernel.context, kernel.function)),
+    kernel, driver = dispatch.kernel, dispatch.kernel.driver
+    names = driver.functions.get_current, driver.functions.set_current, driver.functions.launch
+    return vendor.VendorLaunch(
+        *map(linking.address_of, (*(getattr(driver.library, x) for x in names), kernel.function)),
+        driver.current_value(kernel.device._require()),
         *dispatch.workgroups,
         kernel.code.threads,
         kernel.code.shared_bytes,

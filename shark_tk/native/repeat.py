@@ -10,7 +10,6 @@ from typing import Annotated, Any
 
 from shark_tk import limits
 from shark_tk.native import abi
-from shark_tk.native.cuda import CudaLaunch, enqueue_on_cuda
 from shark_tk.native.language import (
     Object,
     Struct,
@@ -26,6 +25,7 @@ from shark_tk.native.language import (
     struct,
 )
 from shark_tk.native.scheduler import Workload, run_grid
+from shark_tk.native.vendor import VendorLaunch, enqueue_on_gpu
 from shark_tk.runtime.launch.staging import REMEMBERED_DISTANCES
 
 MAX_PARAMETERS = 62  # one bit of a word for each
@@ -140,7 +140,7 @@ class Repeat(Struct):
     overlap_count: Word
     owners: Object  # of the code, and of the objects whose addresses are in the key
     workload: Annotated[Any, ctypes.POINTER(Workload)]  # on the CPU
-    cuda: CudaLaunch  # or else this, which has a function
+    vendor: VendorLaunch  # or else this, which has a function
 
 
 @struct
@@ -450,9 +450,9 @@ def launch(repeat: Repeat, given: Arguments) -> int:
 
 @native
 def run(repeat: Repeat, bound: Bindings, constants: int) -> int:
-    if repeat.cuda.function:
-        return enqueue_on_cuda(
-            repeat.cuda, address(bound.addresses), repeat.buffer_count, constants
+    if repeat.vendor.function:
+        return enqueue_on_gpu(
+            repeat.vendor, address(bound.addresses), repeat.buffer_count, constants
         )
     thread = abi.release_gil()
     has_run = run_grid(repeat.workload[0], bound.addresses, constants)

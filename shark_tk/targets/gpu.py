@@ -25,10 +25,11 @@ _ALL: frozenset[Feature] = frozenset(get_args(Feature))
 _PORTABLE: frozenset[Feature] = frozenset(["i8", "i16", "i64", "f16"])
 # IREE has no compare-and-swap on SPIR-V, and omits the capability that 64-bit atomics need.
 _BEYOND_SPIRV: frozenset[Feature] = frozenset(["atomic_i64", "atomic_swap"])
-# The AMD chips that IREE compiles for.
 _AMD_CHIPS = [
     f"gfx{x}" for x in (908, "90a", 942, 950, 1100, 1101, 1103, 1150, 1151, 1200, 1201, 1250)
 ]
+_UNLISTED_AMD_CHIPS = [f"gfx{x}" for x in (1030, 1031, 1032, 1102, 1152)]  # not in IREE's table
+_CUDA_SHARED_KIB = {70: 96, 72: 96, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 _DRIVER_BINDINGS = 16  # the most that IREE's CUDA, HIP and Metal drivers load
 _COMPUTE = {"f64": "fp64", "f16": "fp16", "i64": "int64", "i16": "int16", "i8": "int8"}
 
@@ -74,8 +75,10 @@ class GpuTarget(Target):
     max_vector_width: int = 8
     # The tensor-core instruction for each dtype of operands, by the dtype's name.
     matrix_instructions: Mapping[str, MatrixInstruction] = field(default_factory=dict, hash=False)
-    # Whether products use those instructions, which is the user's choice.
+    # Whether products use those instructions. The user may choose.
     uses_tensor_cores: bool = False
+    # A launch must ask for the kernel's shared memory, which is not part of its code.
+    has_dynamic_shared_memory: bool = False
     # The driver compiles code for an older architecture too, as CUDA's does PTX.
     runs_older_architectures: bool = False
     # The constraint that passes a pointer to LLVM's inline assembly.
@@ -99,20 +102,22 @@ class GpuTarget(Target):
         """The matrix instructions that products are to use."""
         return self.matrix_instructions if self.uses_tensor_cores else {}
 
-    def with_tensor_cores(self) -> GpuTarget:
-        """This target with its tensor cores in use. One that has none is returned as it is."""
-        if self.uses_tensor_cores or not self.matrix_instructions:
+    def with_tensor_cores(self, are_used: bool = True) -> GpuTarget:
+        """This target with its tensor cores on or off. One that has none is returned as it is."""
+        if self.uses_tensor_cores == are_used or not self.matrix_instructions:
             return self
-        return dataclasses.replace(self, name=self.name + TENSOR_CORES, uses_tensor_cores=True)
+        name = self.name.removesuffix(TENSOR_CORES) + TENSOR_CORES * are_used
+        return dataclasses.replace(self, name=name, uses_tensor_cores=are_used)
 
 
-def cuda(architecture: str) -> GpuTarget:
-    """The target for an NVIDIA architecture, such as "sm_86"."""
+def cuda(architecture: str, shared_bytes: int = 0) -> GpuTarget:
+    """The target for an NVIDIA architecture, such as "sm_86". A card gives its own limit."""
     match = re.fullmatch(r"sm_([0-9]{2,3})", architecture)
     if not match or int(match[1]) < 70:
         raise BadValueError(f"CUDA targets start at sm_70, but got {architecture!r}")
     # The driver compiles PTX for any later card, and we use nothing newer than sm_90.
     version = max(x for x in (70, 75, 80, 86, 89, 90) if x <= int(match[1]))
+    least = 99 if version >= 80 else 64
     target = GpuTarget(
         f"cuda:{architecture}",
         (KEEP_F64,),
@@ -120,7 +125,9 @@ def cuda(architecture: str) -> GpuTarget:
         driver_buffers=_DRIVER_BINDINGS,
         subgroup_size=32,
         max_threads=1024,
-        shared_bytes=48 << 10,  # what every card gives a workgroup by default
+        shared_bytes=shared_bytes or _CUDA_SHARED_KIB.get(int(match[1]), least) << 10,
+        has_dynamic_shared_memory=True,
+        uses_tensor_cores=version >= 80,
         features=_ALL,
         matrix_instructions={"f16": MMA_SYNC, "bf16": MMA_SYNC} if version >= 80 else {},
         has_ptx_math=True,
@@ -134,10 +141,10 @@ def cuda(architecture: str) -> GpuTarget:
 
 def hip(architecture: str) -> GpuTarget:
     """The target for an AMD architecture, such as "gfx942"."""
-    if architecture not in _AMD_CHIPS:
-        raise BadValueError(f"HIP targets are {', '.join(_AMD_CHIPS)}, but got {architecture!r}")
+    if architecture not in (chips := [*_AMD_CHIPS, *_UNLISTED_AMD_CHIPS]):
+        raise BadValueError(f"HIP targets are {', '.join(chips)}, but got {architecture!r}")
     has_mfma = architecture in ("gfx942", "gfx950")
-    return GpuTarget(
+    target = GpuTarget(
         f"hip:{architecture}",
         ("--iree-hal-target-device=hip", f"--iree-rocm-target={architecture}", KEEP_F64),
         driver="hip",
@@ -150,6 +157,10 @@ def hip(architecture: str) -> GpuTarget:
         pointer_constraint="v",
         crashes_on_uniform_fence=True,
     )
+    if architecture in _AMD_CHIPS:
+        return target
+    target = dataclasses.replace(target, flags=(KEEP_F64,))
+    return _with_device_flag(target, "rocm", "rocm-hsaco-fb", architecture, "")
 
 
 # Metal's source is translated from SPIR-V, so it shares these with Vulkan.

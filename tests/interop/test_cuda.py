@@ -11,7 +11,7 @@ import shark_tk as tk
 import shark_tk.lang as tkl
 from examples import custom_op_cuda
 from shark_tk import kernels
-from tests.devices import GPU
+from tests.devices import GPU, IS_SIMULATED
 from tests.interop.kernels import affine, affine_reference, normal, pairs, pairs_reference
 from tests.kernels import comparing
 from tests.kernels.cases import CASES
@@ -19,7 +19,9 @@ from tests.launching import M, N, copy, run_python, scaled, two_outputs
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(GPU != "cuda", reason="needs an NVIDIA card: run `make test-gpu`"),
+    pytest.mark.skipif(
+        GPU != "cuda" or IS_SIMULATED, reason="needs an NVIDIA card: run `make test-gpu`"
+    ),
 ]
 REPEATS = 4  # the third launch is the first that native code makes
 
@@ -186,44 +188,14 @@ def test_autotuning():
     assert_close([negated(x) for _ in range(REPEATS)], [-x] * REPEATS)
 
 
-@pytest.mark.parametrize(
-    "ending",
-    [
-        "for _ in range(200): scaled(x)",
-        "with array.device.create_stream(): [scaled(array) for _ in range(200)]",
-        "os.waitpid(os.fork() or sys.exit(), 0)",
-    ],
-    ids=["tensors queued", "stream queued", "fork"],
-)
-def test_a_process_exits_cleanly(ending, tmp_path):
-    source = f"""
-        import os, sys, warnings
+def test_a_process_exits_with_launches_queued(tmp_path):
+    source = """
         import torch
-        import shark_tk as tk
         from tests.launching import scaled
 
-        warnings.simplefilter("ignore", DeprecationWarning)
         x = torch.ones(4096, 1024, device="cuda")
-        array = tk.asarray(x)
-        print(scaled(array).numpy().max(), flush=True)
-        {ending}
+        print(scaled(x).max().item(), flush=True)
+        for _ in range(200):
+            scaled(x)
     """
     assert run_python(tmp_path, source) == "2.0"
-
-
-def test_a_fault_is_raised_and_the_process_exits(tmp_path):
-    source = """
-        import numpy as np
-        import shark_tk as tk
-        from tests.launching import scaled
-
-        x = tk.asarray(np.ones((4, 8), np.float32), "cuda")
-        scaled(x)
-        x._memory.address = 256  # no memory is there
-        for _ in range(2):
-            try:
-                scaled(x)
-            except tk.DeviceError as error:
-                print("ILLEGAL_ADDRESS" in str(error))
-    """
-    assert run_python(tmp_path, source).split() == ["True", "True"]

@@ -45,6 +45,11 @@ _DUMPED = {
     "*.spirv.mlir": "spirv.mlir",
     "*.metal": "source.metal",
 }
+# PTX is a C string. An ELF file gives its own size, so what follows it does no harm.
+_DEVICE_CODE = (
+    (rb"(?s)\x7fELF.*", rb"\0([^\0]+)\.kd\0"),
+    (rb"(?m)^\.version [^\0]*", rb"(?m)^\.visible \.entry ([^(\s]+)"),
+)
 _SOURCE = "module.mlir"
 _LINKER_VARIABLE = "IREE_LLVM_EMBEDDED_LINKER_PATH"
 # What the compiler says when the machine is at fault, and what we then tell the user.
@@ -80,10 +85,11 @@ def compile_module(name: str, module: bytes, flags: Sequence[str], dump: Dump) -
     return _compile(name, module, flags, dump, "stdout")
 
 
-def ptx_in(name: str, executable: bytes) -> str:
-    """The PTX in what `LIBRARY_FLAG` gives for CUDA, which holds it as a C string."""
-    if found := re.search(rb"^\.version [^\0]*", executable, re.MULTILINE):
-        return found[0].decode()
+def device_code_in(name: str, executable: bytes) -> tuple[bytes, str]:
+    """The image and its entry point's name, in what `LIBRARY_FLAG` gives for CUDA or HIP."""
+    for image, entry in _DEVICE_CODE:
+        if (found := re.search(image, executable)) and (named := re.search(entry, found[0])):
+            return found[0], named[1].decode()
     raise CompileError(f"IREE's compiler gave a damaged module for `{name}`")
 
 

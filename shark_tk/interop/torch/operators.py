@@ -85,8 +85,8 @@ def define_aliases(operator: Operator) -> None:
 
 
 def _tags(launcher: Launcher) -> list[torch.Tag]:
-    """No CUDA graph can hold a launch on IREE's stream, where ROCm's and loaded kernels run."""
-    joins_stream = launcher.definition.can_compile and not torch.version.hip
+    """No CUDA graph can hold a launch on IREE's stream, where loaded kernels run."""
+    joins_stream = launcher.definition.can_compile
     return [torch.Tag.pt2_compliant_tag, *([] if joins_stream else [torch.Tag.cudagraph_unsafe])]
 
 

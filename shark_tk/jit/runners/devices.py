@@ -1,4 +1,4 @@
-"""Runs a launch on a device with memory of its own, through IREE's VM or NVIDIA's driver."""
+"""Runs a launch on a device with memory of its own, through IREE's VM or a vendor's driver."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from shark_tk.jit.spec import LaunchSpec
 from shark_tk.runtime.arrays import device_arrays
 from shark_tk.runtime.arrays.adapter import Argument
 from shark_tk.runtime.launch import staging
-from shark_tk.runtime.launch.cuda import CudaDispatch
+from shark_tk.runtime.launch.vendor import VendorDispatch
 
 if TYPE_CHECKING:
     from shark_tk.compiler.toolchain.remote import RemoteCompiler
@@ -86,20 +86,20 @@ class DeviceRunner(CompiledRunner):
         return self._dispatch
 
 
-class CudaRunner(DeviceRunner, AddressingRunner):
-    """Calls NVIDIA's driver, and joins the stream of the arrays' library if that has one.
+class VendorRunner(DeviceRunner, AddressingRunner):
+    """Calls NVIDIA's or AMD's driver, and joins the stream of the arrays' library if that has one.
 
     It takes the VM for a `tk.Stream`.
     """
 
-    dispatch: CudaDispatch | None = None
+    dispatch: VendorDispatch | None = None
 
     def load(self, remote: RemoteCompiler | None = None) -> None:
         if self.dispatch is None:
-            spec, kernel = self.spec, self.build.cuda_kernel(self._device, remote)
+            spec, kernel = self.spec, self.build.vendor_kernel(self._device, remote)
             grid = *spec.grid, math.prod(spec.batch)
             words = operand_words(len(spec.workload), spec.scalars)
-            self.dispatch = CudaDispatch(kernel, grid, len(spec.buffers), words)
+            self.dispatch = VendorDispatch(kernel, grid, len(spec.buffers), words)
 
     def temporary(
         self, first: Argument, shape: tuple[int, ...], dtype: dtypes.DType, zeroed: bool

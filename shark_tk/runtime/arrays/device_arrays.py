@@ -178,7 +178,7 @@ class Array:
             if not is_writable:
                 raise ExportError("this array is read-only, which only DLPack 1.x can say")
         source._memory.wait(writing=False)
-        where = source.__dlpack_device__()
+        where, source._memory.is_exported = source.__dlpack_device__(), True
         try:
             words = source._layout.words(source._memory, is_writable=is_writable)
             return dlpack.export(words, self.dtype, where, max_version, bool(copy))

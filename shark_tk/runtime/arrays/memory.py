@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from shark_tk.runtime.devices.hal import DeviceConnection
 
 _HOST_ALIGNMENT = 64  # JAX copies what is less aligned
+_POOLED_FRACTION = 16  # of a device's memory, which other libraries cannot then have
 
 # Memory with no pointer is still given an address, so that overlap is decided in one way.
 _virtual_addresses = itertools.count(1 << 62, 1 << 62)
@@ -34,6 +35,7 @@ class Allocation:
 
     def __init__(self, owner: object, device: Device = CPU) -> None:
         self.owner, self.device = owner, device
+        self.is_exported = False  # if so, another library's queued work may still use it
         self._write: Point | None = None
         self._reads: dict[Timeline, int] = {}
 
@@ -71,6 +73,8 @@ class DeviceAllocation(Allocation):
         self.address, self.size = address, size
         self._buffer = buffer  # padded to whole words, or None if the memory is borrowed
         self._is_inherited = False
+        total = device.total_global_memory if device._backend._pools_buffers else None
+        self._pooled_bytes = (total or 0) // _POOLED_FRACTION
         self.connection = device._connect()
         forking.register(self)
 
@@ -78,6 +82,8 @@ class DeviceAllocation(Allocation):
         """Frees it with its device made current, since any thread can drop it."""
         if self._buffer is not None and not is_exiting():
             with contextlib.suppress(Error), self.connection.calling("free an array"):
+                if self._pooled_bytes and not self.is_exported:
+                    self.connection.pool.give(self._buffer, self._pooled_bytes)
                 self._buffer = None
 
     @staticmethod
@@ -155,6 +161,8 @@ def _allocate_on(
     except OutOfMemoryError:
         timelines.release_all()
         gc.collect()
+        with connection.calling("free an array"):
+            connection.pool.clear()
         buffer = make_buffer(connection)
     if device._backend.has_addresses:
         address = connection.address_of(buffer)

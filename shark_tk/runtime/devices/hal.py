@@ -25,6 +25,7 @@ from shark_tk.runtime.devices.backends.protocol import (
     wait_for_semaphore,
 )
 from shark_tk.runtime.devices.foreign_streams import ForeignLaunches
+from shark_tk.runtime.devices.pool import BufferPool
 from shark_tk.runtime.devices.threads import confining_workers, demoting_spinners
 from shark_tk.runtime.iree_runtime import IREE_ERRORS, ErrorTranslator, reason
 
@@ -49,6 +50,7 @@ def padded(size: int) -> int:
 
 def list_devices(backend: Backend) -> list[DriverDevice]:
     """Raises DeviceError if the driver cannot start, as when its library is not installed."""
+    backend._prepare_driver()
     try:
         driver = _binding.create_hal_driver(backend.driver)
         listed = [
@@ -158,6 +160,7 @@ class DeviceConnection(Connection):
         foreign: ForeignLaunches,
     ) -> None:
         self._name, self._backend, self._device, self._foreign = name, backend, device, foreign
+        self.pool = BufferPool()
         with self.calling("start"):
             self.idle_seconds = check_answer("idle_seconds", backend.idle_seconds(device))
             with demoting_spinners() if self.idle_seconds else contextlib.nullcontext():
@@ -180,7 +183,8 @@ class DeviceConnection(Connection):
 
     def allocate(self, size: int, *, zeroed: bool) -> Any:
         with self.calling(f"allocate {size} bytes"):
-            buffer = self.hal.allocator.allocate_buffer(*self._memory_kind(), padded(size))
+            if (buffer := self.pool.take(padded(size))) is None:
+                buffer = self.hal.allocator.allocate_buffer(*self._memory_kind(), padded(size))
             if zeroed and self.is_mappable:
                 buffer.fill_zero(0, padded(size))
             elif zeroed:

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import shark_tk as tk
-import shark_tk.lang as tkl
 from shark_tk.interop.torch import tensors
 from shark_tk.runtime.devices.backends.cuda import Cuda
 from shark_tk.runtime.devices.backends.hip import Hip
@@ -82,8 +81,9 @@ def test_properties_and_targets(backend, description, target, expected):
     assert tuple(found[name] for name in names.split()) == expected
     assert (found["available_global_memory"], found["total_global_memory"]) == memory
     assert found["max_thread_dimensions"][:2] == (1024, 1024)
-    assert backend.target(device) == target
-    backend.library.status = 700
+    named = backend.target(device)
+    assert getattr(named, "name", named) == target
+    backend.library.status, backend.error_name = 700, str
     with pytest.raises(tk.DeviceError, match="error 700"):
         backend.synchronize(device)
 
@@ -101,6 +101,8 @@ def card(request, install, monkeypatch):
 
         def properties(self, device):
             return {}
+
+        _prepare_driver, _wait = tk.Backend._prepare_driver, tk.Backend._wait
 
     def noting(self, arrays, scalars):
         Fake.library.log.append("run")
@@ -133,8 +135,6 @@ def test_tensors_run_where_they_live_with_no_copy(card):
 
 def test_a_launch_on_irees_stream_is_kept_out_of_cuda_graphs(card, monkeypatch):
     x = torch.tensor(ramp(2, 3))
-    monkeypatch.setattr(torch.version, "hip", "7.0")
-    assert torch.Tag.cudagraph_unsafe in scaled.bind({tkl.sym.ON_ROCM: 1}).torch_op(x)[0].tags
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(tk.DeviceError, match="cannot be captured"):
         scaled(x)

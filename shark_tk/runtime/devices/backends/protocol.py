@@ -52,7 +52,7 @@ class Backend:
     host_dlpack_types: tuple[int, ...] = ()  # memory that its driver pins, and the CPU can read
     has_addresses = True  # whether its memory has pointers, which other libraries can share
     alignment = 1  # an argument whose address is not a multiple of this is copied
-    _is_never_closed = False
+    _is_never_closed = _pools_buffers = False
 
     def target(self, device: DriverDevice) -> str | Target:
         """The name of the target to compile for `device`, such as "cpu" or "cuda:sm_80"."""
@@ -102,6 +102,9 @@ class Backend:
     def activated(self, device: DriverDevice) -> contextlib.AbstractContextManager[object]:
         """Makes `device` current round each call, if the driver has a current device per thread."""
         return contextlib.nullcontext()
+
+    def _prepare_driver(self) -> None:
+        """It precedes the first use of IREE's driver."""
 
     def _wait(self, device: DriverDevice, semaphore: Any, value: int, seconds: float) -> None:
         wait_for_semaphore(semaphore, value, seconds)

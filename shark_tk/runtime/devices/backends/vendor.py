@@ -2,24 +2,77 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import os
 import re
-from typing import Any
+import time
+from typing import Any, NamedTuple
 
 from shark_tk.errors import DeviceError
 from shark_tk.runtime.devices.backends.protocol import Backend, DriverDevice
+
+THREADS_STREAM = 2  # the handle of each thread's own default stream
+_NOT_READY = 600
+_SPIN_SECONDS, _LONGEST_NAP_SECONDS = 200e-6, 1e-3
+
+
+class DriverFunctions(NamedTuple):
+    """The names of the functions that take the same arguments in both libraries."""
+
+    get_current: str  # these two take a context, or else a device's number
+    set_current: str
+    load_module: str
+    get_function: str
+    launch: str
+    query_stream: str
+    synchronize_stream: str
+    synchronize: str
 
 
 class VendorBackend(Backend):
     alignment = 16  # IREE marks each pointer `align 16`, and `noalias`
     # Closing a device hangs after a fault or in a fork, and closing the driver unloads the library.
     _is_never_closed = True
-    library_name: str  # the file that IREE's driver loads
+    _pools_buffers = True
+    library_names: tuple[str, ...]  # the first is the one that IREE's driver asks for
+    functions: DriverFunctions
 
     @functools.cached_property
     def library(self) -> Any:
-        return ctypes.CDLL(self.library_name)
+        """A copy that is loaded already comes first. It is PyTorch's, whose streams we join."""
+        for mode in getattr(os, "RTLD_NOLOAD", 0), 0:
+            for name in self.library_names:
+                with contextlib.suppress(OSError):
+                    return ctypes.CDLL(name, mode)
+        raise DeviceError(f"none of {', '.join(self.library_names)} could be loaded")
+
+    def current_value(self, device: DriverDevice) -> int:
+        """What `set_current` takes to make the device current."""
+        raise NotImplementedError
+
+    def allow_shared_memory(self, function: ctypes.c_void_p, size: int) -> None:
+        """Lets a kernel's launches ask for this many bytes."""
+
+    def synchronize(self, device: DriverDevice) -> None:
+        with self.activated(device):
+            self.call(self.functions.synchronize)
+
+    def _wait(self, device: DriverDevice, semaphore: Any, value: int, seconds: float) -> None:
+        """It polls. IREE's own wait never hears of a fault, and on CUDA it can crash."""
+        start = time.monotonic()
+        while semaphore.query() < value and (waited := time.monotonic() - start) < seconds:
+            if waited > _SPIN_SECONDS:
+                self._check_for_fault(device)
+                time.sleep(min(waited / 16, _LONGEST_NAP_SECONDS))
+
+    def _check_for_fault(self, device: DriverDevice) -> None:
+        """Raises if a kernel has faulted, after which nothing more runs in this process."""
+        query = self.functions.query_stream
+        with self.activated(device):
+            status = getattr(self.library, query)(ctypes.c_void_p(THREADS_STREAM))
+        self.check(query, 0 if status == _NOT_READY else status)
 
     def call(self, function: str, *arguments: Any) -> None:
         self.check(function, getattr(self.library, function)(*arguments))
@@ -30,7 +83,7 @@ class VendorBackend(Backend):
             raise DeviceError(f"{function} failed with the {self.kind} error {status}{name}")
 
     def error_name(self, status: int) -> str:
-        return ""
+        raise NotImplementedError
 
     def integer(self, function: str, *arguments: Any) -> int:
         """Call a function whose first parameter receives its result."""
@@ -43,6 +96,10 @@ class VendorBackend(Backend):
         with self.activated(device):
             self.call(function, ctypes.byref(free), ctypes.byref(total))
         return {"available_global_memory": free.value, "total_global_memory": total.value}
+
+
+def handle_of(device: DriverDevice) -> int:
+    return device.id - 1  # IREE keeps 0 for "the default device"
 
 
 def numbers(device: DriverDevice, label: str) -> tuple[int, ...] | None:

@@ -1,4 +1,4 @@
-"""Native code that queues a kernel on a CUDA stream, as `runtime.launch.cuda` does in Python."""
+"""Native code that queues a kernel on a GPU's stream, as `runtime.launch.vendor` does in Python."""
 
 import ctypes
 from typing import Annotated, Any
@@ -17,16 +17,14 @@ from shark_tk.native.language import (
     struct,
 )
 
-DRIVER_FUNCTIONS = "cuCtxPushCurrent_v2", "cuLaunchKernel", "cuCtxPopCurrent_v2"
-
 
 @struct
-class CudaLaunch(Struct):
-    push_context: Word
+class VendorLaunch(Struct):
+    get_current: Word
+    set_current: Word
     launch_kernel: Word
-    pop_context: Word
-    context: Word
     function: Word
+    device: Word  # as `set_current` takes it
     x: Word
     y: Word
     z: Word
@@ -38,15 +36,15 @@ class CudaLaunch(Struct):
 
 
 @struct
-class CudaOperands(Struct):
+class VendorOperands(Struct):
     pointers: Annotated[Any, ctypes.c_int64 * (limits.BUFFERS + limits.OPERAND_WORDS)]
-    popped: Word
+    current: Word
 
 
 @native
-def enqueue_on_cuda(launch: CudaLaunch, addresses: int, count: int, constants: int) -> int:
+def enqueue_on_gpu(launch: VendorLaunch, addresses: int, count: int, constants: int) -> int:
     """Returns whether the kernel was queued."""
-    handle, operands = abi.call_object(launch.current_stream, 0), on_stack(CudaOperands)
+    handle, operands = abi.call_object(launch.current_stream, 0), on_stack(VendorOperands)
     stream = handle and abi.as_integer(handle)
     abi.decref(handle)
     if abi.pending_error():
@@ -56,7 +54,10 @@ def enqueue_on_cuda(launch: CudaLaunch, addresses: int, count: int, constants: i
     for number in range(launch.words):
         operands.pointers[count + number] = constants + 4 * number
     thread = abi.release_gil()  # the driver blocks while its queue is full
-    status = call(launch.push_context, launch.context)
+    operands.current = 0  # HIP writes only half of it
+    status = call(launch.get_current, address(operands.current))
+    if not status and operands.current != launch.device:
+        status = call(launch.set_current, launch.device)
     if not status:
         status = call(
             launch.launch_kernel,
@@ -72,7 +73,8 @@ def enqueue_on_cuda(launch: CudaLaunch, addresses: int, count: int, constants: i
             address(operands.pointers),
             0,
         )
-        call(launch.pop_context, address(operands.popped))
+        if operands.current != launch.device:
+            call(launch.set_current, operands.current)
     abi.acquire_gil(thread)
     increment_int32(launch.queued)
     return not status

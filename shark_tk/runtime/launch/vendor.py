@@ -1,4 +1,4 @@
-"""Launches PTX through NVIDIA's driver, because IREE's own driver cannot join another's stream."""
+"""Launches through NVIDIA's or AMD's driver, since IREE's cannot follow another's streams."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import math
 import operator
-import re
 import struct
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,20 +14,20 @@ from typing import NamedTuple
 from shark_tk.errors import DeviceError
 from shark_tk.runtime.arrays.device_arrays import Array
 from shark_tk.runtime.arrays.memory import DeviceAllocation
-from shark_tk.runtime.devices.backends.cuda import THREADS_STREAM, Cuda
+from shark_tk.runtime.devices.backends.vendor import THREADS_STREAM, VendorBackend
 from shark_tk.runtime.devices.device import Device
 from shark_tk.targets.gpu import spread_workgroups
 
-_ERROR_LOG_BUFFER, _ERROR_LOG_BYTES = 5, 6  # each a CUjit_option
-_MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
+_ERROR_LOG_BUFFER, _ERROR_LOG_BYTES = 5, 6  # options of a load
 
 
-class CudaCode(NamedTuple):
+class VendorCode(NamedTuple):
     """A compiled dispatch function. It takes the arrays' addresses, and then 32-bit words."""
 
-    ptx: str
+    image: str  # PTX, or AMD's ELF file, with a character for each byte
+    entry: str
     threads: int  # in a workgroup
-    shared_bytes: int
+    shared_bytes: int  # what a launch must ask for
     # How many programs a workgroup runs: along each axis of the grid, and then of what is left.
     coarsening: Sequence[int]
     programs_per_workgroup: int
@@ -45,33 +44,32 @@ def _ceil_divide(a: int, b: int) -> int:
     return -(-a // b)
 
 
-class CudaKernel:
+class VendorKernel:
     """Code that is loaded on one device. It is never unloaded, as a CUDA graph may still run it."""
 
-    def __init__(self, code: CudaCode, device: Device) -> None:
-        assert isinstance(device._backend, Cuda)
+    def __init__(self, code: VendorCode, device: Device) -> None:
+        assert isinstance(device._backend, VendorBackend)
         self.code, self.device, self.driver = code, device, device._backend
-        self.context = self.driver.context(device._require())
         self.function, module = ctypes.c_void_p(), ctypes.c_void_p()
-        log, call = ctypes.create_string_buffer(1024), self.driver.call
+        call, names = self.driver.call, self.driver.functions
+        log = ctypes.create_string_buffer(1024)
         options = (ctypes.c_int * 2)(_ERROR_LOG_BUFFER, _ERROR_LOG_BYTES)
         values = (ctypes.c_void_p * 2)(ctypes.addressof(log), len(log))
-        (entry,) = re.findall(r"^\.visible \.entry ([^(\s]+)", code.ptx, re.MULTILINE)
-        ptx, shared_bytes = code.ptx.encode(), code.shared_bytes
+        self._image = image = code.image.encode("latin-1")  # AMD's driver may read it later
         try:
             with self.driver.activated(device._require()):
-                call("cuModuleLoadDataEx", ctypes.byref(module), ptx, len(options), options, values)
-                call("cuModuleGetFunction", ctypes.byref(self.function), module, entry.encode())
-                call("cuFuncSetAttribute", self.function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+                call(names.load_module, ctypes.byref(module), image, len(options), options, values)
+                call(names.get_function, ctypes.byref(self.function), module, code.entry.encode())
+                self.driver.allow_shared_memory(self.function, code.shared_bytes)
         except DeviceError as error:
             details = log.value.decode(errors="replace")
             raise DeviceError(f"{device} could not load the kernel: {error}. {details}") from None
 
 
-class CudaDispatch:
+class VendorDispatch:
     """A kernel with one grid."""
 
-    def __init__(self, kernel: CudaKernel, grid: Sequence[int], buffers: int, words: int) -> None:
+    def __init__(self, kernel: VendorKernel, grid: Sequence[int], buffers: int, words: int) -> None:
         self.kernel, self.workgroups, self.words = kernel, kernel.code.workgroups(grid), words
         self._pack = struct.Struct(f"{buffers}Q{4 * words}s").pack_into
         self._operands = ctypes.create_string_buffer(8 * buffers + 4 * words)
@@ -90,7 +88,9 @@ class CudaDispatch:
         kernel.device._foreign_launches.wait()
         with self._calling("run"):
             self._launch(addresses, constants, THREADS_STREAM)
-            kernel.driver.call("cuStreamSynchronize", ctypes.c_void_p(THREADS_STREAM))
+            kernel.driver.call(
+                kernel.driver.functions.synchronize_stream, ctypes.c_void_p(THREADS_STREAM)
+            )
 
     def enqueue(self, addresses: Sequence[int], constants: bytes, stream: int) -> None:
         """The owner of `stream` keeps the memory from any other use until the kernel has run."""
@@ -104,7 +104,7 @@ class CudaDispatch:
         with self._lock:
             self._pack(self._operands, 0, *addresses, constants)
             operands = function, *sizes, ctypes.c_void_p(stream), self._pointers, None
-            self.kernel.driver.call("cuLaunchKernel", *operands)
+            self.kernel.driver.call(self.kernel.driver.functions.launch, *operands)
 
     @contextlib.contextmanager
     def _calling(self, action: str) -> Iterator[None]:
