@@ -128,8 +128,10 @@ def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
 
 def _lower_for_gpu(program: Program, target: GpuTarget) -> ScheduledProgram:
     from shark_tk.compiler.codegen.gpu import legalization, software_pipelining, thread_layout
+    from shark_tk.compiler.codegen.gpu.async_pipelining import pipeline_async_copies
     from shark_tk.compiler.codegen.gpu.barriers import place_barriers
     from shark_tk.compiler.codegen.gpu.emitter import GpuCodeGenerator
+    from shark_tk.compiler.codegen.gpu.epilogues import coalesce_result_stores
     from shark_tk.compiler.codegen.gpu.memory_budget import fit_memory_budget
     from shark_tk.compiler.codegen.gpu.memory_layout import MemoryLayout, lay_out_memory
     from shark_tk.compiler.codegen.gpu.schedule import (
@@ -138,12 +140,18 @@ def _lower_for_gpu(program: Program, target: GpuTarget) -> ScheduledProgram:
         print_schedule,
     )
     from shark_tk.compiler.codegen.gpu.staging import stage_largest_tile
+    from shark_tk.compiler.codegen.gpu.transposed_views import view_transposed_operands
     from shark_tk.compiler.loop_ir import fusion, lowering, verifier
 
-    def lower(policy: MaterializationPolicy) -> LoopProgram:
+    def lower(policy: MaterializationPolicy, is_lavish: bool) -> LoopProgram:
         loop_ir = lowering.lower_to_loops(program, policy)
         # Redundant threads read but do not write, so a nest's steps must not depend on each other.
         fusion.fuse_nests(loop_ir, only_independent=True)
+        if is_lavish:
+            view_transposed_operands(loop_ir, target)
+            coalesce_result_stores(loop_ir, target)
+        if is_lavish and target.has_async_copies:
+            pipeline_async_copies(loop_ir, target)
         software_pipelining.pipeline_operand_loads(loop_ir, target)
         return loop_ir
 

@@ -84,8 +84,8 @@ class Kernel:
 
         Args:
             constants: A value for each of some symbols, and a dtype for each of some DTypeVars.
-            on: The targets that they hold for: "cpu", "gpu", a kind such as "cuda", or one target
-                such as "cuda:sm_90". By default, all.
+            on: The targets that they hold for: "cpu", "gpu", a kind such as "cuda", one target
+                such as "cuda:sm_90", or "tensor-cores" for those that use them. By default, all.
 
         Example:
             >>> N = tkl.sym.N

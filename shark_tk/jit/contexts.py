@@ -302,7 +302,7 @@ def place_target(
             return target, CPU
     else:
         for candidate in [device] if device else devices_of(target.kind):
-            if (exact := target_of(candidate)).groups == target.groups:
+            if (exact := target_of(candidate)).groups[-1] == target.groups[-1]:
                 uses_tensor_cores = isinstance(target, GpuTarget) and target.uses_tensor_cores
                 return _with_tensor_cores(exact, uses_tensor_cores), candidate
     if device not in (None, CPU):

@@ -17,6 +17,7 @@ from shark_tk.kernels.online_softmax import (
     weights_of,
 )
 from shark_tk.kernels.operation import (
+    TENSOR_CORES,
     DTypeError,
     Operation,
     Shape,
@@ -46,6 +47,39 @@ _GPU_BLOCKS = {
 }
 
 
+# With tensor cores: the rows that a program owns, and those that it takes at a time in the forward
+# and in the backward. Each of four warps has 16 whole rows, so scores stay in its registers.
+_TENSOR_CORE_BLOCKS = {32: (64, 64, 64), 64: (64, 64, 32), 128: (64, 32, 16), 256: (16, 16, 16)}
+
+
+class _Arithmetic:
+    """How a kernel multiplies: in f32 or f64, or on tensor cores if all its arrays are narrow."""
+
+    def __init__(self, scale: Any, result: Any, *arrays: Any) -> None:
+        dtype, self._result = result.dtype, result
+        is_narrow = dtype in (tkl.f16, tkl.bf16) and all(x.dtype is dtype for x in arrays)
+        self.is_narrow = is_narrow and int(TENSOR_CORES) == 1
+        # No product of f16 can overflow f32, and making its factors smaller would lose their bits.
+        self.is_scaled = not (self.is_narrow and dtype is tkl.f16)
+        self.shrink, self.gain = split_scale(upcast(scale, result), may_shrink=self.is_scaled)
+
+    def rows(self, array: Any, first: Any, shape: Any) -> Any:
+        return upcast(tkl.load(array, (first, 0), shape), self._result)
+
+    def operand(self, tile: Any) -> Any:
+        """The tile, rounded if it is to be multiplied on tensor cores."""
+        return upcast(tkl.to_dtype(tile, self._result.dtype)) if self.is_narrow else tile
+
+    def transposed(self, array: Any, first: Any, shape: Any) -> Any:
+        """Tensor cores take an operand only if its last step is the widening."""
+        if self.is_narrow:
+            return upcast(tkl.load(array, (first, 0), shape).T)
+        return self.rows(array, first, shape).T
+
+    def softmax_step(self, scores: Any, top: Any, total: Any) -> tuple[Any, ...]:
+        return softmax_step(scores, self.gain, top, total, is_shared=self.is_scaled)
+
+
 def _head_class(q: Any, v: Any) -> int:
     for size in _GPU_BLOCKS:
         if q.shape[-1] <= size and v.shape[-1] <= size:
@@ -72,19 +106,19 @@ def _with_mask(scores: Any, mask: Any, m: Any, n: Any, gain: Any) -> Any:
 
 def _forward(q: Any, k: Any, v: Any, scale: Any, causal: Any, mask: Any, out: Any) -> None:
     m = tkl.program_id(0) * BM
-    shrink, gain = split_scale(upcast(scale, out))
-    queries = upcast(tkl.load(q, (m, 0), (BM, D)), out) * shrink
-    if q.dtype is k.dtype is tkl.bf16:  # this is exact, and lets the product use bf16 instructions
-        queries = upcast(tkl.to_dtype(queries, tkl.bf16), out)
+    by = _Arithmetic(scale, out, q, k, v)
+    queries = by.rows(q, m, (BM, D)) * by.shrink
+    # This is exact, and lets the product use narrow instructions.
+    if by.is_narrow or q.dtype is k.dtype is tkl.bf16:
+        queries = upcast(tkl.to_dtype(queries, q.dtype), out)
     top = lowest(queries.dtype, (BM, 1))
     total: Any = 0.0
     weighted: Any = tkl.constant((BM, E), queries.dtype, 0.0)
     for n in range(0, min(first_end(m, causal) + BM - 1, S), BN):
-        scores = queries @ upcast(tkl.load(k, (n, 0), (BN, D)), out).T
-        scores = _masked(_with_mask(scores, mask, m, n, gain), -math.inf, m, n, causal)
-        weights, decay, top, total = softmax_step(scores, gain, top, total)
-        values = upcast(tkl.load(v, (n, 0), (BN, E)), out)
-        weighted = tkl.dot(weights, values, weighted * decay)
+        scores = queries @ by.transposed(k, n, (BN, D))
+        scores = _masked(_with_mask(scores, mask, m, n, by.gain), -math.inf, m, n, causal)
+        weights, decay, top, total = by.softmax_step(scores, top, total)
+        weighted = tkl.dot(by.operand(weights), by.rows(v, n, (BN, E)), weighted * decay)
     tkl.store(out, (m, 0), tkl.where(total == 0, 0, weighted * (1 / total)))
 
 
@@ -97,9 +131,8 @@ def _backward_queries(inputs: Sequence[Any], out: Any, dout: Any, dq: Any, stati
     """
     q, k, v, scale, causal, mask = inputs
     m = tkl.program_id(0) * BM
-    shrink, gain = split_scale(upcast(scale, dout))
-    queries = upcast(tkl.load(q, (m, 0), (BM, D)), dout) * shrink
-    grads = upcast(tkl.load(dout, (m, 0), (BM, E)))
+    by = _Arithmetic(scale, dout, q, k, v)
+    queries, grads = by.operand(by.rows(q, m, (BM, D)) * by.shrink), by.rows(dout, m, (BM, E))
     mean = tkl.sum(grads * tkl.load(out, (m, 0), (BM, E)), axis=1, keepdims=True)
     top = upcast(lowest(statistics.dtype, (BM, 1)), dout)
     total: Any = 0.0
@@ -107,19 +140,20 @@ def _backward_queries(inputs: Sequence[Any], out: Any, dout: Any, dq: Any, stati
     result: Any = tkl.constant((BM, D), queries.dtype, 0.0)
     mean_key: Any = tkl.constant((BM, D), queries.dtype, 0.0)
     for n in range(0, min(first_end(m, causal) + BM - 1, S), BN):
-        dweights = grads @ upcast(tkl.load(v, (n, 0), (BN, E)), dout).T
-        keys = upcast(tkl.load(k, (n, 0), (BN, D)), dout)
-        scores = _masked(_with_mask(queries @ keys.T, mask, m, n, gain), -math.inf, m, n, causal)
-        weights, decay, top, total = softmax_step(scores, gain, top, total)
-        dscores = _masked(weights * (dweights - mean), 0.0, m, n, causal)
+        dweights, keys = grads @ by.transposed(v, n, (BN, E)), by.rows(k, n, (BN, D))
+        scores = _with_mask(queries @ by.transposed(k, n, (BN, D)), mask, m, n, by.gain)
+        scores = _masked(scores, -math.inf, m, n, causal)
+        weights, decay, top, total = by.softmax_step(scores, top, total)
+        dscores = by.operand(_masked(weights * (dweights - mean), 0.0, m, n, causal))
         drift = drift * decay + tkl.sum(dscores, axis=1, keepdims=True)
         result = tkl.dot(dscores, keys, result * decay)
-        mean_key = tkl.dot(weights, keys, mean_key * decay)
+        mean_key = tkl.dot(by.operand(weights), keys, mean_key * decay)
     inverse = tkl.where(total == 0, 0, 1 / total)
     drift = drift * inverse
     result = (result - drift * mean_key) * inverse * scale
     tkl.store(dq, (m, 0), result)
-    for row, values in enumerate([top, inverse * share(top.dtype), mean + drift]):
+    inverse = inverse * share(top.dtype) if by.is_scaled else inverse
+    for row, values in enumerate([top, inverse, mean + drift]):
         statistics[row, m : m + BM] = values[:, 0]
 
 
@@ -127,9 +161,8 @@ def _backward_keys(inputs: Sequence[Any], dout: Any, statistics: Any, dk: Any, d
     """A program owns a block of keys, so no sum needs an atomic."""
     q, k, v, scale, causal, mask = inputs
     n = tkl.program_id(0) * BN
-    shrink, gain = split_scale(upcast(scale, dout))
-    keys = upcast(tkl.load(k, (n, 0), (BN, D)), dout)
-    values = upcast(tkl.load(v, (n, 0), (BN, E)), dout)
+    by = _Arithmetic(scale, dout, q, k, v)
+    keys, values = by.rows(k, n, (BN, D)), by.rows(v, n, (BN, E))
     dkeys: Any = tkl.constant((BN, D), keys.dtype, 0.0)
     dvalues: Any = tkl.constant((BN, E), keys.dtype, 0.0)
     for m in range(max(n + L - S, 0) // BM * BM if causal else 0, L, BM):
@@ -139,15 +172,20 @@ def _backward_keys(inputs: Sequence[Any], dout: Any, statistics: Any, dk: Any, d
         is_seen = rows < L
         if causal:
             is_seen = is_seen & (n + tkl.arange(BN) < first_end(rows, causal))
-        # These products and blocks match the queries' kernel's, so that both round alike.
-        queries = upcast(tkl.load(q, (m, 0), (BM, D)), dout) * shrink
-        scores = _with_mask(queries @ keys.T, mask, m, n, gain)
-        weights = tkl.where(is_seen, weights_of(scores, top, gain) * inverse, 0)
-        grads = upcast(tkl.load(dout, (m, 0), (BM, E)))
-        dvalues = tkl.dot(weights.T, grads, dvalues)
-        dscores = tkl.where(is_seen, weights * (grads @ values.T - mean), 0)
-        dkeys = tkl.dot(dscores.T, queries, dkeys)
-    tkl.store(dk, (n, 0), dkeys * gain)
+        # These products sum as the queries' kernel's do, so that both round alike.
+        queries, grads = by.rows(q, m, (BM, D)) * by.shrink, by.rows(dout, m, (BM, E))
+        if by.is_narrow:  # with keys for their rows, the results can be left operands in registers
+            queries = by.rows(q, m, (BM, D))
+            scores = (by.operand(keys * by.shrink) @ by.transposed(q, m, (BM, D))).T
+            dweights = (values @ by.transposed(dout, m, (BM, E))).T
+        else:
+            scores, dweights = queries @ keys.T, grads @ values.T
+        scores = _with_mask(scores, mask, m, n, by.gain)
+        weights = tkl.where(is_seen, weights_of(scores, top, by.gain) * inverse, 0)
+        dvalues = tkl.dot(by.operand(weights.T), grads, dvalues)
+        dscores = tkl.where(is_seen, weights * (dweights - mean), 0)
+        dkeys = tkl.dot(by.operand(dscores.T), queries, dkeys)
+    tkl.store(dk, (n, 0), dkeys * (scale if by.is_narrow else by.gain))
     tkl.store(dv, (n, 0), dvalues)
 
 
@@ -181,9 +219,9 @@ def _forward_kernels(variant: str | None, has_mask: bool) -> dict[int, Operation
     kernel = Operation(_attention_masked if has_mask else _attention, (tkl.cdiv(L, BM),))
     kernel.backward(keep_outputs=True)(_gradient)
     return {
-        size: kernel.sized(_CPU_BLOCKS, {BM: rows, BN: columns}).named(
-            promotion.operator_name(f"{_stem(has_mask)}_{size}", variant)
-        )
+        size: kernel.sized(
+            _CPU_BLOCKS, {BM: rows, BN: columns}, _on_tensor_cores(size, "forward")
+        ).named(promotion.operator_name(f"{_stem(has_mask)}_{size}", variant))
         for size, ((rows, columns), _) in _GPU_BLOCKS.items()
     }
 
@@ -259,13 +297,25 @@ def _backward_kernels(variant: str | None, has_mask: bool) -> dict[int, list[Any
         size: [
             named(
                 # With a mask, whole blocks would spill from a GPU's registers.
-                sized(kernel, _CPU_BLOCKS, {BM: rows, BN: columns // (1 + has_mask)}),
+                sized(
+                    kernel,
+                    _CPU_BLOCKS,
+                    {BM: rows, BN: columns // (1 + has_mask)},
+                    _on_tensor_cores(size, part),
+                ),
                 promotion.operator_name(f"{_stem(has_mask)}_backward_{part}_{size}", variant),
             )
             for part, kernel in kernels.items()
         ]
         for size, (_, (rows, columns)) in _GPU_BLOCKS.items()
     }
+
+
+def _on_tensor_cores(size: int, part: str) -> dict[Any, int]:
+    own, forward, backward = _TENSOR_CORE_BLOCKS[size]
+    if part == "keys":
+        return {BM: backward, BN: own}
+    return {BM: own, BN: forward if part == "forward" else backward}
 
 
 def _stem(has_mask: bool) -> str:

@@ -10,6 +10,7 @@ from shark_tk.kernels.elementwise import gelu_backward, gelu_of
 from shark_tk.kernels.int4 import Int4Matrix
 from shark_tk.kernels.operation import (
     MISS,
+    TENSOR_CORES,
     DTypeError,
     Operation,
     Shape,
@@ -27,7 +28,7 @@ from shark_tk.kernels.sum import column_sums
 T, U, V, W = map(tkl.DTypeVar, "TUVW")
 M, N, K = tkl.sym.M, tkl.sym.N, tkl.sym.K
 BM, BN, BK = tkl.sym.BM, tkl.sym.BN, tkl.sym.BK
-# A CPU packs up to this many narrow elements in a word, so its blocks of them are that much deeper.
+# A CPU and tensor cores take this many narrow elements in a word, so those blocks are deeper.
 PACKING = tkl.sym.PACKING
 # A core reads memory a fifth faster in several distant streams, so a row's product has this many.
 STREAMS = tkl.sym.STREAMS
@@ -217,7 +218,8 @@ def _kernels(transposed: str | None, variant: str | None, *sizes: str) -> dict[s
                 store(part[None, :], first, width)
             return
         total: Any = 0 if is_exact else 0.0
-        packing = 4 if is_exact else 2 if a.dtype is b.dtype is tkl.bf16 else 1
+        narrow = (tkl.bf16, tkl.f16) if int(TENSOR_CORES) else (tkl.bf16,)
+        packing = 4 if is_exact else 2 if a.dtype is b.dtype and a.dtype in narrow else 1
         depth = BK * min(packing, int(PACKING))
         for k in range(0, K, depth):
             inner = tkl.s_[k : k + depth]
@@ -234,7 +236,7 @@ def _kernels(transposed: str | None, variant: str | None, *sizes: str) -> dict[s
     for size in ("small", "medium", "large", *sizes):
         cpu, gpu = (dict(zip((BM, BN, BK), x, strict=True)) for x in _BLOCKS[size])
         name = promotion.operator_name(f"{stem}_{size.replace(' ', '_')}", variant)
-        kernels[size] = kernel.sized(cpu | _CPU, gpu | _GPU).named(name)
+        kernels[size] = kernel.sized(cpu | _CPU, gpu | _GPU, {PACKING: 4}).named(name)
     return kernels
 
 

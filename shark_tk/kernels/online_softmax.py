@@ -17,12 +17,14 @@ def first_end(m: Any, causal: Any) -> Any:
     return m + S - L + 1 if causal else S
 
 
-def split_scale(scale: Any) -> tuple[Any, Any]:
+def split_scale(scale: Any, *, may_shrink: bool = True) -> tuple[Any, Any]:
     """Two factors of the scale: a power of two that can only shrink the queries, and the rest.
 
     The rest waits until the top score is subtracted, when no overflow can change a weight.
     """
     power = tkl.exp2(tkl.floor(tkl.log2(tkl.minimum(abs(scale), 1))))
+    if not may_shrink:
+        power = tkl.to_dtype(scale != 0, scale.dtype)
     return tkl.where(scale < 0, -power, power), tkl.where(power == 0, 1, abs(scale) / power)
 
 
@@ -40,10 +42,13 @@ def share(dtype: Any) -> Any:
     return tkl.exp2(-tkl.ceil(tkl.log2(tkl.to_dtype(S, dtype))))
 
 
-def softmax_step(scores: Any, gain: Any, top: Any, total: Any) -> tuple[Any, ...]:
+def softmax_step(
+    scores: Any, gain: Any, top: Any, total: Any, *, is_shared: bool = True
+) -> tuple[Any, ...]:
     """A block's weights, the factor for what earlier blocks gave, and the new `top` and `total`."""
     new_top = tkl.maximum(top, tkl.max(scores, axis=-1, keepdims=True))
-    weights = weights_of(scores, new_top, gain) * share(scores.dtype)
+    weights = weights_of(scores, new_top, gain)
+    weights = weights * share(scores.dtype) if is_shared else weights
     decay = weights_of(top, new_top, gain)
     return weights, decay, new_top, total * decay + tkl.sum(weights, axis=-1, keepdims=True)
 

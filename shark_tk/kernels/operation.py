@@ -22,6 +22,7 @@ from shark_tk.native import launches
 MISS = launches.MISS
 Shape = tuple[int, ...]
 Constants = Mapping[Any, int]
+TENSOR_CORES = tkl.sym.TENSOR_CORES  # `sized` makes it 1 where products use them, and else 0
 Formula = Callable[[Any, Any, Any], Any]
 _NO_KEYWORDS: dict[str, Any] = {}
 
@@ -43,10 +44,10 @@ class Operation:
         forms = self._in_place, self.allocating
         self._outputs = operator.sub(*(len(inspect.signature(x).parameters) for x in forms))
 
-    def sized(self, cpu: Constants, gpu: Constants) -> Operation:
+    def sized(self, *blocks: Constants) -> Operation:
         result = copy.copy(self)
-        result.allocating = sized(self.allocating, cpu, gpu)
-        result._in_place = sized(self._in_place, cpu, gpu)
+        result.allocating = sized(self.allocating, *blocks)
+        result._in_place = sized(self._in_place, *blocks)
         return result
 
     def named(self, name: str) -> Operation:
@@ -120,9 +121,14 @@ def named(kernel: Any, name: str) -> Any:
     return kernel
 
 
-def sized(kernel: Any, cpu: Constants, gpu: Constants) -> Any:
+def sized(
+    kernel: Any, cpu: Constants, gpu: Constants, tensor_cores: Constants | None = None
+) -> Any:
     """Binds block sizes, so that a caller's launch context cannot change one of the same name."""
-    return kernel.bind(cpu).bind(gpu, on="gpu")
+    kernel = kernel.bind(cpu).bind(gpu, on="gpu")
+    if tensor_cores is None:
+        return kernel
+    return kernel.bind({TENSOR_CORES: 0}).bind({**tensor_cores, TENSOR_CORES: 1}, on="tensor-cores")
 
 
 def is_statically_true(condition: Any) -> bool:

@@ -9,7 +9,7 @@ from shark_tk.targets.base import Target
 __all__ = ["GROUPS", "NAMES", "Target", "find_target"]
 
 # The names that `Kernel.bind(on=...)` takes for several targets at once.
-GROUPS = "cpu", "gpu", "vulkan", "cuda", "hip", "metal"
+GROUPS = "cpu", "gpu", "vulkan", "cuda", "hip", "metal", gpu.ON_TENSOR_CORES
 NAMES = "cpu", *cpu.NAMED, *gpu.NAMES
 
 

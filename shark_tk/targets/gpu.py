@@ -15,7 +15,8 @@ from shark_tk.targets.base import KEEP_F64, Target
 
 # The targets that messages and help list. Other CUDA and HIP architectures are found by name too.
 NAMES = "vulkan", "cuda:sm_80", "cuda:sm_90", "hip:gfx942", "hip:gfx1100", "metal"
-TENSOR_CORES = "+tensor-cores"
+ON_TENSOR_CORES = "tensor-cores"  # the group of the targets that use them
+TENSOR_CORES = f"+{ON_TENSOR_CORES}"
 MOST_WORKGROUPS = 65535  # along one axis: all that Vulkan promises, and CUDA's limit on y and z
 
 # What a GPU may lack: widths other than 32 bits, and atomics beyond those on 32-bit integers.
@@ -40,14 +41,15 @@ _WIDE_INDICES = "--iree-spirv-index-bits=64"
 
 
 class MatrixInstruction(NamedTuple):
-    """A tensor-core instruction, with which a subgroup multiplies square matrices into f32.
+    """A tensor-core instruction, with which a subgroup multiplies matrices into f32 or i32.
 
     To add one, describe it here, list it in its target's `matrix_instructions`, and give it an
     emitter in compiler/codegen/gpu/dot.py.
     """
 
     name: str
-    size: int  # the side of the matrices
+    size: int  # the side of the square result
+    depth: int
     # Which part of the result a lane holds. These bits of the lane's id give its row, and which
     # group of `vector_width` adjacent columns it has.
     row_bits: tuple[int, ...]
@@ -56,9 +58,11 @@ class MatrixInstruction(NamedTuple):
 
 
 # NVIDIA's: lane l has row l / 4, and the two columns from 2 * (l % 4).
-MMA_SYNC = MatrixInstruction("mma.sync", 16, (2, 3, 4), (0, 1), 2)
+MMA_SYNC = MatrixInstruction("mma.sync", 16, 16, (2, 3, 4), (0, 1), 2)
+MMA_SYNC_BYTES = MMA_SYNC._replace(name="mma.sync on bytes", depth=32)
+_ON_AMPERE = {"f16": MMA_SYNC, "bf16": MMA_SYNC, "i8": MMA_SYNC_BYTES, "u8": MMA_SYNC_BYTES}
 # AMD's: the product is computed transposed, so that a lane's four values lie along a row.
-MFMA = MatrixInstruction("mfma", 16, (0, 1, 2, 3), (4, 5), 4)
+MFMA = MatrixInstruction("mfma", 16, 16, (0, 1, 2, 3), (4, 5), 4)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +81,8 @@ class GpuTarget(Target):
     matrix_instructions: Mapping[str, MatrixInstruction] = field(default_factory=dict, hash=False)
     # Whether products use those instructions. The user may choose.
     uses_tensor_cores: bool = False
+    # Threads can copy from arrays to shared memory without waiting, with `cp.async`.
+    has_async_copies: bool = False
     # A launch must ask for the kernel's shared memory, which is not part of its code.
     has_dynamic_shared_memory: bool = False
     # The driver compiles code for an older architecture too, as CUDA's does PTX.
@@ -95,7 +101,7 @@ class GpuTarget(Target):
 
     @property
     def groups(self) -> tuple[str, ...]:
-        return "gpu", *super().groups
+        return "gpu", *[ON_TENSOR_CORES] * self.uses_tensor_cores, *super().groups
 
     @property
     def tensor_core_instructions(self) -> Mapping[str, MatrixInstruction]:
@@ -129,7 +135,8 @@ def cuda(architecture: str, shared_bytes: int = 0) -> GpuTarget:
         has_dynamic_shared_memory=True,
         uses_tensor_cores=version >= 80,
         features=_ALL,
-        matrix_instructions={"f16": MMA_SYNC, "bf16": MMA_SYNC} if version >= 80 else {},
+        matrix_instructions=_ON_AMPERE if version >= 80 else {},
+        has_async_copies=version >= 80,
         has_ptx_math=True,
         has_nan_extremes=version >= 80,
         runs_older_architectures=True,

@@ -100,14 +100,15 @@ def tritons(name, inputs, shape):
     from benchmarks import triton_peers
 
     case, function = CASES[name], getattr(triton_peers, f"_{name}")
-    arguments = *inputs, result := np.empty(shape, np.float16), *case.scalars
+    result = np.empty(shape, np.float16)
+    arguments = *inputs, result, *case.scalars
     types = [{np.ndarray: "*fp16", int: "i32", float: "fp32"}[type(x)] for x in arguments]
     signature = zip(function.arg_names, types + ["constexpr"] * len(case.constants), strict=True)
     hints = {(n,): [["tt.divisibility", 16]] for n, x in enumerate(types) if x != "fp32"}
     built = triton.compile(
         triton.compiler.ASTSource(function, dict(signature), case.constants, hints),
         target=GPUTarget("cuda", int(_architecture()[3:]), 32),
-        options={"num_warps": case.warps, "num_stages": 3},
+        options={"num_warps": case.warps, "num_stages": 3, "enable_fp_fusion": True},
     )
     ptx.launch(built.asm["ptx"], case.grid, 32 * case.warps, built.metadata.shared, *arguments)
     return result, built.asm["ptx"]
@@ -118,19 +119,42 @@ def _architecture():
 
 
 def _machine_code(text):
-    """The bytes that `ptxas` spills, and the length of the shortest main loop."""
+    """The bytes that `ptxas` spills, and the length of the main loop."""
     architecture = re.search(r"\.target (\w+)", text)[1]
     with tempfile.TemporaryDirectory() as folder:
         (source := Path(folder, "kernel.ptx")).write_text(text)
         binary = source.with_suffix(".cubin")
         report = _run("ptxas", f"-arch={architecture}", "--verbose", "-o", binary, source).stderr
         listing = _run("cuobjdump", "--dump-sass", binary).stdout
+    if os.environ.get("KEEP"):
+        Path(
+            os.environ["KEEP"] + str(len(text) % 2 * 0) + ("t" if "triton" in text else "o")
+        ).write_text(listing)
     spilled = sum(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", report)))
     code = re.findall(r"/\*[0-9a-f]{4,}\*/ +(.*?) ?;", listing)
-    jumps = [(n, re.search(r"\bBRA\b.*0x(\w+)$", x)) for n, x in enumerate(code)]
-    loops = [code[int(to[1], 16) // 16 : n + 1] for n, to in jumps if to]
-    main = [x for x in loops if "HMMA" in "".join(x) and "LDGSTS" in "".join(x)]
-    return spilled, min(map(len, main), default=None)
+    jumps = {n: re.search(r"\bBRA\b.*0x(\w+)$", x) for n, x in enumerate(code)}
+    targets = {n: int(found[1], 16) // 16 for n, found in jumps.items() if found}
+    loops = [
+        _main_path(code, targets, first, last) for last, first in targets.items() if first < last
+    ]
+    _, length = max(loops, default=(0, 0))
+    return spilled, -length if any("HMMA" in x for x in code) else None
+
+
+def _main_path(code, targets, first, last):
+    """One trip of a loop for a block that meets no edge: the shortest way with the most work.
+
+    Gives that work, and minus the number of instructions.
+    """
+    best = {first: (0, 0)}
+    for at in range(first, last + 1):
+        if at in best:
+            here = best[at][0] + bool(re.search("HMMA|LDGSTS", code[at])), best[at][1] - 1
+            is_jump = re.match(r"BRA 0x|EXIT", code[at]) and at != last
+            for following in [targets.get(at, 0), *[at + 1] * (not is_jump)]:
+                if following > at:
+                    best[following] = max(best.get(following, here), here)
+    return best.get(last + 1, (0, 0))
 
 
 def _run(tool, *arguments):

@@ -71,7 +71,8 @@ class MaterializationPolicy:
             return wide
         multiple = self.narrow_operands.get(narrow[0].dtype.name)
         is_whole = multiple and all(dim % multiple == 0 for x in wide for dim in x.shape)
-        return narrow if is_whole and dot.result.dtype is dtypes.f32 else wide
+        accumulator = dtypes.f32 if narrow[0].dtype.is_float else dtypes.i32
+        return narrow if is_whole and dot.result.dtype is accumulator else wide
 
     def depth_chunk(self, dot: Op) -> int | None:
         """How much of its depth a product materialises at a time. None for all of it."""

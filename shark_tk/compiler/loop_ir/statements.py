@@ -214,6 +214,25 @@ def effects_of(*block: Statement) -> MemoryEffects:
     return effects
 
 
+def users_of(block: Sequence[Statement]) -> dict[Memory | Var, list[Statement]]:
+    """The nests and products that touch each storage, in order."""
+    users: dict[Memory | Var, list[Statement]] = {}
+    for leaf in flattened(block):
+        if not leaf.blocks():
+            effects = effects_of(leaf)
+            for memory in dict.fromkeys((*effects.reads, *effects.writes)):
+                users.setdefault(memory, []).append(leaf)
+    return users
+
+
+def is_only_operand(slot: Slot, user: Statement) -> bool:
+    """Whether the user of a slot is a product, which touches it only as an operand."""
+    if not isinstance(user, Contraction) or user.result.memory.storage is slot:
+        return False
+    reads = (x for x in nodes.walk(user.roots()) if isinstance(x, nodes.Read))
+    return all(x.element.memory.storage is not slot for x in reads)
+
+
 def _with_combiners(node: Node) -> Sequence[Node]:
     if isinstance(node, nodes.Fold | nodes.InlineScan):
         return (*node.args, *node.monoid.combined)

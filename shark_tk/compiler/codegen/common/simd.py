@@ -289,6 +289,19 @@ def inline_assembly(code: str, constraints: str, x: SimdValue) -> SimdValue:
     return from_lanes([make("llvm.inline_asm", [y], x.dtype, 0, **asm) for y in x.each_lane()])
 
 
+def assembly_statement(
+    code: str, constraints: Sequence[str], operands: Sequence[SimdValue]
+) -> None:
+    """A line of assembly with no result. For all that LLVM knows, it reads and writes memory."""
+    mlir.create(
+        "llvm.inline_asm",
+        [x.value for x in operands],
+        asm_string=mlir.text(code),
+        constraints=mlir.text(",".join([*constraints, "~{memory}"])),
+        has_side_effects=ir.UnitAttr.get(),
+    )
+
+
 def fence(x: SimdValue) -> SimdValue:
     """The same float, which LLVM cannot fuse into its readers. It costs no instruction."""
     target = mlir.current_target()

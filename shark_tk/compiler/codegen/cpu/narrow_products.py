@@ -7,7 +7,6 @@ product is then an ordinary one of less depth, with the instruction in place of 
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,7 +22,7 @@ from shark_tk.targets.cpu import CpuTarget, DotInstruction
 WORD = dtypes.i32
 SIGN_BITS = dtypes.wrap_integer(0x80808080, WORD)  # of each byte in a word
 
-_Users = dict[object, list[st.Statement]]  # the statements that touch each slot
+_Users = dict[nodes.Memory | nodes.Var, list[st.Statement]]  # the statements that touch each slot
 
 
 class DotForm(NamedTuple):
@@ -38,7 +37,7 @@ class DotForm(NamedTuple):
 
 def pack_narrow_operands(loop_ir: st.LoopProgram, target: CpuTarget) -> bool:
     """Rewrites every product that an instruction suits. Returns whether there was one."""
-    leaves, users = scheduling.leaves_of(loop_ir), _users(loop_ir)
+    leaves, users = scheduling.leaves_of(loop_ir), st.users_of(loop_ir.body)
     products = [x for x in leaves if isinstance(x, st.Contraction)]
     for product in products:
         checks = [x for x in leaves if any(x.targets() == [live] for live in product.live[:2])]
@@ -50,7 +49,7 @@ def pack_narrow_operands(loop_ir: st.LoopProgram, target: CpuTarget) -> bool:
 
 def flip_signs(loop_ir: st.LoopProgram, layout: ScratchLayout) -> None:
     """Flips the operands that `dot_form` says are flipped, which only the layout can tell."""
-    users = _users(loop_ir)
+    users = st.users_of(loop_ir.body)
     for product in layout.products:
         if (form := dot_form(product, layout)) and form.is_flipped:
             fill, _ = users[layout.operands(product)[1]]
@@ -78,15 +77,6 @@ def _only_step(fill: st.Statement) -> st.Assign:
     (step,) = fill.steps
     assert isinstance(step, st.Assign)
     return step
-
-
-def _users(loop_ir: st.LoopProgram) -> _Users:
-    users: _Users = defaultdict(list)
-    for leaf in scheduling.leaves_of(loop_ir):
-        effects = st.effects_of(leaf)
-        for memory in dict.fromkeys((*effects.reads, *effects.writes)):
-            users[memory].append(leaf)
-    return users
 
 
 def _fill(

@@ -22,6 +22,8 @@ from shark_tk.compiler.codegen.gpu.workgroup import Workgroup
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Node, Read, Slot
 
+_LEAST_ASYNC_BYTES = 4
+
 
 class AxisPosition(NamedTuple):
     """Where a thread is along one axis."""
@@ -132,6 +134,25 @@ class ThreadAccesses:
         for lane in range(lanes or 1):
             store = functools.partial(memory.store, addresses.lane(lane), value.lane(lane))
             control.when(_all_in(conditions, lane), store)
+
+    def copy_async(self, element: Element, source: Element) -> bool:
+        """Starts a vector's copy to shared memory. It returns False if no instruction can."""
+        assert isinstance(element.memory, Slot) and isinstance(source.memory, ArrayBinding)
+        size = self.position.lanes_of(self.evaluator.bound) * source.memory.dtype.itemsize
+        uniform = self._uniform_guards(source)
+        is_aligned = self._uniform_guards(element) is not None and uniform is not None
+        if size < _LEAST_ASYNC_BYTES or not is_aligned or uniform != list(source.guards):
+            return False
+        to, start = (self._address(x).lane(0) for x in (element, source))
+        mask, array = _all_in(self.evaluator.values(source.guards), 0), self._arrays[source.memory]
+        copy = functools.partial(
+            self.arena(element.memory).copy_async, to, array, start, size, mask
+        )
+        control.when(_all_in(self.position.store_conditions(), 0), copy)
+        return True
+
+    def registers(self, slot: Slot) -> RegisterArray | None:
+        return self._registers.get(slot.storage)
 
     def _read_inputs(self, node: Read) -> Sequence[Node]:
         if node.element.memory.storage in self._registers:

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from shark_tk.compiler.codegen.gpu.async_pipelining import AsyncCopy, StageChange
 from shark_tk.compiler.codegen.gpu.memory_layout import MemoryLayout
 from shark_tk.compiler.loop_ir import statements as st
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Memory, Slot
@@ -84,8 +85,12 @@ class _BarrierPlacer:
         conflicts = [_scope(a) for a, b in pairs if self._overlap(a, b)]
         if conflicts:  # an earlier pass over an enclosing loop may have needed a wider one
             self.barriers[leaf] = max(*conflicts, self.barriers.get(leaf, BarrierScope.SHARED))
+        if isinstance(leaf, StageChange) and leaf.pending is not None:
+            self.barriers.setdefault(leaf, BarrierScope.SHARED)
         if leaf in self.barriers:
             pending = pending.after(self.barriers[leaf])
+        if isinstance(leaf, AsyncCopy):  # nothing reads its stage until after such a wait
+            touched = touched._replace(writes=frozenset())
         return pending.joined(touched)
 
     def _visible(self, places: Iterable[object]) -> frozenset[Memory]:

@@ -1,6 +1,7 @@
 """Emits products, by fused multiply-adds or on tensor cores.
 
-The operands are in shared memory, and each thread accumulates a block of the result in registers.
+Each thread accumulates a block of the result in registers. The operands are in shared memory, but
+for a left one that has the layout of `mma.sync`'s result.
 """
 
 from __future__ import annotations
@@ -17,10 +18,11 @@ from shark_tk.compiler.codegen.common.simd import SimdValue, Values, constant, f
 from shark_tk.compiler.codegen.gpu.accesses import ThreadAccesses
 from shark_tk.compiler.codegen.gpu.memory import SharedArray, lanes_for
 from shark_tk.compiler.codegen.gpu.schedule import ProductForm
+from shark_tk.compiler.codegen.gpu.transposed_views import TransposedView
 from shark_tk.compiler.loop_ir.statements import Contraction
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType, f32
-from shark_tk.targets.gpu import MFMA, MMA_SYNC, MatrixInstruction
+from shark_tk.targets.gpu import MFMA, MMA_SYNC, MMA_SYNC_BYTES, MatrixInstruction
 
 
 class SharedOperand:
@@ -36,7 +38,8 @@ class SharedOperand:
         self.layout = memory.threads.layouts[product][product.axes[side_dim]]
         self.side, self.depth = slot.capacity[side_dim], slot.capacity[1 - side_dim]
         self.iterations = self.layout.iterations(self.side)
-        strides, self._start = memory.strides[slot.storage], memory.places[slot.storage].start
+        strides = memory.strides[slot.storage][:: -1 if isinstance(slot, TransposedView) else 1]
+        self._start = accesses.evaluator.value(memory.start(slot.storage))
         self._side_stride, self.depth_stride = strides[side_dim], strides[1 - side_dim]
 
     def address(self, position: SimdValue, k: SimdValue) -> SimdValue:
@@ -65,10 +68,25 @@ class SharedOperand:
         return from_lanes([self.arena.load(address + n * stride, self.dtype) for n in range(count)])
 
 
+class RegisterOperand:
+    """A left operand in registers, of which a thread has the pairs that `mma.sync` takes from it."""
+
+    def __init__(self, accesses: ThreadAccesses, product: Contraction) -> None:
+        registers, (side, depth) = accesses.registers(product.left), product.left.capacity
+        assert registers
+        self.layout, along = accesses.layout.threads.registers[product.left.storage]
+        self.iterations, self._pairs = self.layout.iterations(side), along.iterations(depth)
+        self._registers, self._stride = registers, along.stride
+
+    def fragment(self, iteration: SimdValue, k: SimdValue) -> Values:
+        first = iteration * self._pairs + k / self._stride
+        return [self._registers.load(first + x) for x in (0, self._pairs, 1, self._pairs + 1)]
+
+
 class RegisterBlock(NamedTuple):
     """The part of a product that one run of the inner loop computes."""
 
-    left: SharedOperand
+    left: SharedOperand | RegisterOperand
     right: SharedOperand
     # The iterations of the thread layout that it covers.
     rows: Values
@@ -82,7 +100,12 @@ _Multiplier: TypeAlias = Callable[[RegisterBlock, SimdValue, Values], Values]
 
 def emit_product(accesses: ThreadAccesses, product: Contraction, form: ProductForm) -> None:
     position, evaluator = accesses.position, accesses.position.evaluator
-    left, right = SharedOperand(accesses, product, 0), SharedOperand(accesses, product, 1)
+    left: SharedOperand | RegisterOperand
+    if accesses.registers(product.left):
+        left = RegisterOperand(accesses, product)
+    else:
+        left = SharedOperand(accesses, product, 0)
+    right = SharedOperand(accesses, product, 1)
     multiply = _MULTIPLIERS[form.instruction]
     across, lanes = right.iterations // form.columns, lanes_for(right.layout.vector_width)
 
@@ -101,22 +124,27 @@ def emit_product(accesses: ThreadAccesses, product: Contraction, form: ProductFo
         sums: Values = []
         for_each_vector(lambda: sums.append(evaluator.value(product.start).broadcast(lanes)))
         body = functools.partial(multiply, RegisterBlock(left, right, rows, columns, form.depth))
-        results = iter(control.loop(0, left.depth, form.depth, sums, body))
+        if form.is_depth_unrolled:
+            for k in range(0, right.depth, form.depth):
+                sums = body(constant(k), sums)
+        else:
+            sums = control.loop(0, right.depth, form.depth, sums, body)
+        results = iter(sums)
         for_each_vector(lambda: accesses.store(product.result, next(results)))
 
     count = left.iterations // form.rows * across
-    with evaluator.scope():
-        evaluator.hoist([product.start])
-        if form.is_unrolled:
-            for number in range(count):
-                emit_block(constant(number))
-        else:
-            control.repeat(count, 1, emit_block)
+    evaluator.hoist([product.start])
+    if form.is_unrolled:
+        for number in range(count):
+            emit_block(constant(number))
+    else:
+        control.repeat(count, 1, emit_block)
 
 
 def _multiply_by_fma(block: RegisterBlock, k: SimdValue, sums: Values) -> Values:
     """Outer products, so that each value that is loaded serves a whole row or column."""
     left, right, rows, columns, depth = block
+    assert isinstance(left, SharedOperand)
     factors = [left.load_along_depth(left.position(x), k, depth).each_lane() for x in rows]
     for offset in range(depth):
         vectors = [right.load_along_side(right.position(x), k + offset) for x in columns]
@@ -143,15 +171,24 @@ def _multiply_by_mma(block: RegisterBlock, k: SimdValue, sums: Values) -> Values
 
 
 def _load_mma_fragment(
-    operand: SharedOperand, iteration: SimdValue, k: SimdValue, *, side_bit: int
+    operand: SharedOperand | RegisterOperand, iteration: SimdValue, k: SimdValue, *, side_bit: int
 ) -> Values:
     """Loads four 8 by 8 matrices: two iterations along the side, by two halves of the depth.
 
     Bits 3 and 4 of a lane's id say which matrix it addresses a row of. `side_bit` is the one that
     chooses the iteration.
     """
+    if isinstance(operand, RegisterOperand):
+        return operand.fragment(iteration, k)
     group, layout = operand.workgroup, operand.layout
     position = 8 * operand.subgroup_coordinate(MMA_SYNC)
+    if operand.dtype.itemsize == 1:  # `ldmatrix` cannot transpose bytes, so lanes load their own
+        position += group.coordinate(MMA_SYNC.row_bits) + iteration * layout.stride
+        k += 4 * group.coordinate(MMA_SYNC.column_bits)
+        steps = [(n >> side_bit - 3 & 1, n >> 4 - side_bit & 1) for n in range(4)]
+        return [
+            operand.load_along_depth(position + a * layout.stride, k + b * 16, 4) for a, b in steps
+        ]
     position += (iteration + group.coordinate([side_bit])) * layout.stride
     depth, line = k + 8 * group.coordinate([3 + 4 - side_bit]), group.coordinate([0, 1, 2])
     transposed = operand.depth_stride != 1
@@ -161,6 +198,7 @@ def _load_mma_fragment(
 
 def _multiply_by_mfma(block: RegisterBlock, k: SimdValue, sums: Values) -> Values:
     """Lane l supplies line l % 16 of each operand, at the four depths from 4 * (l / 16)."""
+    assert isinstance(block.left, SharedOperand)
     group = block.left.workgroup
     line, depth = group.coordinate(MFMA.row_bits), k + 4 * group.coordinate(MFMA.column_bits)
 
@@ -177,6 +215,7 @@ def _multiply_by_mfma(block: RegisterBlock, k: SimdValue, sums: Values) -> Value
 _MULTIPLIERS: dict[MatrixInstruction | None, _Multiplier] = {
     None: _multiply_by_fma,
     MMA_SYNC: _multiply_by_mma,
+    MMA_SYNC_BYTES: _multiply_by_mma,
     MFMA: _multiply_by_mfma,
 }
 
@@ -197,10 +236,33 @@ def load_matrices(
 
 def mma(a: Values, b: Values, c: Values) -> Values:
     """`mma.sync.m16n8k16`, on four, two and two pairs of values of each lane."""
+    if a[0].dtype.itemsize == 1:
+        return _mma_on_bytes(a, b, c)
     matrices = [[*map(_as_floats, a)], [*map(_as_floats, b)], [pair.value for pair in c]]
     operands = [_as_matrix(pairs) for pairs in matrices]
     shape = ir.ArrayAttr.get([mlir.integer(size) for size in (16, 8, 16)])
     return _as_pairs(mlir.value("nvgpu.mma.sync", operands, operands[2].type, mmaShape=shape), f32)
+
+
+def _mma_on_bytes(a: Values, b: Values, c: Values) -> Values:
+    """`mma.sync.m16n8k32`, on fours of bytes. MLIR's own operation would saturate the sums."""
+    word, kind = mlir.register_type(dtypes.i32), "s8" if a[0].dtype is dtypes.i8 else "u8"
+    words = [mlir.value("llvm.bitcast", [x.value], word) for x in (*a, *b)]
+    words += [lane.value for pair in c for lane in pair.each_lane()]
+    sums = mlir.value(
+        "llvm.call_intrinsic",
+        words,
+        ir.Type.parse("!llvm.struct<(i32, i32, i32, i32)>"),
+        intrin=mlir.text(f"llvm.nvvm.mma.m16n8k32.row.col.{kind}"),
+        operandSegmentSizes=mlir.segments(len(words), 0),
+        op_bundle_sizes=mlir.segments(),
+    )
+    places = (ir.DenseI64ArrayAttr.get([n]) for n in range(4))
+    lanes = [
+        SimdValue(mlir.value("llvm.extractvalue", [sums], word, position=x), dtypes.i32)
+        for x in places
+    ]
+    return [from_lanes(lanes[:2]), from_lanes(lanes[2:])]
 
 
 def mfma(a: SimdValue, b: SimdValue, c: SimdValue) -> SimdValue:

@@ -15,7 +15,8 @@ from shark_tk.compiler.codegen.common.scheduling import Leaf, LoopRange, loop_or
 from shark_tk.compiler.codegen.common.simd import SimdValue, Values, constant, iota, select
 from shark_tk.compiler.codegen.gpu import dot, thread_layout
 from shark_tk.compiler.codegen.gpu.accesses import ThreadAccesses, ThreadPosition
-from shark_tk.compiler.codegen.gpu.memory import lanes_for
+from shark_tk.compiler.codegen.gpu.async_pipelining import AsyncCopy, RingBuffer, StageChange
+from shark_tk.compiler.codegen.gpu.memory import finish_copies, lanes_for
 from shark_tk.compiler.codegen.gpu.schedule import GpuSchedule
 from shark_tk.compiler.codegen.gpu.thread_layout import AxisLayout, ThreadLayout
 from shark_tk.compiler.codegen.gpu.workgroup import Workgroup
@@ -70,12 +71,15 @@ class GpuCodeGenerator:
         number = self._program_number(workgroup.thread)
 
         def emit_leaf(leaf: Leaf) -> None:
+            if isinstance(leaf, StageChange):
+                finish_copies(leaf.pending)
             if leaf in barriers:
                 workgroup.barrier(barriers[leaf])
             if isinstance(leaf, Nest):
                 nests.emit(leaf)
             else:
-                dot.emit_product(accesses, leaf, products[leaf])
+                with evaluator.scope():
+                    dot.emit_product(accesses, leaf, products[leaf])
 
         def emit_program() -> None:
             ids = simd.unflatten(number.bitcast(dtypes.u64), sizes)
@@ -131,7 +135,11 @@ class GpuNestEmitter:
         evaluator = self._evaluator
         written = scheduling.elements_written(nest)
         variables = [place for place in nest.targets() if isinstance(place, Var)]
-        emit_steps = functools.partial(statements.emit_steps, self._accesses, nest)
+
+        def emit_steps() -> Values:
+            if isinstance(nest, AsyncCopy) and self._accesses.copy_async(*nest.ends()):
+                return []
+            return statements.emit_steps(self._accesses, nest)
 
         def reduce_and_store(loops: _ThreadLoops) -> Values:
             totals = self._reduce(nest.reduced, loops, scheduling.monoid_of(nest), emit_steps)
@@ -193,6 +201,7 @@ class GpuNestEmitter:
         evaluator, memory = self._evaluator, self._memory
         elements = [*written, *scheduling.elements_read(roots)]
         has_registers = any(x.memory.storage in memory.threads.registers for x in elements)
+        is_copy = any(isinstance(x.memory, RingBuffer) for x in written)  # all its loads overlap
         needed = {
             condition: None
             for axis, along in layout.items()
@@ -204,7 +213,7 @@ class GpuNestEmitter:
 
         def aligned() -> Values:
             with evaluator.assuming(needed):
-                return emit_version(_thread_loops(roots, layout, has_registers))
+                return emit_version(_thread_loops(roots, layout, has_registers or is_copy))
 
         def unaligned() -> Values:
             chosen = layout if has_registers else thread_layout.without_vectors(layout)

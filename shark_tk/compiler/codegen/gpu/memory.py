@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from iree.compiler import ir
 
 from shark_tk.compiler.codegen.common import atomics, control, conversions, mlir, simd
-from shark_tk.compiler.codegen.common.simd import SimdValue, constant, from_index, from_lanes
+from shark_tk.compiler.codegen.common.simd import Mask, SimdValue, constant, from_index, from_lanes
 from shark_tk.compiler.codegen.gpu.thread_layout import ACCESS_BYTES
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType
@@ -129,8 +129,28 @@ class SharedArray:
             operands = [piece.value, self.memref, at.as_index()]
             mlir.create(name, operands, **self._alignment(piece.lanes))
 
+    def copy_async(
+        self, address: SimdValue, array: GlobalArray, source: SimdValue, size: int, mask: Mask
+    ) -> None:
+        """Starts a copy of this many bytes from an array, or of zeros where the mask is false."""
+        to, start = (
+            simd.base_address(memref) + at * self._dtype.itemsize
+            for memref, at in ((self.memref, address), (array.memref, source))
+        )
+        read = constant(size, dtypes.u32)
+        operands = to.to(dtypes.u32), start, read if mask is None else simd.select(mask, read, 0)
+        cache = "cg" if size == ACCESS_BYTES else "ca"  # only the widest may skip the first level
+        code = f"cp.async.{cache}.shared.global [$0], [$1], {size}, $2;"
+        simd.assembly_statement(code, ["r", "l", "r"], operands)
+
     def _alignment(self, lanes: int) -> dict[str, Any]:
         return {"alignment": mlir.integer(lanes * self._dtype.itemsize)} if lanes else {}
+
+
+def finish_copies(pending: int | None) -> None:
+    """Ends the open group of asynchronous copies, or waits until only `pending` groups are left."""
+    action = "commit_group" if pending is None else f"wait_group {pending}"
+    simd.assembly_statement(f"cp.async.{action};", [], [])
 
 
 class RegisterArray:

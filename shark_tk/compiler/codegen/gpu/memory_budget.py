@@ -24,7 +24,7 @@ _OPTIONAL_BYTES = 64 << 10  # the most to materialise by choice: 64 registers of
 def fit_memory_budget(
     program: Program,
     target: GpuTarget,
-    lower: Callable[[MaterializationPolicy], LoopProgram],
+    lower: Callable[[MaterializationPolicy, bool], LoopProgram],
     lay_out: Callable[[LoopProgram], MemoryLayout],
     stage: Callable[[LoopProgram, MemoryLayout], bool],
 ) -> tuple[LoopProgram, MemoryLayout]:
@@ -33,7 +33,8 @@ def fit_memory_budget(
     Args:
         program: The tile IR.
         target: The GPU whose limits are to be met.
-        lower: The stages from the tile IR to loop IR. They run for each policy in turn.
+        lower: The stages from the tile IR to loop IR. They run for each policy in turn, and are
+            told whether they may spend shared memory on speed.
         lay_out: The stages that place the tiles. They run after every change to the loop IR.
         stage: Takes a tile out of shared memory, or returns False. It runs if no policy fits.
 
@@ -41,12 +42,13 @@ def fit_memory_budget(
         LimitError: Nothing fits. The message names the largest tile, and how to shrink it.
     """
     tried = []
-    for policy in _policies(program, target):
-        loop_ir = lower(policy)
+    policies = list(_policies(program, target))
+    for policy, is_lavish in [(policies[0], True), *((x, False) for x in policies)]:
+        loop_ir = lower(policy, is_lavish)
         memory = lay_out(loop_ir)
         if _fits(memory):
             return loop_ir, memory
-        tried.append((loop_ir, memory))
+        tried += [] if is_lavish else [(loop_ir, memory)]
     leanest = memory
     for loop_ir, memory in tried:
         for _ in range(2 * len(memory.places)):  # staging one tile may displace another
@@ -67,7 +69,7 @@ def _policies(program: Program, target: GpuTarget) -> Iterator[MaterializationPo
     """The policies to try, the most generous first."""
     has_product = any(isinstance(op.primitive, ops.Dot) for op in program.body.walk())
     shares = (1, 2, 4, 16) if has_product else ()
-    narrow_operands = {dtype: x.size for dtype, x in target.tensor_core_instructions.items()}
+    narrow_operands = {dtype: x.depth for dtype, x in target.tensor_core_instructions.items()}
     for optional_bytes in (_OPTIONAL_BYTES, 0):
         for operand_bytes in (math.inf, *(target.shared_bytes / n for n in shares)):
             yield MaterializationPolicy(

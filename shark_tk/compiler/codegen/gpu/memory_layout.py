@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from shark_tk.compiler.codegen.common import scheduling
 from shark_tk.compiler.codegen.common.scheduling import Leaf, elements_read, elements_written
 from shark_tk.compiler.codegen.gpu import thread_layout
+from shark_tk.compiler.codegen.gpu.async_pipelining import RingBuffer
 from shark_tk.compiler.codegen.gpu.thread_layout import ACCESS_BYTES, ThreadAssignment
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Node, Slot
@@ -58,7 +59,14 @@ class MemoryLayout:
         if isinstance(memory, ArrayBinding):
             return indices.address_in(memory, element.indices)
         parts = zip(element.indices, self.strides[memory], strict=True)
-        return indices.weighted_sum([*parts, (self.places[memory].start, 1)])
+        return indices.weighted_sum([*parts, (self.start(memory), 1)])
+
+    def start(self, slot: Slot) -> Node:
+        """Where a tile starts in its arena. For a ring, that is the current stage's start."""
+        place = self.places[slot]
+        if isinstance(slot, RingBuffer):
+            return indices.add(indices.mul(slot.stage, len(place) // slot.stages), place.start)
+        return nodes.const(place.start)
 
     def overlap(self, a: Slot, b: Slot) -> bool:
         first, second = self.places[a], self.places[b]
@@ -142,7 +150,8 @@ def _allocate(memory: MemoryLayout, spans: Mapping[Slot, range]) -> None:
     def size(slot: Slot) -> int:
         unit = ACCESS_BYTES // slot.dtype.itemsize
         pairs = zip(memory.strides[slot], slot.capacity, strict=True)
-        return -(-max(1, *map(math.prod, pairs)) // unit) * unit
+        stages = slot.stages if isinstance(slot, RingBuffer) else 1
+        return -(-max(1, *map(math.prod, pairs)) // unit) * unit * stages
 
     for slot, place in scheduling.place_tiles(spans, size, arena_of):
         memory.places[slot] = place

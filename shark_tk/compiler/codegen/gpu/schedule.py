@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from shark_tk.compiler.codegen.common.scheduling import Leaf
 from shark_tk.compiler.codegen.gpu import thread_layout
+from shark_tk.compiler.codegen.gpu.async_pipelining import AsyncCopy, RingBuffer, StageChange
 from shark_tk.compiler.codegen.gpu.barriers import BarrierScope
 from shark_tk.compiler.codegen.gpu.memory_layout import MemoryLayout
 from shark_tk.compiler.codegen.gpu.software_pipelining import PipelineBuffer
@@ -20,6 +21,7 @@ from shark_tk.compiler.loop_ir.statements import Contraction, LoopProgram, Nest,
 from shark_tk.targets.gpu import MatrixInstruction
 
 _BLOCK_ROWS = 8
+_MOST_UNROLLED_STEPS = 8  # of a tensor-core instruction's depth
 _FMA_BLOCK = 64  # the results in a register block without tensor cores, leaving room for operands
 
 
@@ -32,6 +34,7 @@ class ProductForm(NamedTuple):
     columns: int
     depth: int  # what one iteration of the inner loop consumes
     is_unrolled: bool  # the loop over blocks is unrolled, so that the result can be in registers
+    is_depth_unrolled: bool  # so is the inner loop, which lets a driver load operands early
 
 
 class GpuSchedule(NamedTuple):
@@ -51,14 +54,17 @@ def _product_form(product: Contraction, threads: ThreadAssignment) -> ProductFor
     row_count = down.iterations(product.left.capacity[0])
     column_count = across.iterations(product.right.capacity[1])
     if instruction := thread_layout.matrix_instruction(product, threads.target):
-        depth, most = instruction.size, MOST_RESULTS
+        depth, most = instruction.depth, MOST_RESULTS
         least = [instruction.size // x.stride for x in thread_layout.fragment_layout(instruction)]
     else:
         depth, most, least = math.gcd(product.left.capacity[1], 4), _FMA_BLOCK, [1, 1]
     rows = _largest_divisor(row_count, _BLOCK_ROWS, least[0])
     columns = _largest_divisor(column_count, most // (rows * across.vector_width), least[1])
     fits_registers = row_count * column_count * across.vector_width <= MOST_RESULTS
-    return ProductForm(instruction, rows, columns, depth, is_unrolled=fits_registers)
+    is_short = product.left.capacity[1] <= _MOST_UNROLLED_STEPS * depth
+    is_left_in_registers = product.left.storage in threads.registers
+    unrolls_depth = bool(instruction) and fits_registers and (is_short or is_left_in_registers)
+    return ProductForm(instruction, rows, columns, depth, fits_registers, unrolls_depth)
 
 
 def _largest_divisor(number: int, most: int, multiple_of: int) -> int:
@@ -97,6 +103,8 @@ class _GpuSchedulePrinter:
             text = f"in registers, {memory.bytes_per_thread(slot)} bytes a thread"
         if isinstance(slot, PipelineBuffer):
             text += f", pipelines {self._name(slot.operand)}"
+        if isinstance(slot, RingBuffer):
+            text += f", in {slot.stages} stages"
         if isinstance(slot, StagingBuffer):
             text += f", stages {self._name(slot.tile)}"
         return text
@@ -124,6 +132,10 @@ class _GpuSchedulePrinter:
             return "if" if isinstance(statement, st.Branch) else "while"
         places = (x.memory if isinstance(x, Element) else x for x in statement.targets())
         written = ", ".join(map(self._name, places))
+        if isinstance(statement, StageChange):
+            return "commit" if statement.pending is None else f"wait, leaving {statement.pending}"
+        if isinstance(statement, AsyncCopy):
+            return f"asynchronous copy to {written}"
         if isinstance(statement, Nest):
             return f"nest to {written}" + ", broadcast" * (statement in self._memory.broadcasts)
         form = self._schedule.products[statement]

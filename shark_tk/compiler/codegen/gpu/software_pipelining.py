@@ -6,14 +6,13 @@ The next iteration's tile is loaded into registers, and is copied to shared memo
 from __future__ import annotations
 
 import math
-from collections.abc import Container
 from dataclasses import dataclass, replace
 
-from shark_tk.compiler.codegen.common.scheduling import elements_read, find
+from shark_tk.compiler.codegen.gpu.async_pipelining import can_load_early, load_at
 from shark_tk.compiler.codegen.gpu.thread_layout import choose_thread_count
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir import statements as st
-from shark_tk.compiler.loop_ir.nodes import Apply, Element, Node, Read, Slot, Var
+from shark_tk.compiler.loop_ir.nodes import Apply, Element, Node, Slot, Var
 from shark_tk.compiler.loop_ir.statements import Assign, ForLoop, Nest, Statement
 from shark_tk.ir import dtypes
 from shark_tk.targets.gpu import GpuTarget
@@ -48,7 +47,7 @@ def _visit(block: list[Statement], room: int) -> None:
 def _pipeline(loop: ForLoop, room: int) -> list[Statement]:
     """Rewrites the loop's body, and returns the loads for the first iteration."""
     products = [statement for statement in loop.body if isinstance(statement, st.Contraction)]
-    operands = {slot for product in products for slot in (product.left, product.right)}
+    operands = {slot.storage for product in products for slot in (product.left, product.right)}
     if not operands:
         return []
     changing = st.effects_of(loop).writes
@@ -65,7 +64,7 @@ def _pipeline(loop: ForLoop, room: int) -> list[Statement]:
             case Nest(steps=[Assign(Element(Slot() as slot) as place, value) as write]):
                 source = _strip_casts(value)
                 size = math.prod(slot.capacity) * source.dtype.itemsize
-                if slot in operands and size <= room and _can_load_early(source, changing):
+                if slot in operands and size <= room and can_load_early(source, changing):
                     room -= size
                     buffer = PipelineBuffer(
                         source.dtype, slot.extents, slot.capacity, slot.location, operand=slot
@@ -76,7 +75,7 @@ def _pipeline(loop: ForLoop, room: int) -> list[Statement]:
                         loads.append(replace(statement, steps=[Assign(buffered, source)]))
     is_entered = nodes.apply("lt", dtypes.bool, start, stop)
     loop.body[:] = body
-    return [_load_at(loop, is_entered, start, first)] if first else []
+    return [load_at(loop, is_entered, start, first)] if first else []
 
 
 def _load_ahead(loop: ForLoop, loads: list[Statement]) -> list[Statement]:
@@ -86,22 +85,9 @@ def _load_ahead(loop: ForLoop, loads: list[Statement]) -> list[Statement]:
     following, present = indices.add(loop.counter, step), Var(dtypes.index, (), "v")
     return [
         Nest(loop.location, (), [Assign(present, loop.counter)]),
-        _load_at(loop, has_next, following, loads),
+        load_at(loop, has_next, following, loads),
         Nest(loop.location, (), [Assign(loop.counter, present)]),
     ]
-
-
-def _load_at(loop: ForLoop, condition: Node, counter: Node, loads: list[Statement]) -> st.Branch:
-    """Does the loads with this counter, if the loop will reach it: their bounds rely on that."""
-    move = Nest(loop.location, (), [Assign(loop.counter, counter)])
-    return st.Branch(loop.location, condition, ([move, *loads], []), [])
-
-
-def _can_load_early(source: Node, changing: Container[object]) -> bool:
-    if not (isinstance(source, Read) and isinstance(source.element.memory, nodes.ArrayBinding)):
-        return False
-    inputs = [*find(Var, [source]), *(x.memory.storage for x in elements_read([source]))]
-    return not find(nodes.Fold, [source]) and not any(x in changing for x in inputs)
 
 
 def _strip_casts(node: Node) -> Node:

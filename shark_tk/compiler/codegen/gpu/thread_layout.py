@@ -18,10 +18,12 @@ from typing import NamedTuple, TypeAlias
 
 from shark_tk.compiler.codegen.common import scheduling
 from shark_tk.compiler.codegen.common.scheduling import Leaf, elements_read, elements_written, find
+from shark_tk.compiler.codegen.gpu.epilogues import CoalescingBuffer
+from shark_tk.compiler.codegen.gpu.transposed_views import TransposedView
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Fold, Node, Slot
 from shark_tk.compiler.loop_ir.statements import Assign, Contraction, LoopProgram, Nest, flattened
-from shark_tk.targets.gpu import GpuTarget, MatrixInstruction
+from shark_tk.targets.gpu import MMA_SYNC, GpuTarget, MatrixInstruction
 
 ACCESS_BYTES = 16  # the widest load or store
 MOST_RESULTS = 128  # the elements of a product's result that fit in a thread's registers
@@ -230,6 +232,22 @@ def coalesced_layout(
     return _share_bits(bits, order, width, is_transpose=is_transpose)
 
 
+def _across_banks(layout: ThreadLayout, elements: Sequence[Element]) -> ThreadLayout:
+    """Spreads short rows of a padded tile, so that the eight threads of one pass share no bank.
+
+    Rows lie an odd number of vectors apart. If each has n threads, a pass must take every nth row.
+    """
+    size = max(x.memory.dtype.itemsize for x in elements if isinstance(x.memory, Slot))
+    wide = [axis for axis, along in layout.items() if along.vector_width * size == ACCESS_BYTES]
+    if len(layout) != 2 or not wide:
+        return layout
+    (rows,) = layout.keys() - wide
+    bits, near = layout[rows].bits, sum(bit < _SECTOR_BITS for bit in layout[rows].bits)
+    return layout | {
+        rows: AxisLayout((*bits[near:_SECTOR_BITS], *bits[:near], *bits[_SECTOR_BITS:]))
+    }
+
+
 def _contiguous_axis(element: Element) -> Axis | None:
     """The axis along which an access steps through an array's adjacent elements."""
     if not isinstance(element.memory, ArrayBinding):
@@ -285,8 +303,10 @@ class _LayoutPropagation:
         self._accesses = {x: elements_written(x) + elements_read(x.roots()) for x in leaves}
         self._nests = [leaf for leaf in leaves if isinstance(leaf, Nest)]
         self._products = [leaf for leaf in leaves if isinstance(leaf, Contraction)]
-        # Every thread reads a product's operands, so they are always in shared memory.
-        self._operands = {slot.storage for x in self._products for slot in (x.left, x.right)}
+        # These pass between threads, so they hand on no layout.
+        self._exchanged = {slot.storage for x in self._products for slot in (x.left, x.right)}
+        written = (x.memory for nest in self._nests for x in elements_written(nest))
+        self._exchanged.update(x for x in written if isinstance(x, CoalescingBuffer))
         self._users: dict[object, list[Nest]] = {}
         for nest in self._nests:
             for storage in {element.memory.storage for element in self._accesses[nest]}:
@@ -294,15 +314,18 @@ class _LayoutPropagation:
 
     def choose_layouts(self) -> None:
         threads, target, bits = self._threads, self._threads.target, self._threads.bits
-        has_reduction = any(nest.reduced for nest in self._nests)
+        # Rows stay whole for reductions, and so that one result can be the next left operand.
+        is_chained = len(self._products) > 1 or any(nest.reduced for nest in self._nests)
         for product in self._products:
-            result = _product_layout(product, target, bits, keeps_rows_whole=has_reduction)
+            result = _product_layout(product, target, bits, keeps_rows_whole=is_chained)
             self._set_layout(product, dict(zip(product.axes, result, strict=True)))
         self._propagate(list(threads.preferred))
         for nest in sorted(self._nests, key=self._freedom):
             if nest not in threads.layouts:
                 written = elements_written(nest)
                 layout = coalesced_layout(target, bits, nest.axes, nest.roots(), written)
+                if any(x.memory.storage in self._exchanged for x in self._accesses[nest]):
+                    layout = _across_banks(layout, self._accesses[nest])
                 self._propagate(self._set_layout(nest, layout))
 
     def register_tiles(self) -> dict[Slot, TileLayout]:
@@ -318,11 +341,17 @@ class _LayoutPropagation:
                     if isinstance(step, Assign) and isinstance(step.old, Element):
                         assert isinstance(step.old.memory, Slot)
                         found[step.old.memory.storage].add(None)
-        return {
-            slot: layout
-            for slot, (layout, *others) in found.items()
-            if layout is not None and not others and slot not in self._operands
-        }
+        for product in self._products:
+            found[product.left.storage].add(self._left_fragments(product))
+            found[product.right.storage].add(None)
+        return {slot: x for slot, (x, *others) in found.items() if x is not None and not others}
+
+    def _left_fragments(self, product: Contraction) -> TileLayout | None:
+        """The layout in which `mma.sync` takes its left operand. It is that of a result, too."""
+        is_mma = matrix_instruction(product, self._threads.target) == MMA_SYNC
+        if not is_mma or isinstance(product.left, TransposedView):
+            return None
+        return self._threads.layouts[product][product.axes[0]], fragment_layout(MMA_SYNC)[1]
 
     def _freedom(self, nest: Nest) -> tuple[bool, int, bool]:
         """The least free choose first: scans, then nests of many axes, then nests on arrays."""
@@ -355,7 +384,7 @@ class _LayoutPropagation:
             slot, tile = element.memory.storage, threads.tile_layout(element, leaf)
             if not isinstance(slot, Slot) or tile is None:
                 continue
-            if slot in threads.preferred or slot in self._operands:
+            if slot in threads.preferred or slot in self._exchanged:
                 continue
             has_no_copies = len(bits_of(tile)) == len(threads.bits)
             is_few = math.prod(vectors_per_thread(slot, tile)) <= _MOST_COPIED

@@ -106,15 +106,8 @@ class Workgroup:
         IREE marks their pointers `noalias`, from which LLVM concludes that they cannot change at a
         barrier. It would then give a thread its own last store, and not another thread's.
         """
-        pointers = [simd.base_address(memref).value for memref in self._written]
-        constraints = [self._target.pointer_constraint] * len(pointers)
-        mlir.create(
-            "llvm.inline_asm",
-            pointers,
-            asm_string=mlir.text(""),
-            constraints=mlir.text(",".join([*constraints, "~{memory}"])),
-            has_side_effects=ir.UnitAttr.get(),
-        )
+        pointers = [simd.base_address(memref) for memref in self._written]
+        simd.assembly_statement("", [self._target.pointer_constraint] * len(pointers), pointers)
 
     def _rounds(self, bits: Sequence[int]) -> Iterator[Sequence[int]]:
         """Groups the bits: one for each shuffle, and then a few for each exchange."""

@@ -1,0 +1,158 @@
+"""Copies a product's operands to shared memory asynchronously, some iterations before their use.
+
+Each such operand becomes a ring of *stages*. An iteration waits for its own stage, starts the copy
+into the one that the last iteration has finished with, and then computes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shark_tk.compiler.codegen.common.scheduling import elements_read, find
+from shark_tk.compiler.loop_ir import indices, nodes
+from shark_tk.compiler.loop_ir import statements as st
+from shark_tk.compiler.loop_ir.nodes import Element, Node, Read, Slot, Var
+from shark_tk.compiler.loop_ir.statements import Assign, ForLoop, Nest, Statement
+from shark_tk.ir import dtypes
+from shark_tk.targets.gpu import GpuTarget
+
+_MOST_STAGES = 3
+_SHARE = 2  # of the shared memory, so that a second workgroup fits beside this one
+_MOST_STEP = 1 << 20  # so that a few steps cannot wrap
+
+
+@dataclass(eq=False, kw_only=True)
+class RingBuffer(Slot):
+    """Has room for several values of a tile. `stage` says which of them is being accessed."""
+
+    stages: int
+    stage: Var
+
+
+@dataclass(eq=False)
+class AsyncCopy(Nest):
+    """Its stores may land at any time until a `StageChange` waits for them."""
+
+    def ends(self) -> tuple[Element, Element]:
+        """Its destination, and its source."""
+        (step,) = self.steps
+        assert isinstance(step.target, Element) and isinstance(step.values[0], Read)
+        return step.target, step.values[0].element
+
+
+@dataclass(eq=False, kw_only=True)
+class StageChange(Nest):
+    """Sets a ring's stage. It first ends the group of copies, or else waits for earlier groups."""
+
+    pending: int | None = None  # if it waits: how many of the latest groups may be unfinished
+
+
+def pipeline_async_copies(loop_ir: st.LoopProgram, target: GpuTarget) -> None:
+    """Rewrites each loop that copies the operands of a product, unchanged, from arrays."""
+    users = st.users_of(loop_ir.body)
+
+    def visit(block: list[Statement]) -> None:
+        result: list[Statement] = []
+        for statement in block:
+            for nested in statement.blocks():
+                visit(nested)
+            if isinstance(statement, ForLoop) and (fills := _fills(statement, users)):
+                size = sum(math.prod(x.capacity) * x.dtype.itemsize for x in fills)
+                stages = min(target.shared_bytes // _SHARE // size, _MOST_STAGES)
+                result += _pipeline(statement, fills, stages) if stages > 1 else []
+            result.append(statement)
+        block[:] = result
+
+    visit(loop_ir.body)
+
+
+def _fills(loop: ForLoop, users: Mapping[Any, list[Statement]]) -> dict[Slot, Nest]:
+    """The operands that only the loop's products read, each with the nest that copies it."""
+    if not 0 < (nodes.static_value(loop.bounds[2]) or 0) <= _MOST_STEP:
+        return {}
+    changing, found = st.effects_of(loop).writes, {}
+    for nest in loop.body:
+        match nest:
+            case Nest(steps=[Assign(Element(Slot() as slot), Read() as source, None)]):
+                readers = [x for x in users[slot.storage] if x is not nest]
+                is_private = all(x in loop.body and st.is_only_operand(slot, x) for x in readers)
+                is_private &= bool(readers) and slot.alias_of is None
+                if is_private and can_load_early(source, changing) and _pads_with_zero(source):
+                    found[slot] = nest
+    return found
+
+
+def _pads_with_zero(source: Read) -> bool:
+    return nodes.is_zero(source.pad) and math.copysign(1, getattr(source.pad, "value", 0)) > 0
+
+
+def _pipeline(loop: ForLoop, fills: dict[Slot, Nest], stages: int) -> list[Statement]:
+    """Rewrites the loop's body, and returns the copies for its first iterations."""
+    (start, stop, step), location = loop.bounds, loop.location
+    stage, current, present = (Var(dtypes.index, (), "v") for _ in range(3))
+    rings = {
+        x: RingBuffer(x.dtype, x.extents, x.capacity, x.location, stages=stages, stage=stage)
+        for x in fills
+    }
+
+    def change(to: Node | int, pending: int | None = None) -> StageChange:
+        return StageChange(location, (), [Assign(stage, indices.add(to))], pending=pending)
+
+    def copy_ahead(counter: Node, iterations: int) -> Statement:
+        """The tests amount to `counter + distance < stop`, but cannot wrap."""
+        distance, room = indices.mul(step, iterations), indices.sub(stop, counter)
+        is_reached = indices.all_of(
+            [
+                nodes.apply("lt", dtypes.bool, counter, stop),
+                nodes.apply("lt", dtypes.bool, *map(_unsigned, (distance, room))),
+            ]
+        )
+        copies = [_copy_to(rings[slot], nest) for slot, nest in fills.items()]
+        return load_at(loop, is_reached, indices.add(counter, distance), copies)
+
+    first: list[Statement] = [Nest(location, (), [Assign(stage, indices.ZERO)])]
+    for number in range(stages - 1):
+        first += [copy_ahead(start, number), change(number + 1)]
+    last = nodes.const(stages - 1)
+    is_first, is_last = (nodes.apply("eq", dtypes.bool, current, x) for x in (indices.ZERO, last))
+    following = nodes.where(is_last, indices.ZERO, indices.add(current, 1))
+    loop.carried.append(st.Carry(current, indices.ZERO, following))
+    rest = [x for x in loop.body if x not in fills.values()]
+    for slot, ring in rings.items():
+        slot.alias_of = ring  # so the products now read it
+    loop.body[:] = [
+        change(nodes.where(is_first, last, indices.sub(current, 1)), pending=stages - 2),
+        Nest(location, (), [Assign(present, loop.counter)]),
+        copy_ahead(present, stages - 1),
+        Nest(location, (), [Assign(loop.counter, present)]),
+        change(current),
+        *rest,
+    ]
+    return first
+
+
+def _unsigned(node: Node) -> Node:
+    return nodes.apply("cast", dtypes.u64, node)
+
+
+def _copy_to(ring: RingBuffer, fill: Nest) -> AsyncCopy:
+    (step,) = fill.steps
+    assert isinstance(step, Assign) and isinstance(step.target, Element)
+    place = Element(ring, step.target.indices, ())
+    return AsyncCopy(fill.location, fill.axes, [Assign(place, step.value)])
+
+
+def load_at(loop: ForLoop, condition: Node, counter: Node, loads: Sequence[Statement]) -> st.Branch:
+    """Does the loads with this counter, if the loop will reach it: their bounds rely on that."""
+    move = Nest(loop.location, (), [Assign(loop.counter, counter)])
+    return st.Branch(loop.location, condition, ([move, *loads], []), [])
+
+
+def can_load_early(source: Node, changing: Container[object]) -> bool:
+    if not (isinstance(source, Read) and isinstance(source.element.memory, nodes.ArrayBinding)):
+        return False
+    inputs = [*find(Var, [source]), *(x.memory.storage for x in elements_read([source]))]
+    return not find(nodes.Fold, [source]) and not any(x in changing for x in inputs)
