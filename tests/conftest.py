@@ -4,7 +4,9 @@ import tempfile
 import pytest
 
 import shark_tk as tk
+from tests import devices, simulator
 from tests.devices import gpu_device
+from tests.simulator import building
 
 # Tests start from a cold cache of their own, unless the caller names one.
 _cache = tempfile.TemporaryDirectory(prefix="shark_tk-tests-")
@@ -23,6 +25,14 @@ def mode(request):
         yield request.param
 
 
+@pytest.fixture(autouse=devices.IS_SIMULATED)
+def _recovered():
+    """A fault is sticky, and so would fail every later test too."""
+    yield
+    if not building.why_unavailable():
+        simulator.install(devices.GPU).library.simulator_recover()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Marks the tests that run on a GPU.
@@ -32,7 +42,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
         places = [name for name, x in chosen.items() if isinstance(x, str) and x == "gpu"]
-        if places or "gpu" in item.fixturenames:
+        if places or {"gpu", "simulator"} & set(item.fixturenames):
             item.add_marker(pytest.mark.gpu)
         is_repeat = {"mode", "path", "device"} & set(places)
         if is_repeat and item.path.name != "test_edge_values.py":

@@ -10,7 +10,8 @@ from shark_tk.runtime.layouts import ArrayLayout
 from tests import simulator
 from tests.simulator import building
 
-GPUS = "vulkan", "cuda", "hip"
+VENDORS = "cuda", "hip"
+GPUS = "vulkan", *VENDORS
 # The kind of GPU that the value tests run on: a card, or one such as "simulated-cuda".
 _NAMED = os.environ.get("SHARK_TK_TEST_GPU", "vulkan")
 GPU = _NAMED.removeprefix("simulated-")

@@ -35,6 +35,7 @@ from shark_tk.compiler.passes.cse import eliminate_common_subexpressions
 from shark_tk.compiler.passes.dead_code import remove_dead_code
 from shark_tk.compiler.passes.licm import hoist_invariants
 from shark_tk.compiler.passes.loop_vectorization import vectorize_loops
+from shark_tk.compiler.passes.row_padding import Padding, pad_rows
 from shark_tk.compiler.passes.scalar_promotion import promote_accumulators
 from shark_tk.compiler.passes.sorting import expand_sorts
 from shark_tk.compiler.passes.specialize import specialize
@@ -193,6 +194,13 @@ class Compilation:
         self._dump = Dump(self.program.name, self.key)
         self._dump.write("traced.tile", lambda: traced_text)
         self._dump.write("simplified.tile", lambda: print_program(self.program, locations=True))
+
+    def with_padded_rows(self, paddings: Mapping[Symbol, Padding]) -> Compilation:
+        padded = pad_rows(self.program, paddings)
+        eliminate_common_subexpressions(padded)
+        result = Compilation(padded, {}, self.target)
+        result._explicit = self._explicit
+        return result
 
     def lower(self) -> ScheduledProgram:
         """Lowers the program to the loop IR and schedules it, if that has not been done."""

@@ -6,18 +6,20 @@ import contextlib
 import functools
 import json
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from shark_tk.compiler.analysis.dependence import wholly_written
 from shark_tk.compiler.analysis.privatization import privatizable
 from shark_tk.compiler.dump import is_dumping
+from shark_tk.compiler.passes import row_padding
 from shark_tk.compiler.pipeline import Compilation
 from shark_tk.compiler.toolchain import iree_compiler
 from shark_tk.compiler.toolchain.concurrency import ProcessLock, current_cancellation
 from shark_tk.errors import CompileError, DeviceError, Error
 from shark_tk.ir import ops
 from shark_tk.ir.core import Op
+from shark_tk.ir.symbolic import Symbol
 from shark_tk.lang.symbols import Relation
 from shark_tk.native import linking
 from shark_tk.native.launches import NativeLauncher
@@ -50,6 +52,8 @@ class Build:
         self._library: Library | None = None
         self._executable: Executable | None = None
         self._vendor_kernels: dict[Device, VendorKernel] = {}
+        self._row_lengths: list[Symbol] | None = None
+        self._padded: dict[Hashable, Build] = {}
         self._dispatch_ir = ""
         self._lock = ProcessLock()
 
@@ -85,6 +89,18 @@ class Build:
         with contextlib.suppress(OSError):
             return Library(elf) if NativeLauncher.current else None
         return None
+
+    def with_padded_rows(self, values: Mapping[Symbol, int]) -> Build:
+        """A build for rows up to the next power of two, if they could then stay in registers."""
+        with self._lock:
+            if self._row_lengths is None:
+                self._row_lengths = row_padding.row_lengths(self.compilation.program)
+            paddings = {
+                x: n for x in self._row_lengths if (n := row_padding.padding_for(values[x]))
+            }
+            if paddings and (key := tuple(paddings.items())) not in self._padded:
+                self._padded[key] = Build(self.compilation.with_padded_rows(paddings))
+            return self._padded[key] if paddings else self
 
     def vendor_kernel(self, device: Device, remote: RemoteCompiler | None = None) -> VendorKernel:
         """The code for a launch through a vendor's driver."""

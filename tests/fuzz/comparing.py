@@ -15,7 +15,7 @@ import numpy as np
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from tests.devices import GPUS, DeviceView
+from tests.devices import GPUS, VENDORS, DeviceView
 from tests.fuzz import oracle
 from tests.fuzz.guarded import Guarded, GuardedView
 from tests.schedules import vectorizing_always
@@ -55,6 +55,9 @@ def _compare(script, module):
         try:
             with context:
                 fault = _launch(module["kernel"], arguments, expected, number)
+            if module["TARGET"] in VENDORS and not fault:  # their own path is compiled apart
+                with tk.gen.LaunchContext(device=module["TARGET"]):
+                    fault = _launch(module["kernel"], arguments, expected, number)
             outcome.launches += 1
         except Exception as error:
             if isinstance(error, tk.Error) and any(x in str(error) for x in _REFUSALS):

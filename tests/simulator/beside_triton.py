@@ -1,8 +1,9 @@
 """The library's kernels and Triton's builds of the same, with the same blocks, on the simulator.
 
-`python -m tests.simulator.beside_triton` prints their counts, for SIMULATED_CUDA's architecture.
+`python -m tests.simulator.beside_triton` prints both's counts, for SIMULATED_CUDA's architecture.
 """
 
+import json
 import os
 import re
 import subprocess
@@ -16,10 +17,11 @@ import numpy as np
 import shark_tk as tk
 from shark_tk import kernels
 from shark_tk.compiler import dump
-from tests.simulator import Counts, install, ptx
+from tests.simulator import install, ptx
 
 TRITON = Path(sys.prefix, "triton")  # apart, since PyTorch would import it
 _TOOLS = TRITON / "triton/backends/nvidia/bin"
+_PTXAS = "ptxas-blackwell"  # the newer of its two, which takes its PTX for every architecture
 _ROWS, _LENGTH, _SIDE, _DEPTH, _HEAD = 8, 4096, 512, 256, 64
 
 
@@ -43,7 +45,14 @@ def _layernorm(x, weight, bias):
     return centred / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * weight + bias
 
 
-_BY_ROWS = (_LENGTH,), {"BLOCK": _LENGTH}, (_ROWS,), 8
+def _by_rows(length):
+    launch = (length,), {"BLOCK": _LENGTH}, (_ROWS,), 8
+    return {
+        f"softmax {length}": Case(((_ROWS, length),), _softmax, *launch),
+        f"layernorm {length}": Case(((_ROWS, length), (length,), (length,)), _layernorm, *launch),
+    }
+
+
 CASES = {
     "matmul": Case(
         ((_SIDE, _DEPTH), (_DEPTH, _SIDE)),
@@ -61,15 +70,16 @@ CASES = {
         (_DEPTH // 64, 2),
         4,
     ),
-    "softmax": Case(((_ROWS, _LENGTH),), _softmax, *_BY_ROWS),
-    "layernorm": Case(((_ROWS, _LENGTH), (_LENGTH,), (_LENGTH,)), _layernorm, *_BY_ROWS),
+    **_by_rows(_LENGTH),
+    **_by_rows(4000),
 }
 
 
 class Measures(NamedTuple):
-    counts: Counts
     spilled_bytes: int
-    loop_instructions: int | None  # machine instructions in the loop that has the products
+    instructions: int  # of the machine, in one trip of the main loop or else in the whole kernel
+    bank_conflicts: int
+    sectors: int
 
 
 def measure(name, run):
@@ -80,26 +90,28 @@ def measure(name, run):
     with install("cuda").counting() as counts:
         result, text = run(name, inputs, expected.shape)
     np.testing.assert_allclose(result, expected, rtol=2e-3, atol=2e-3 * abs(expected).mean())
-    return Measures(counts, *_machine_code(text))
+    found = counts.bank_conflicts, counts.sectors
+    return Measures(*_machine_code(text), *found)._asdict()
 
 
 def ours(name, inputs, shape):
     with dump.capturing() as captured, tk.gen.LaunchContext(device="cuda"):
-        result = getattr(kernels, name)(*inputs)
-    (stages,) = captured.values()
-    return result, stages["assembly.ptx"]
+        result = getattr(kernels, name.split()[0])(*inputs)
+    (text,) = (x["assembly.ptx"] for x in captured.values() if "assembly.ptx" in x)
+    return result, text
 
 
 def tritons(name, inputs, shape):
     """It is compiled as a launch would be, knowing that pointers and sizes divide by 16."""
-    sys.path.append(str(TRITON))
     os.environ["DISABLE_MMA_V3"] = "1"  # on sm_90 it would use wgmma, which we do not
+    os.environ["TRITON_DEFAULT_FP_FUSION"] = "1"
+    sys.path.append(str(TRITON))
     import triton
     from triton.backends.compiler import GPUTarget
 
     from benchmarks import triton_peers
 
-    case, function = CASES[name], getattr(triton_peers, f"_{name}")
+    case, function = CASES[name], getattr(triton_peers, f"_{name.split()[0]}")
     result = np.empty(shape, np.float16)
     arguments = *inputs, result, *case.scalars
     types = [{np.ndarray: "*fp16", int: "i32", float: "fp32"}[type(x)] for x in arguments]
@@ -108,7 +120,7 @@ def tritons(name, inputs, shape):
     built = triton.compile(
         triton.compiler.ASTSource(function, dict(signature), case.constants, hints),
         target=GPUTarget("cuda", int(_architecture()[3:]), 32),
-        options={"num_warps": case.warps, "num_stages": 3, "enable_fp_fusion": True},
+        options={"num_warps": case.warps, "num_stages": 3},
     )
     ptx.launch(built.asm["ptx"], case.grid, 32 * case.warps, built.metadata.shared, *arguments)
     return result, built.asm["ptx"]
@@ -124,32 +136,29 @@ def _machine_code(text):
     with tempfile.TemporaryDirectory() as folder:
         (source := Path(folder, "kernel.ptx")).write_text(text)
         binary = source.with_suffix(".cubin")
-        report = _run("ptxas", f"-arch={architecture}", "--verbose", "-o", binary, source).stderr
+        report = _run(_PTXAS, f"-arch={architecture}", "--verbose", "-o", binary, source).stderr
         listing = _run("cuobjdump", "--dump-sass", binary).stdout
-    if os.environ.get("KEEP"):
-        Path(
-            os.environ["KEEP"] + str(len(text) % 2 * 0) + ("t" if "triton" in text else "o")
-        ).write_text(listing)
     spilled = sum(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", report)))
     code = re.findall(r"/\*[0-9a-f]{4,}\*/ +(.*?) ?;", listing)
     jumps = {n: re.search(r"\bBRA\b.*0x(\w+)$", x) for n, x in enumerate(code)}
     targets = {n: int(found[1], 16) // 16 for n, found in jumps.items() if found}
-    loops = [
-        _main_path(code, targets, first, last) for last, first in targets.items() if first < last
-    ]
-    _, length = max(loops, default=(0, 0))
-    return spilled, -length if any("HMMA" in x for x in code) else None
+    spans = [(first, last) for last, first in targets.items() if first < last]
+    if not any("HMMA" in x for x in code):
+        spans = [(0, last) for last, x in enumerate(code) if x == "EXIT"]
+    _, length = max(_main_path(code, targets, *span) for span in spans)
+    return spilled, -length
 
 
 def _main_path(code, targets, first, last):
-    """One trip of a loop for a block that meets no edge: the shortest way with the most work.
+    """The path of a block that meets no edge: the shortest of those with the most work.
 
     Gives that work, and minus the number of instructions.
     """
     best = {first: (0, 0)}
     for at in range(first, last + 1):
         if at in best:
-            here = best[at][0] + bool(re.search("HMMA|LDGSTS", code[at])), best[at][1] - 1
+            is_work = bool(re.search(r"HMMA|(LDG|STG)\S*\.128", code[at]))
+            here = best[at][0] + is_work, best[at][1] - 1
             is_jump = re.match(r"BRA 0x|EXIT", code[at]) and at != last
             for following in [targets.get(at, 0), *[at + 1] * (not is_jump)]:
                 if following > at:
@@ -164,18 +173,9 @@ def _run(tool, *arguments):
 
 
 def main():
+    """A kernel is dumped only as it first compiles, so this needs a process of its own."""
     install("cuda")
-    for name in sys.argv[1:] or CASES:
-        both = [measure(name, run) for run in (ours, tritons)]
-        columns = [
-            [x.spilled_bytes for x in both],
-            [x.counts.bank_conflicts_in_loops for x in both],
-            [x.counts.sectors for x in both],
-            [x.loop_instructions for x in both],
-            [x.counts.instructions for x in both],
-        ]
-        cells = ["" if None in pair else "{:,} / {:,}".format(*pair) for pair in columns]
-        print(f"| {name} | `{_architecture()}` | {' | '.join(cells)} |", flush=True)
+    print(json.dumps({name: [measure(name, run) for run in (ours, tritons)] for name in CASES}))
 
 
 if __name__ == "__main__":

@@ -52,10 +52,11 @@ def test_a_fault_is_raised_and_the_process_exits(stream, tmp_path):
 x._memory.address, x._memory._buffer, stream = 256, None, {stream}  # no memory is there
 for _ in range(2):
     try:
-        with tk.gen.LaunchContext(stream=stream):
+        with tk.gen.LaunchContext(device="{GPU}", stream=stream):
             scaled(x).numpy()
     except tk.DeviceError as error:
         print("stray access" in str(error))
+    x = np.ones((4, 8), np.float32) if stream is None else x
 """
     assert run_python(tmp_path, START + ending).split() == ["2.0", "True", "True"]
 

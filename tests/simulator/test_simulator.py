@@ -64,13 +64,10 @@ def test_threads_exchange_through_shared_memory(simulator, fill, first):
     ],
 )
 def test_a_fault_is_found_and_is_sticky(simulator, body, message):
-    try:
-        with pytest.raises(tk.DeviceError, match=message):
-            run(body)
-        with pytest.raises(tk.DeviceError, match=message):
-            tk.Device("cuda")._ask("synchronize")
-    finally:
-        simulator.library.simulator_recover()
+    with pytest.raises(tk.DeviceError, match=message):
+        run(body)
+    with pytest.raises(tk.DeviceError, match=message):
+        tk.Device("cuda")._ask("synchronize")
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,7 @@ class MaterializationPolicy:
     folds_thin_products: bool = True  # if not, a nest reduces them, which can read GPU registers
     # Whether a tile that is read an element at a time, as by atomics, is first computed in vectors.
     vectorizes_scalar_reads: bool = True
+    keeps_rows: bool = False  # whether a row that is read more than once is loaded only once
     # The dtypes, by name, that a matrix unit takes unwidened, and what every dim must divide by.
     narrow_operands: Mapping[str, int] = field(default_factory=dict)
 
@@ -114,6 +115,8 @@ def choose_materialized(program: Program, policy: MaterializationPolicy) -> set[
         if is_eager(op):
             continue
         cost = _cost(op) + sum(costs.get(operand, 0) for operand in set(op.operands))
+        if policy.keeps_rows and isinstance(op.primitive, ops.Load) and len(op.result.shape) == 1:
+            cost += _WORTH_MATERIALIZING
         for result in op.results:
             is_costly = result in repeated and cost >= _WORTH_MATERIALIZING
             is_costly |= cost >= scalar_reads.get(result, math.inf)

@@ -96,7 +96,11 @@ class VendorRunner(DeviceRunner, AddressingRunner):
 
     def load(self, remote: RemoteCompiler | None = None) -> None:
         if self.dispatch is None:
-            spec, kernel = self.spec, self.build.vendor_kernel(self._device, remote)
+            spec = self.spec
+            build = self.build.with_padded_rows(
+                dict(zip(self.build.workload, spec.workload, strict=True))
+            )
+            kernel = build.vendor_kernel(self._device, remote)
             grid = *spec.grid, math.prod(spec.batch)
             words = operand_words(len(spec.workload), spec.scalars)
             self.dispatch = VendorDispatch(kernel, grid, len(spec.buffers), words)

@@ -176,7 +176,11 @@ class DeviceConnection(Connection):
             self._backend.activated(self._device),
         ):
             self._foreign.wait()
-            yield
+            try:
+                yield
+            except IREE_ERRORS:
+                self._backend._check_for_fault(self._device)  # IREE's message would not name it
+                raise
 
     def wait(self, semaphore: Any, value: int, seconds: float = math.inf) -> None:
         self._backend._wait(self._device, semaphore, value, seconds)

@@ -140,12 +140,16 @@ Function combiner(const Instruction& x) {
   return arithmetic(plain);
 }
 
-// The bytes beyond the source's size are zeros, and are not read.
+// The bytes beyond the source's size are zeros, and are not read. A predicate may make that size 0.
 void begin_copy(Warp& warp, const Instruction& x, u64 lanes) {
   u32 bytes = *warp.values(x.operands[2]);
-  const u64* sizes = warp.values(x.operands[std::min<size_t>(x.operands.size() - 1, 3)]);
-  u64 reading = 0;
-  FOR_EACH_LANE(lane, lanes) reading |= u64(u32(sizes[lane]) > 0) << lane;
+  const Operand& last = x.operands[std::min<size_t>(x.operands.size() - 1, 3)];
+  u64 sizes[64], reading = 0;
+  FOR_EACH_LANE(lane, lanes) {
+    u32 value = warp.values(last)[lane];
+    sizes[lane] = last.is_predicate ? bytes * !(value & 1) : value;
+    reading |= u64(sizes[lane] > 0) << lane;
+  }
   Access to(warp, x, Space::kShared, x.operands[0], lanes, bytes);
   Access from(warp, x, Space::kGlobal, x.operands[1], reading, bytes);
   FOR_EACH_LANE(lane, lanes) {

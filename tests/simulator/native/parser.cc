@@ -201,6 +201,7 @@ class Parser {
     Operand result;
     bool is_address = accept("["), is_vector = accept("{");
     result.is_negated = accept("!");
+    result.is_predicate = tokens_.at(at_).starts_with("%p");  // as LLVM names them
     do result.registers.push_back(register_of(accept("-") ? "-" + take() : take()));
     while (accept("|") || (is_vector && accept(",")));
     if (is_address && accept("+")) result.offset = signed_number();

@@ -49,7 +49,7 @@ struct Type {
 struct Operand {
   std::vector<int> registers;  // several for a vector, or for `value|predicate`
   i64 offset = 0;              // of an address
-  bool is_negated = false;
+  bool is_negated = false, is_predicate = false;
 };
 
 enum class Space { kGeneric, kGlobal, kShared, kLocal, kParameter };

@@ -136,19 +136,22 @@ class ThreadAccesses:
             control.when(_all_in(conditions, lane), store)
 
     def copy_async(self, element: Element, source: Element) -> bool:
-        """Starts a vector's copy to shared memory. It returns False if no instruction can."""
+        """Starts a copy to shared memory. It returns False if its pieces are too small for one."""
         assert isinstance(element.memory, Slot) and isinstance(source.memory, ArrayBinding)
-        size = self.position.lanes_of(self.evaluator.bound) * source.memory.dtype.itemsize
-        uniform = self._uniform_guards(source)
-        is_aligned = self._uniform_guards(element) is not None and uniform is not None
-        if size < _LEAST_ASYNC_BYTES or not is_aligned or uniform != list(source.guards):
+        lanes = self.position.lanes_of(self.evaluator.bound) or 1
+        each = source.memory.dtype.itemsize
+        is_aligned = self._uniform_guards(element) is not None
+        is_whole = is_aligned and self._uniform_guards(source) == list(source.guards)
+        count, size = (1, lanes * each) if is_whole else (lanes, each)
+        if size < _LEAST_ASYNC_BYTES:
             return False
-        to, start = (self._address(x).lane(0) for x in (element, source))
-        mask, array = _all_in(self.evaluator.values(source.guards), 0), self._arrays[source.memory]
-        copy = functools.partial(
-            self.arena(element.memory).copy_async, to, array, start, size, mask
-        )
-        control.when(_all_in(self.position.store_conditions(), 0), copy)
+        arena, array = self.arena(element.memory), self._arrays[source.memory]
+        guards, conditions = self.evaluator.values(source.guards), self.position.store_conditions()
+        for lane in range(count):
+            to, start = (self._address(x).lane(lane) for x in (element, source))
+            mask = _all_in(guards, lane)
+            copy = functools.partial(arena.copy_async, to, array, start, size, mask)
+            control.when(_all_in(conditions, lane), copy)
         return True
 
     def registers(self, slot: Slot) -> RegisterArray | None:

@@ -92,14 +92,15 @@ def _pads_with_zero(source: Read) -> bool:
 def _pipeline(loop: ForLoop, fills: dict[Slot, Nest], stages: int) -> list[Statement]:
     """Rewrites the loop's body, and returns the copies for its first iterations."""
     (start, stop, step), location = loop.bounds, loop.location
-    stage, current, present = (Var(dtypes.index, (), "v") for _ in range(3))
+    stage, current, present = (Var(x, (), "v") for x in (dtypes.u32, dtypes.u32, dtypes.index))
+    numbers = [nodes.const(n, dtypes.u32) for n in range(stages)]
     rings = {
         x: RingBuffer(x.dtype, x.extents, x.capacity, x.location, stages=stages, stage=stage)
         for x in fills
     }
 
-    def change(to: Node | int, pending: int | None = None) -> StageChange:
-        return StageChange(location, (), [Assign(stage, indices.add(to))], pending=pending)
+    def change(to: Node, pending: int | None = None) -> StageChange:
+        return StageChange(location, (), [Assign(stage, to)], pending=pending)
 
     def copy_ahead(counter: Node, iterations: int) -> Statement:
         """The tests amount to `counter + distance < stop`, but cannot wrap."""
@@ -113,18 +114,21 @@ def _pipeline(loop: ForLoop, fills: dict[Slot, Nest], stages: int) -> list[State
         copies = [_copy_to(rings[slot], nest) for slot, nest in fills.items()]
         return load_at(loop, is_reached, indices.add(counter, distance), copies)
 
-    first: list[Statement] = [Nest(location, (), [Assign(stage, indices.ZERO)])]
+    first: list[Statement] = [Nest(location, (), [Assign(stage, numbers[0])])]
     for number in range(stages - 1):
-        first += [copy_ahead(start, number), change(number + 1)]
-    last = nodes.const(stages - 1)
-    is_first, is_last = (nodes.apply("eq", dtypes.bool, current, x) for x in (indices.ZERO, last))
-    following = nodes.where(is_last, indices.ZERO, indices.add(current, 1))
-    loop.carried.append(st.Carry(current, indices.ZERO, following))
+        first += [copy_ahead(start, number), change(numbers[number + 1])]
+    previous = Var(dtypes.u32, (), "v")
+    following = nodes.apply("add", dtypes.u32, current, numbers[1])
+    is_last = nodes.apply("eq", dtypes.bool, current, numbers[-1])
+    loop.carried += [
+        st.Carry(current, numbers[0], nodes.where(is_last, numbers[0], following)),
+        st.Carry(previous, numbers[-1], current),
+    ]
     rest = [x for x in loop.body if x not in fills.values()]
     for slot, ring in rings.items():
         slot.alias_of = ring  # so the products now read it
     loop.body[:] = [
-        change(nodes.where(is_first, last, indices.sub(current, 1)), pending=stages - 2),
+        change(previous, pending=stages - 2),
         Nest(location, (), [Assign(present, loop.counter)]),
         copy_ahead(present, stages - 1),
         Nest(location, (), [Assign(loop.counter, present)]),

@@ -69,7 +69,7 @@ class SharedOperand:
 
 
 class RegisterOperand:
-    """A left operand in registers, of which a thread has the pairs that `mma.sync` takes from it."""
+    """A left operand in registers, where each thread has the pairs that it supplies."""
 
     def __init__(self, accesses: ThreadAccesses, product: Contraction) -> None:
         registers, (side, depth) = accesses.registers(product.left), product.left.capacity

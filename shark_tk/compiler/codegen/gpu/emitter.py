@@ -65,6 +65,8 @@ class GpuCodeGenerator:
         self._work_around_faults(workgroup.thread)
 
         order = fastest_first(loop_ir)
+        while order[1:] and loop_ir.grid[order[-1]] is indices.ONE:  # it would cost a division
+            evaluator.variables[loop_ir.program_ids[order.pop()]] = constant(0)
         with evaluator.scope():
             programs = evaluator.value(self._programs)
             sizes = evaluator.values(indices.maximum(loop_ir.grid[axis], 1) for axis in order)

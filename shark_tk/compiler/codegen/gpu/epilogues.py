@@ -21,7 +21,7 @@ class CoalescingBuffer(Slot):
 
 
 def coalesce_result_stores(loop_ir: st.LoopProgram, target: GpuTarget) -> None:
-    results = {
+    results: dict[object, object] = {
         x.result.memory.storage: x.axes
         for x in leaves_of(loop_ir)
         if isinstance(x, Contraction) and x.left.dtype.name in target.tensor_core_instructions

@@ -137,11 +137,10 @@ class SharedArray:
             simd.base_address(memref) + at * self._dtype.itemsize
             for memref, at in ((self.memref, address), (array.memref, source))
         )
-        read = constant(size, dtypes.u32)
-        operands = to.to(dtypes.u32), start, read if mask is None else simd.select(mask, read, 0)
+        is_ignored = constant(False, dtypes.bool) if mask is None else ~mask
         cache = "cg" if size == ACCESS_BYTES else "ca"  # only the widest may skip the first level
         code = f"cp.async.{cache}.shared.global [$0], [$1], {size}, $2;"
-        simd.assembly_statement(code, ["r", "l", "r"], operands)
+        simd.assembly_statement(code, ["r", "l", "b"], [to.to(dtypes.u32), start, is_ignored])
 
     def _alignment(self, lanes: int) -> dict[str, Any]:
         return {"alignment": mlir.integer(lanes * self._dtype.itemsize)} if lanes else {}

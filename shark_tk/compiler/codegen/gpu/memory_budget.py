@@ -80,6 +80,7 @@ def _policies(program: Program, target: GpuTarget) -> Iterator[MaterializationPo
                 skips_padding=False,
                 folds_thin_products=False,
                 vectorizes_scalar_reads=False,
+                keeps_rows=not has_product,
                 narrow_operands=narrow_operands,
             )
 

@@ -65,7 +65,8 @@ class MemoryLayout:
         """Where a tile starts in its arena. For a ring, that is the current stage's start."""
         place = self.places[slot]
         if isinstance(slot, RingBuffer):
-            return indices.add(indices.mul(slot.stage, len(place) // slot.stages), place.start)
+            stage = nodes.apply("cast", dtypes.index, slot.stage)
+            return indices.add(indices.mul(stage, len(place) // slot.stages), place.start)
         return nodes.const(place.start)
 
     def overlap(self, a: Slot, b: Slot) -> bool:

@@ -106,6 +106,9 @@ class Backend:
     def _prepare_driver(self) -> None:
         """It precedes the first use of IREE's driver."""
 
+    def _check_for_fault(self, device: DriverDevice) -> None:
+        """Raises if a kernel has faulted, after which nothing more runs in this process."""
+
     def _wait(self, device: DriverDevice, semaphore: Any, value: int, seconds: float) -> None:
         wait_for_semaphore(semaphore, value, seconds)
 

@@ -68,7 +68,6 @@ class VendorBackend(Backend):
                 time.sleep(min(waited / 16, _LONGEST_NAP_SECONDS))
 
     def _check_for_fault(self, device: DriverDevice) -> None:
-        """Raises if a kernel has faulted, after which nothing more runs in this process."""
         query = self.functions.query_stream
         with self.activated(device):
             status = getattr(self.library, query)(ctypes.c_void_p(THREADS_STREAM))

@@ -1,5 +1,7 @@
 """Tiles of 64 KiB, whose elements pass between threads through 32 KiB of shared memory."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -8,11 +10,16 @@ import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.lang import InputBuffer, OutputBuffer
 from tests.compiler.codegen.gpu.test_threads import whole_numbers
-
-pytestmark = pytest.mark.usefixtures("gpu")
+from tests.devices import gpu_device
 
 LONG, SIDE = 16384, 128
 Square = InputBuffer[SIDE, SIDE, tkl.f32]
+
+
+@pytest.fixture(autouse=True)
+def _little_shared_memory(gpu, monkeypatch):
+    target = dataclasses.replace(gpu_device()._target, shared_bytes=32 << 10)
+    monkeypatch.setitem(vars(gpu_device()), "_target", target)
 
 
 def test_one_element_a_slice_and_a_gather(last_schedule):

@@ -11,6 +11,7 @@ import shark_tk.lang as tkl
 from examples import attention, matmul
 from shark_tk.compiler.codegen.gpu import barriers
 from shark_tk.lang import InputBuffer, KernelBuffer, OutputBuffer
+from tests.devices import vulkan_device
 from tests.launching import K, M, N, copy, ramp
 from tests.schedules import schedule_of
 
@@ -56,7 +57,10 @@ def test_a_program_reads_back_what_its_other_threads_stored(last_schedule):
 def test_those_values_are_wrong_without_the_barriers(monkeypatch, tmp_path):
     monkeypatch.setenv("SHARK_TK_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(barriers, "place_barriers", lambda *_: {})
-    with pytest.raises(AssertionError, match="not equal"):
+    with (
+        tk.gen.LaunchContext(device=vulkan_device()),  # the simulator would report the race
+        pytest.raises(AssertionError, match="not equal"),
+    ):
         check_reversing(reversing_kernel())
 
 

@@ -1,0 +1,95 @@
+"""Pads rows of run-time length to a power of two, so that a GPU can keep them in registers.
+
+Each pass of a softmax or a norm would otherwise read its row again. The result serves only the
+lengths up to that power.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from shark_tk.compiler.passes.specialize import specialize
+from shark_tk.ir import dtypes, functions, ops, symbolic
+from shark_tk.ir.builder import OpBuilder
+from shark_tk.ir.core import Op, Program, Value
+from shark_tk.ir.symbolic import Shape, Symbol
+
+_SHORTEST, _LONGEST = 128, 16384
+_PADDABLE = ops.Pointwise, ops.Rearrange, ops.Arange, ops.Load, ops.Store, ops.Reduce
+
+
+def row_lengths(program: Program) -> list[Symbol]:
+    """The symbols that are the length of a row that is reduced, and that size no other tile."""
+    every = list(program.body.walk())
+    reduced = (op.operands[0].shape for op in every if isinstance(op.primitive, ops.Reduce))
+    found = symbolic.symbols_in(dim for shape in reduced for dim in shape) & set(program.workload)
+    for op in every:
+        shapes = [x.shape for x in (*op.operands, *op.results)] + [_own_shape(op)]
+        for shape in shapes:
+            long = [dim for dim in shape if dim != 1]
+            is_row = len(long) == 1 and long[0] in program.workload
+            if not (is_row and isinstance(op.primitive, _PADDABLE)):
+                found -= symbolic.symbols_in(shape)
+    return list(symbolic.by_name(found))
+
+
+class Padding(NamedTuple):
+    length: int
+    is_empty: bool  # whether the row has just that length, and so needs no mask
+
+
+def padding_for(length: int) -> Padding | None:
+    """None if such a row is too long for registers."""
+    padded = max(1 << (length - 1).bit_length(), _SHORTEST)
+    return Padding(padded, padded == length) if padded <= _LONGEST else None
+
+
+def pad_rows(program: Program, paddings: Mapping[Symbol, Padding]) -> Program:
+    """A copy with the same workload, in which reductions and stores skip the padding."""
+    exact = {symbol: x.length for symbol, x in paddings.items() if x.is_empty}
+    lengths = {symbol: x.length for symbol, x in paddings.items() if not x.is_empty}
+    copy, copies = specialize(program, exact), dict[Value, Value]()
+
+    def padded(op: Op) -> Sequence[Op]:
+        if op.regions:
+            op.operands = [copies.get(x, x) for x in op.operands]
+            for region in op.regions:
+                region.yields = [copies.get(x, x) for x in region.yields]
+            return [op]
+        builder, primitive = OpBuilder(location=op.location), op.primitive
+        if isinstance(primitive, ops.ShapedPrimitive):
+            shape = tuple(lengths.get(dim, dim) for dim in primitive.shape)
+            primitive = dataclasses.replace(primitive, shape=shape)
+        if isinstance(primitive, ops.Store) and lengths.keys() & _own_shape(op):
+            mask = op[ops.Store.mask]
+            inside = _is_inside(builder, _own_shape(op), lengths, dtypes.index)
+            op[ops.Store.mask] = builder.apply("and", inside, copies.get(mask, mask))
+        elif isinstance(primitive, ops.Reduce):
+            source = op[primitive.source]
+            if any(source.shape[axis] in lengths for axis in primitive.axes):
+                identity = functions.identity(primitive.reduction, source.dtype)
+                inside = _is_inside(builder, source.shape, lengths, dtypes.i32)
+                op[primitive.source] = builder.where(inside, copies[source], identity)
+        builder.clone(op, copies, primitive=primitive)
+        return builder.region.ops
+
+    copy.body.replace_ops(padded)
+    return dataclasses.replace(copy, workload=program.workload, constants=program.constants)
+
+
+def _own_shape(op: Op) -> Shape:
+    return op.primitive.shape if isinstance(op.primitive, ops.ShapedPrimitive) else ()
+
+
+def _is_inside(
+    builder: OpBuilder, shape: Shape, lengths: Mapping[Symbol, int], dtype: dtypes.DType
+) -> Value:
+    """A comparison of indices can become a bounds check, and one of i32 is cheaper."""
+    ((axis, length),) = ((axis, dim) for axis, dim in enumerate(shape) if dim != 1)
+    sides = [builder.value(ops.Arange((lengths[length],))), builder.size(length)]
+    if dtype is not dtypes.index:
+        sides = [builder.value(ops.Cast(dtype), x) for x in sides]
+    padded = tuple(lengths.get(dim, dim) for dim in shape)
+    return builder.value(ops.Rearrange(padded, (axis,)), builder.apply("lt", *sides))

@@ -1,0 +1,102 @@
+"""Products on NVIDIA's tensor cores, and the pipelines that feed them."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import shark_tk as tk
+import shark_tk.lang as tkl
+from shark_tk import kernels
+from shark_tk.lang import InputBuffer, OutputBuffer
+from tests.devices import GPU
+from tests.launching import K, M, N, T
+from tests.schedules import schedule_of
+
+pytestmark = pytest.mark.skipif(GPU != "cuda", reason="it is about NVIDIA's instructions")
+U, SIDE = tkl.DTypeVar("U"), 64
+rng = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def _on_the_device(simulator):
+    with tk.gen.LaunchContext(device="cuda"):
+        yield
+
+
+@tk.gen.thread(tkl.cdiv(M, SIDE), tkl.cdiv(N, SIDE))
+def product(
+    a: InputBuffer[M, K, T],
+    b: InputBuffer[K, N, T] | None,
+    turned: InputBuffer[N, K, T] | None,
+    c: OutputBuffer[M, N, U],
+):
+    m, n, total = tkl.program_id(0) * SIDE, tkl.program_id(1) * SIDE, 0
+    for k in range(0, K, 32):
+        depth, columns = tkl.s_[k : k + 32], tkl.s_[n : n + SIDE]
+        total += a[m : m + SIDE, depth] @ (
+            turned[columns, depth].T if b is None else b[depth, columns]
+        )
+    c[m : m + SIDE, n : n + SIDE] = total
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result", "is_transposed"),
+    [
+        (np.float16, np.float16, False),
+        (np.int8, np.int32, False),
+        pytest.param(ml_dtypes.bfloat16, np.float32, True, marks=pytest.mark.thorough),
+        pytest.param(np.float32, np.float32, True, marks=pytest.mark.thorough),
+        pytest.param(np.uint8, np.int32, True, marks=pytest.mark.thorough),
+    ],
+)
+def test_any_depth_and_alignment(simulator, dtype, result, is_transposed):
+    for m, k, n in [(70, 0, 8), (64, 32, 64), (70, 48, 80), (16, 208, 72), (67, 101, 65)]:
+        a, b = (rng.integers(-4, 5, shape).astype(dtype) for shape in [(m, k), (k, n)])
+        if dtype in (np.int8, np.uint8):
+            a, b = a * 31, b * 29
+        c = np.ones((m, n), result)
+        with simulator.counting() as counts:
+            product(a, *((None, b.T.copy()) if is_transposed else (b, None)), c)
+        assert_array_equal(c, a.astype(np.int64) @ b.astype(np.int64))
+        assert bool(counts.matrix_instructions) == (k > 0 and dtype is not np.float32)
+        assert counts.async_copies or k % 16 or not k
+
+
+def test_integer_sums_wrap():
+    @tk.gen.kernel(1)
+    def near_the_top(a: InputBuffer[32, 32, tkl.i8], c: OutputBuffer[32, 32, tkl.i32]):
+        c[:, :] = tkl.dot(a[:, :], a[:, :], tkl.constant((32, 32), tkl.i32, 2**31 - 1))
+
+    a = np.ones((32, 32), np.int8)
+    assert_array_equal(near_the_top(a), -(2**31) + 31)
+    assert "mma.sync on bytes" in schedule_of(near_the_top, a, target="cuda:sm_80")
+
+
+def test_tensor_cores_can_be_turned_off(simulator):
+    a, c = rng.integers(-4, 5, (64, 64)).astype(np.float16), np.ones((64, 64), np.float16)
+    with simulator.counting() as counts, tk.gen.LaunchContext(tensor_cores=False):
+        product(a, a, None, c)
+    assert_array_equal(c, a @ a)
+    assert counts.launches and not counts.matrix_instructions
+
+
+def test_a_tile_may_use_more_than_48_kib_of_shared_memory():
+    @tk.gen.kernel(1)
+    def flip(x: InputBuffer[32768], y: OutputBuffer[32768]):
+        y[:] = tkl.cumsum(x[:])[::-1]
+
+    x = rng.integers(0, 3, 32768).astype(np.float32)
+    assert_array_equal(flip(x), x.cumsum()[::-1])
+    assert "f32[32768] in shared memory" in schedule_of(flip, x, target="cuda:sm_80")
+
+
+@pytest.mark.parametrize("length", [1, 127, 128, 1000, 16385])
+def test_a_row_that_fits_in_registers_is_read_once(simulator, length):
+    x = rng.standard_normal((1, length)).astype(np.float32) - 100
+    with simulator.counting() as counts:
+        y = kernels.softmax(x)
+    weights = np.exp(x.astype(np.float64) + 100)
+    assert_allclose(y, weights / weights.sum(), rtol=2e-6)
+    if length % 8 == 0:
+        assert counts.sectors == 2 * x.nbytes // 32
