@@ -4,7 +4,7 @@ GPU ?= cuda
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal -rfEs
 
-.PHONY: demo test test-thorough test-gpu lint fuzz fuzz-python replay bench bench-gpu clean
+.PHONY: demo test test-thorough test-simulator test-gpu lint fuzz fuzz-python replay bench bench-gpu clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -17,8 +17,12 @@ test: $(VENV)/.installed-test
 test-thorough: $(VENV)/.installed-test $(VENV)/.installed-aarch64
 	$(PYTEST) -m thorough
 
+test-simulator: $(VENV)/.installed-test $(VENV)/.installed-triton
+	SHARK_TK_TEST_GPU=simulated-cuda $(PYTEST) -m gpu
+	SHARK_TK_TEST_GPU=simulated-hip $(PYTEST) tests/simulator
+
 test-gpu: $(VENV)/.installed-test
-	SHARK_TK_TEST_GPU=$(GPU) $(PYTEST) -m gpu
+	SHARK_TK_TEST_GPU=$(GPU) $(PYTEST) --verbose -m gpu
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
@@ -53,6 +57,11 @@ $(VENV)/.installed: pyproject.toml
 $(VENV)/.installed-aarch64: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/aarch64 --no-deps \
 		--platform manylinux_2_28_aarch64 --only-binary :all: 'iree-base-runtime==3.14.*'
+	touch $@
+
+# Triton, which the simulator is checked against. It is kept apart, since PyTorch would import it.
+$(VENV)/.installed-triton: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/triton --no-deps 'triton==3.9.*'
 	touch $@
 
 # mypy checks the PyTorch interop against PyTorch's own types.

@@ -1,6 +1,6 @@
 """`make bench-gpu`: the kernel library on an NVIDIA card, beside PyTorch and Triton.
 
-Every contender's values are checked against PyTorch in f64 before anything is timed.
+Every contender's values are checked against PyTorch in f64 before it is timed.
 """
 
 import argparse
@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F  # noqa: N812
 
-import shark_tk as tk
 from benchmarks.timing import race
 from shark_tk import kernels
 
@@ -27,13 +26,12 @@ class Contest(NamedTuple):
     pytorch: Callable
     shapes: tuple
     dtype: torch.dtype
-    aim: float | None = None  # of our speed over PyTorch's
-    tensor_cores: bool = False
+    aim: str = ""
 
     @property
     def name(self):
         size, dtype = "x".join(map(str, self.shapes[0])), str(self.dtype).removeprefix("torch.")
-        return f"{self.operation} {size} {dtype}" + ", tensor cores" * self.tensor_cores
+        return f"{self.operation} {size} {dtype}"
 
 
 def contests(rows, columns, side):
@@ -42,12 +40,13 @@ def contests(rows, columns, side):
 
     matrix, square, heads = (rows, columns), (side, side), (1, 16, side // 2, 64)
     for dtype in (torch.float32, torch.float16):
-        yield Contest("softmax", lambda x: x.softmax(-1), (matrix,), dtype, 0.9)
-        yield Contest("layernorm", layernorm, (matrix, (columns,), (columns,)), dtype, 0.9)
-    yield Contest("matmul", torch.matmul, (square, square), torch.float32)
-    yield Contest("matmul", torch.matmul, (square, square), torch.float16, 0.5, tensor_cores=True)
-    yield Contest("matmul", torch.matmul, (square, square), torch.bfloat16, tensor_cores=True)
-    yield Contest("attention", F.scaled_dot_product_attention, (heads,) * 3, torch.float32)
+        aim = "0.95 of the faster"
+        yield Contest("softmax", lambda x: x.softmax(-1), (matrix,), dtype, aim)
+        yield Contest("layernorm", layernorm, (matrix, (columns,), (columns,)), dtype, aim)
+    for dtype in TOLERANCE:
+        aim = "0.8 of Triton" * (dtype is torch.float16)
+        yield Contest("matmul", torch.matmul, (square, square), dtype, aim)
+        yield Contest("attention", F.scaled_dot_product_attention, (heads,) * 3, dtype, aim)
 
 
 def checked_contenders(contest, device, peers):
@@ -55,11 +54,7 @@ def checked_contenders(contest, device, peers):
     torch.manual_seed(0)
     inputs = [torch.randn(x, device=device).to(contest.dtype) for x in contest.shapes]
 
-    def ours(*inputs):
-        with tk.gen.LaunchContext(tensor_cores=contest.tensor_cores):
-            return getattr(kernels, contest.operation)(*inputs)
-
-    functions = {"shark_tk": ours, "PyTorch": contest.pytorch}
+    functions = {"shark_tk": getattr(kernels, contest.operation), "PyTorch": contest.pytorch}
     if hasattr(peers, contest.operation):
         functions["Triton"] = getattr(peers, contest.operation)
     expected, tolerance = contest.pytorch(*(x.double() for x in inputs)), TOLERANCE[contest.dtype]
@@ -77,13 +72,13 @@ def checked_contenders(contest, device, peers):
 def table(entries, rounds, synchronize):
     """Each time is that of one call and the wait for it."""
     yield "| Kernel | shark_tk, ms | Speed over PyTorch's | Speed over Triton's | Aim |"
-    yield "|---|--:|--:|--:|--:|"
+    yield "|---|--:|--:|--:|---|"
     for contest, calls in entries:
         waited = {name: lambda call=call: (call(), synchronize()) for name, call in calls.items()}
         times = race(waited, rounds)
         ours = times["shark_tk"]
         ratios = [f"{times[x] / ours:.2f}" if x in times else "" for x in ("PyTorch", "Triton")]
-        yield f"| {contest.name} | {ours * 1e3:.3f} | {' | '.join(ratios)} | {contest.aim or ''} |"
+        yield f"| {contest.name} | {ours * 1e3:.3f} | {' | '.join(ratios)} | {contest.aim} |"
 
 
 def launch_costs(device, peers, rounds, synchronize):
@@ -114,8 +109,8 @@ def main():
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    entries = [(x, checked_contenders(x, "cuda", peers)) for x in contests(32768, 4096, 8192)]
-    print("All values are right." + " Triton is not installed." * (peers is None))
+    entries = ((x, checked_contenders(x, "cuda", peers)) for x in contests(32768, 4096, 8192))
+    print("Triton is not installed.\n" * (peers is None), end="")
     for line in table(entries, options.rounds, torch.cuda.synchronize):
         print(line, flush=True)
     print(launch_costs("cuda", peers, options.rounds, torch.cuda.synchronize))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from shark_tk.errors import BadValueError
 from shark_tk.targets import cpu, gpu
 from shark_tk.targets.base import Target
@@ -24,7 +26,7 @@ def find_target(name: str | None) -> Target:
         if target := _find_gpu(plain):
             if plain != name and not target.matrix_instructions:
                 raise BadValueError(f"shark_tk uses no tensor cores on {plain}")
-            return target if plain == name else target.with_tensor_cores()
+            return target if plain == name else replace(target, name=name, uses_tensor_cores=True)
     raise BadValueError(f"unknown target {name!r}. Choose from {', '.join(NAMES)}.")
 
 

@@ -141,7 +141,8 @@ def test_for_a_gpu_that_is_absent(tmp_path, target, mark):
 @pytest.mark.parametrize(
     ("exported", "device", "shortfall"),
     [
-        (gpu.cuda("sm_80").with_tensor_cores(), gpu.cuda("sm_120"), None),
+        (gpu.cuda("sm_80", 48 << 10), gpu.cuda("sm_120"), None),
+        (gpu.cuda("sm_80"), gpu.cuda("sm_120"), "has 101376 bytes"),
         (gpu.cuda("sm_90"), gpu.cuda("sm_86"), "is sm_86"),
         (gpu.hip("gfx942"), gpu.hip("gfx1100"), "is gfx1100"),
         (gpu.vulkan(), gpu.vulkan(subgroup_size=64, max_threads=1024), None),

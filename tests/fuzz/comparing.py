@@ -23,7 +23,7 @@ from tests.schedules import vectorizing_always
 _VARIED_LAUNCHES = 2
 _HUGE = [2**63 - 1, -(2**63), 2**63 - 4, 2**32, 2**32 + 1, 2**31, -(2**31), -(2**32), 2**62]
 # The refusals that the language allows a kernel which the debugger runs. The second is a GPU's.
-_REFUSALS = "needs a constant shape", "must be held in shared memory"
+_REFUSALS = "needs a constant shape", "must be held in shared memory", "the threads' own memory"
 
 
 @dataclass

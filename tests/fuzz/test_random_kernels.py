@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.devices import gpu_device
+from tests.devices import IS_SIMULATED, gpu_device
 from tests.fuzz import planted
 from tests.fuzz.campaign import distinct_scripts, kind_of, tally
 from tests.fuzz.comparing import without_views
@@ -67,7 +67,8 @@ def test_compiled_kernels_agree_with_the_debugger_and_numpy(place, seed):
     counts = Counter()
     with Worker() as worker:
         for script in distinct_scripts(_KERNELS, seed, target):
-            outcome = worker.compare(script)
+            # The views take most of the time, and the run on Vulkan has them.
+            outcome = worker.compare(without_views(script) if IS_SIMULATED else script)
             assert outcome.verdict != "failed", f"{outcome.detail}\n\n{script}"
             counts.update(tally(outcome))
     assert counts["agreed"] - counts["changed nothing"] >= _KERNELS - 3, counts

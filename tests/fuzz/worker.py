@@ -39,7 +39,10 @@ class Worker:
         self._pipe.send(script)
         try:
             if self._pipe.poll(_WALL_SECONDS):
-                return self._pipe.recv()
+                outcome = self._pipe.recv()
+                if outcome.detail.startswith("DeviceError"):  # a GPU's fault lasts for the process
+                    self._stop()
+                return outcome
         except (EOFError, ConnectionError):
             self._process.join()
         code = self._stop()

@@ -79,7 +79,8 @@ def test_strides_and_batch_dims_compile_for_a_gpu(target):
 
 
 def peak_bytes(call):
-    call()
+    for _ in range(2):  # the first compiles, and the second records a repeat
+        call()
     tracemalloc.start()
     try:
         call()

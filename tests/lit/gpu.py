@@ -78,7 +78,7 @@ def product(
 
 
 operands = zeros(64, 32, dtype="f2"), zeros(32, 64, dtype="f2"), zeros(64, 64)
-show_dispatch(product, *operands, target="cuda:sm_90")
+show_dispatch(product, *operands, target="cuda:sm_75")
 # Tensor cores are opt-in. An iteration waits for the last one's readers, fills shared memory,
 # starts the next iteration's loads, and multiplies.
 # CHECK-LABEL: stream.executable private @product
@@ -93,10 +93,13 @@ show_dispatch(product, *operands, target="cuda:sm_90")
 # CHECK-NOT: nvgpu
 # CHECK: isolated_benchmark
 
-show_dispatch(product, *operands, target="cuda:sm_90+tensor-cores")
+show_dispatch(product, *operands, target="cuda:sm_90")
 # CHECK-LABEL: stream.executable private @product
-# CHECK: gpu.barrier
-# CHECK: gpu.barrier
+# CHECK: cp.async.wait_group 1
+# CHECK-NEXT: gpu.barrier
+# CHECK: cp.async.cg.shared.global
+# CHECK: cp.async.commit_group
+# CHECK-NOT: gpu.barrier
 # CHECK-COUNT-2: nvgpu.ldmatrix {{.*}}transpose = false
 # CHECK-COUNT-2: nvgpu.ldmatrix {{.*}}transpose = true
 # CHECK-COUNT-8: nvgpu.mma.sync{{.*}}[16, 8, 16]

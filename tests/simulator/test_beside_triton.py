@@ -19,7 +19,7 @@ LONGER = {"sm_80": PADDED, "sm_90": ("matmul", *PADDED)}
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_values_and_counts(simulator, architecture, tmp_path):
     if not TRITON.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("`make test-thorough` gets Triton")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("`make test-simulator` gets Triton")
     source = "from tests.simulator.beside_triton import main; main()"
     printed = run_python(tmp_path, source, SIMULATED_CUDA=architecture, TRITON_HOME=tmp_path)
     found = json.loads(printed)

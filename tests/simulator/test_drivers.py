@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import shark_tk as tk
+import shark_tk.lang as tkl
 from tests.devices import GPU
-from tests.launching import ramp, run_python, scaled
+from tests.launching import T, ramp, run_python, scaled
 from tests.simulator import building
 
 pytestmark = pytest.mark.usefixtures("simulator")
@@ -91,3 +92,16 @@ def test_a_download_reads_cached_memory(simulator):
     names = {name for name, _ in calls}
     assert names & {"cuMemHostAlloc", "hipHostMalloc"}
     assert "write_combined" not in names
+
+
+@pytest.mark.skipif(GPU != "cuda", reason="only CUDA's code runs on later cards")
+def test_an_export_runs_on_a_later_card_that_has_less_shared_memory(tmp_path):
+    scaled.export(tmp_path / "scaled.vmfb", target="cuda:sm_80", variants={T: tkl.f32})
+    source = """
+        import sys, numpy, shark_tk
+        print(shark_tk.load(sys.argv[1])(numpy.ones((1, 2), "f4")))
+    """
+    assert (
+        run_python(tmp_path, source, tmp_path / "scaled.vmfb", SIMULATED_CUDA="sm_86")
+        == "[[2. 2.]]"
+    )

@@ -128,11 +128,13 @@ def test_tensor_cores_are_asked_for_by_keyword_or_by_name():
         with tk.gen.TestLaunchContext(run=False, **options):
             return entered.get().target()
 
-    plain, named = target(target="cuda:sm_90"), target(target="cuda:sm_90+tensor-cores")
+    plain, named = target(target="hip:gfx942"), target(target="hip:gfx942+tensor-cores")
     assert (plain.uses_tensor_cores, named.uses_tensor_cores) == (False, True)
-    assert target(target="cuda:sm_90", tensor_cores=True) == named
+    assert target(target="hip:gfx942", tensor_cores=True) == named
+    assert target(target="cuda:sm_90").uses_tensor_cores
     with tk.gen.LaunchContext(tensor_cores=True):
-        assert target(target="cuda:sm_90") == named
+        assert target(target="hip:gfx942") == named
+        assert not target(target="cuda:sm_90", tensor_cores=False).uses_tensor_cores
         assert_array_equal(scaled(np.float32([[1]])), [[2]])
 
 

@@ -22,7 +22,7 @@ from shark_tk.compiler.codegen.gpu.thread_layout import AxisLayout, ThreadLayout
 from shark_tk.compiler.codegen.gpu.workgroup import Workgroup
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Fold, Monoid, Node, Var
-from shark_tk.compiler.loop_ir.statements import Nest, fastest_first
+from shark_tk.compiler.loop_ir.statements import Nest, effects_of, fastest_first
 from shark_tk.ir import dtypes
 from shark_tk.targets.gpu import spread_workgroups
 
@@ -134,6 +134,22 @@ class GpuNestEmitter:
         self._evaluator.add_rule(Fold, self._fold)
 
     def emit(self, nest: Nest) -> None:
+        is_first = None
+        if self._is_plain_update(nest):  # a redundant thread's read would race with the store
+            used = thread_layout.bits_of(self._memory.threads.layouts[nest].values())
+            is_first = self._workgroup.is_first_redundant(used)
+        with self._evaluator.scope():
+            control.when(is_first, lambda: self._emit(nest))
+
+    def _is_plain_update(self, nest: Nest) -> bool:
+        """Whether it updates shared memory in place, and needs nothing of its redundant threads."""
+        effects, places = effects_of(nest), self._memory.places
+        is_update = any(x in places and x in effects.reads for x in effects.writes)
+        is_stored = all(x in places or isinstance(x, ArrayBinding) for x in effects.writes)
+        is_collective = bool(nest.reduced) or scheduling.has_inner_loop(nest.roots())
+        return is_update and is_stored and not is_collective
+
+    def _emit(self, nest: Nest) -> None:
         evaluator = self._evaluator
         written = scheduling.elements_written(nest)
         variables = [place for place in nest.targets() if isinstance(place, Var)]

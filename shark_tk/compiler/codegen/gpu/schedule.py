@@ -111,6 +111,9 @@ class _GpuSchedulePrinter:
 
     def _block(self, block: Sequence[Statement], indent: str) -> Iterator[str]:
         for statement in block:
+            if isinstance(statement, StageChange):
+                pending = statement.pending
+                yield indent + ("commit" if pending is None else f"wait, leaving {pending}")
             if scope := self._schedule.barriers.get(statement):
                 yield f"{indent}barrier {scope.name.lower()}"
             yield indent + self._heading(statement)
@@ -132,8 +135,6 @@ class _GpuSchedulePrinter:
             return "if" if isinstance(statement, st.Branch) else "while"
         places = (x.memory if isinstance(x, Element) else x for x in statement.targets())
         written = ", ".join(map(self._name, places))
-        if isinstance(statement, StageChange):
-            return "commit" if statement.pending is None else f"wait, leaving {statement.pending}"
         if isinstance(statement, AsyncCopy):
             return f"asynchronous copy to {written}"
         if isinstance(statement, Nest):

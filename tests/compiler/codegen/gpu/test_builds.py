@@ -1,4 +1,6 @@
-"""Every library kernel, forward and backward, builds for the GPU targets."""
+"""Every library kernel, forward and backward, builds for the GPU targets that nothing simulates."""
+
+import itertools
 
 import numpy as np
 import pytest
@@ -13,27 +15,21 @@ from tests.kernels.cases import CASES, FUNCTIONS
 TARGETS = {
     "vulkan": torch.float32,
     "metal": torch.float16,
-    "cuda:sm_80": torch.float32,
     "cuda:sm_90": torch.bfloat16,
-    "hip:gfx942": torch.float32,
     "hip:gfx1100": torch.float16,
 }
-WITH_TENSOR_CORES = {
-    "cuda:sm_80+tensor-cores": torch.bfloat16,
-    "cuda:sm_90+tensor-cores": torch.float16,
-    "hip:gfx942+tensor-cores": torch.float16,
-}
-FOR_VARIANTS = "metal", "cuda:sm_90", "hip:gfx942"  # test_backward.py runs those on Vulkan
 NEVER_SPILL = "softmax", "matmul", "attention"
 
 
 def builds():
+    """A function's other forms, which run on Vulkan and on CUDA, take two targets in turn."""
+    turns = itertools.cycle([{"metal": torch.float16}, {"hip:gfx942+tensor-cores": torch.float16}])
     for name in CASES:
-        targets = {x: TARGETS[x] for x in (FOR_VARIANTS if " " in name else TARGETS)}
-        targets |= WITH_TENSOR_CORES if name.startswith("matmul") else {}
-        for target, dtype in targets.items():
+        for target, dtype in (next(turns) if " " in name else TARGETS).items():
             marks = () if name == "softmax" else pytest.mark.thorough
             yield pytest.param(name, target, dtype, marks=marks, id=f"{name}-{target}")
+    for chip in "gfx1030", "gfx1102", "gfx1152":
+        yield pytest.param("add", f"hip:{chip}", torch.float32, marks=pytest.mark.thorough)
 
 
 def test_the_cases_cover_the_library():
@@ -50,12 +46,12 @@ def test_it_builds(tmp_path, name, target, dtype):
         if target == "vulkan":
             tools.validate_spirv(binary)
         elif target.startswith("cuda"):
-            spilled = tools.spilled_bytes(binary, target[len("cuda:") :].partition("+")[0])
+            spilled = tools.spilled_bytes(binary, target.removeprefix("cuda:"))
             assert not (spilled and name.startswith(NEVER_SPILL))
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("target", FOR_VARIANTS)
+@pytest.mark.parametrize("target", ["metal", "cuda:sm_90", "hip:gfx942"])
 def test_sorts_exchanges_and_the_rarer_math_build(tmp_path, target):
     @tk.gen.thread(1)
     def kernel(x: tkl.InputBuffer[tkl.sym.N], y: tkl.KernelBuffer[64]):

@@ -68,7 +68,7 @@ def test_a_tile_too_large_for_shared_memory_names_its_constant_and_the_limit():
 
     x = np.ones(5, np.float32)
     message = refusal("cuda:sm_90", reverse, x)
-    assert "512.0 KiB for each program, and the limit on cuda:sm_90 is 48 KiB" in message
+    assert "512.0 KiB for each program, and the limit on cuda:sm_90 is 227 KiB" in message
     assert "Lower B (now 131072):" in message
     assert "block = tkl.load(x, (0,), (B,))" in message
     assert accepts("cuda:sm_90", reverse.bind({B: 1 << 16}, on="gpu"), x)
@@ -83,7 +83,7 @@ def test_a_size_that_comes_from_the_arguments_is_not_one_to_lower():
     assert "the limit on metal is 32 KiB. Use smaller tiles" in message
 
 
-@pytest.mark.parametrize("chip", ["gfx906", "gfx1030"])
+@pytest.mark.parametrize("chip", ["gfx906", "gfx1010"])
 def test_a_chip_that_iree_does_not_know(chip):
     with pytest.raises(tk.Error, match=f"HIP targets are gfx908, .* but got '{chip}'"):
         accepts(f"hip:{chip}", total, np.ones(3, np.int32))

@@ -31,17 +31,15 @@ def test_it_shows_threads_storage_barriers_and_layouts(last_schedule):
         """\
 schedule product for cuda:sm_90+tensor-cores
   128 threads for each program, in subgroups of 32
-  5376 bytes of shared memory, 0 of them for exchanges
+  16128 bytes of shared memory, 0 of them for exchanges
   s0: f32[64, 64] in registers, 128 bytes a thread
-  s1: f16[64, 16] in registers, 16 bytes a thread, pipelines s3
-  s2: f16[16, 64] in registers, 16 bytes a thread, pipelines s4
-  s3: f16[64, 16] in shared memory at element 0, strides [24, 1]
-  s4: f16[16, 64] in shared memory at element 1536, strides [72, 1]
+  s1: f16[64, 16] in shared memory at element 0, strides [24, 1], in 3 stages
+  s2: f16[16, 64] in shared memory at element 4608, strides [72, 1], in 3 stages
 """
     )
+    assert "    wait, leaving 1\n    barrier shared\n" in last_schedule()
     assert """
-    barrier shared
-    product to s0: s3 @ s4 by mma.sync, in blocks of 4 x 4 vectors and depth 16
+    product to s0: s1 @ s2 by mma.sync, in blocks of 4 x 4 vectors and depth 16
       d0: thread bits [2, 3, 4, 5], vector width 1
       d1: thread bits [0, 1, 6], vector width 2
 """ in last_schedule()
@@ -52,7 +50,7 @@ schedule product for cuda:sm_90+tensor-cores
     [
         ("cuda:sm_90+tensor-cores", np.float16, 16, "mma.sync", "nvgpu.mma.sync"),
         ("hip:gfx942+tensor-cores", np.float16, 16, "mfma", "amdgpu.mfma"),
-        ("cuda:sm_90", np.float16, 16, "fma", "math.fma"),
+        ("hip:gfx942", np.float16, 16, "fma", "math.fma"),
         ("cuda:sm_90+tensor-cores", np.float32, 16, "fma", "math.fma"),
         ("cuda:sm_90+tensor-cores", np.float16, 8, "fma", "math.fma"),
     ],
