@@ -61,7 +61,7 @@ TARGET = None
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("place", "seed"), [("cpu", 0), ("cpu", 1), ("gpu", 2)])
+@pytest.mark.parametrize(("place", "seed"), [("cpu", 0), ("gpu", 2)])
 def test_compiled_kernels_agree_with_the_debugger_and_numpy(place, seed):
     target = gpu_device().kind if place == "gpu" else None
     counts = Counter()

@@ -115,9 +115,10 @@ def attention_reference(q, k, v, causal):
 def test_attention(dtype, causal, device):
     for length, keys in [(200, 200), (128, 128), (1, 77), (70, 3), (5, 0), (0, 5)]:
         q, k, v = normal(dtype, (2, 3, length, 32), (2, 3, keys, 32), (2, 3, keys, 24))
-        check(
-            kernels.attention(q, k, v, causal=causal), attention_reference(q, k, v, causal), dtype
-        )
+        # Tensor cores also round the weights, and tests/simulator/test_library.py checks those.
+        with tk.gen.LaunchContext(tensor_cores=False):
+            result = kernels.attention(q, k, v, causal=causal)
+        check(result, attention_reference(q, k, v, causal), dtype)
 
 
 def test_attention_allocates_only_its_result():

@@ -100,3 +100,16 @@ def test_a_row_that_fits_in_registers_is_read_once(simulator, length):
     assert_allclose(y, weights / weights.sum(), rtol=2e-6)
     if length % 8 == 0:
         assert counts.sectors == 2 * x.nbytes // 32
+
+
+@pytest.mark.parametrize("width", [2, 24], ids=["redundant threads", "threads past the edge"])
+def test_idle_threads_do_not_read_a_tile_that_is_updated_in_place(width):
+    @tk.gen.kernel(1)
+    def count(x: InputBuffer[5, width], steps: tkl.index, y: OutputBuffer[5, width]):
+        tile = x[:, :]
+        for _ in range(steps):
+            tile = tile + tile[4, 1]
+        y[:, :] = tile
+
+    x = rng.integers(0, 3, (5, width)).astype(np.float32)
+    assert_array_equal(count(x, 3), x + 7 * x[4, 1])

@@ -90,6 +90,11 @@ def test_sectors_and_bank_conflicts_of_each_warp(simulator, vector, stride, sect
     assert found == (2 * sectors, 2 * 4 * conflicts, 2 * 3 * conflicts)
 
 
+def test_lanes_may_take_different_paths_to_one_barrier(simulator):
+    paths = "setp.eq.u32 %p2, %r0, 4; @%p0 bra low; @%p2 bra meet; ret; low: @!%p2 ret; meet:"
+    assert run(WRITE + paths + BARRIER + READ + STORE).tolist() == [n ^ 32 for n in range(64)]
+
+
 def test_an_unknown_instruction_is_refused(simulator):
     with pytest.raises(tk.DeviceError, match=r"not simulated: tanh\.approx"):
         run("tanh.approx.f32 %r2, %r1;")

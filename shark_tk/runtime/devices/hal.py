@@ -95,6 +95,10 @@ class Connection:
         """Waits for a semaphore to reach a value, or for this long."""
         wait_for_semaphore(semaphore, value, seconds)
 
+    def explain(self, error: Exception) -> str:
+        """Why a queued launch failed."""
+        return reason(error)
+
 
 _ConnectionType = TypeVar("_ConnectionType", bound=Connection)
 
@@ -184,6 +188,13 @@ class DeviceConnection(Connection):
 
     def wait(self, semaphore: Any, value: int, seconds: float = math.inf) -> None:
         self._backend._wait(self._device, semaphore, value, seconds)
+
+    def explain(self, error: Exception) -> str:
+        try:
+            self._backend._check_for_fault(self._device)
+        except DeviceError as fault:
+            return str(fault)
+        return super().explain(error)
 
     def allocate(self, size: int, *, zeroed: bool) -> Any:
         with self.calling(f"allocate {size} bytes"):

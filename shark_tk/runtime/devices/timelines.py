@@ -165,8 +165,9 @@ class Timeline:
                 _busy.discard(self)
 
     def _fail(self, error: Exception) -> None:
+        why = self._connection.explain(error) if self._connection else reason(error)
         with self._completing:
-            self._failure = self._failure or reason(error)
+            self._failure = self._failure or why
             _busy.add(self)
             if self._may_fail_early:
                 _never_freed.append(list(self._pending))

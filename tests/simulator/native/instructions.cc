@@ -304,6 +304,7 @@ void decode(Instruction& x) {
       {"shfl", shuffle}, {"mfma", multiply_as_amd},
       {"fence", fence}, {"membar", fence}, {"trap", trap},
   };
+  for (auto other : {"bar", "barrier", "shfl", "ldmatrix", "stmatrix", "mma", "mfma"}) x.is_collective |= name == other;
   if (plain.count(name)) {
     x.execute = plain.at(name);
   } else if (name == "bar" || name == "barrier") {

@@ -71,6 +71,7 @@ struct Instruction {
   int target = -1;                                                  // of a branch
   int reconvergence = -1;                                           // its post-dominator
   bool is_in_loop = false;
+  bool is_collective = false;  // whether every lane must run it together
 
   bool has(const std::string& modifier) const;
 };

@@ -1,6 +1,7 @@
 #include "warp.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace {
 
@@ -74,10 +75,18 @@ void Warp::require_every_lane(u64 lanes) const {
 }
 
 const Instruction* Warp::run_to_barrier() {
-  while (!paths_.empty()) {
+  while (!paths_.empty() || waiting_.lanes) {
+    if (paths_.empty()) {
+      require_every_lane(waiting_.lanes);
+      paths_ = {std::exchange(waiting_, {})};
+    }
     Path& path = paths_.back();
-    if (path.next == path.end) {
+    if (path.next == path.end || !path.lanes) {
       paths_.pop_back();
+      continue;
+    }
+    if (launch.kernel->code[path.next].is_collective && path.lanes != every_lane_) {
+      wait_for_other_lanes();
       continue;
     }
     const Instruction& instruction = launch.kernel->code[path.next++];
@@ -103,6 +112,14 @@ const Instruction* Warp::run_to_barrier() {
     }
   }
   return nullptr;
+}
+
+// Lanes may take different paths to one such instruction, since each has its own program counter.
+void Warp::wait_for_other_lanes() {
+  auto [next, end, lanes] = paths_.back();
+  if (waiting_.lanes && waiting_.next != next) require_every_lane(lanes);
+  waiting_ = {next, int(launch.kernel->code.size()), waiting_.lanes | lanes};
+  for (Path& path : paths_) path.lanes &= ~lanes;
 }
 
 void Warp::branch(const Instruction& instruction, u64 taken) {

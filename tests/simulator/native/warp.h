@@ -61,9 +61,11 @@ class Warp {
   };
 
   u64 special(const std::string& name, u32 lane, std::array<u32, 3> block) const;
+  void wait_for_other_lanes();
   void branch(const Instruction& instruction, u64 taken);
 
   std::vector<u64> registers_;
   std::vector<Path> paths_;
+  Path waiting_{};  // the lanes that have come to a collective instruction ahead of the others
   u64 every_lane_;
 };

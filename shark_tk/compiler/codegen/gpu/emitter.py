@@ -134,30 +134,23 @@ class GpuNestEmitter:
         self._evaluator.add_rule(Fold, self._fold)
 
     def emit(self, nest: Nest) -> None:
-        is_first = None
-        if self._is_plain_update(nest):  # a redundant thread's read would race with the store
-            used = thread_layout.bits_of(self._memory.threads.layouts[nest].values())
-            is_first = self._workgroup.is_first_redundant(used)
-        with self._evaluator.scope():
-            control.when(is_first, lambda: self._emit(nest))
-
-    def _is_plain_update(self, nest: Nest) -> bool:
-        """Whether it updates shared memory in place, and needs nothing of its redundant threads."""
-        effects, places = effects_of(nest), self._memory.places
-        is_update = any(x in places and x in effects.reads for x in effects.writes)
-        is_stored = all(x in places or isinstance(x, ArrayBinding) for x in effects.writes)
-        is_collective = bool(nest.reduced) or scheduling.has_inner_loop(nest.roots())
-        return is_update and is_stored and not is_collective
-
-    def _emit(self, nest: Nest) -> None:
         evaluator = self._evaluator
-        written = scheduling.elements_written(nest)
+        written, is_update = scheduling.elements_written(nest), self._is_plain_update(nest)
         variables = [place for place in nest.targets() if isinstance(place, Var)]
 
         def emit_steps() -> Values:
             if isinstance(nest, AsyncCopy) and self._accesses.copy_async(*nest.ends()):
                 return []
-            return statements.emit_steps(self._accesses, nest)
+            if not is_update:
+                return statements.emit_steps(self._accesses, nest)
+            # A thread that stores nothing would read an element that another is storing.
+            conditions = [x.lane(0) for x in self._position.store_conditions()]
+            control.when(simd.all_of(conditions), update)
+            return []
+
+        def update() -> None:
+            with evaluator.scope():
+                statements.emit_steps(self._accesses, nest)
 
         def reduce_and_store(loops: _ThreadLoops) -> Values:
             totals = self._reduce(nest.reduced, loops, scheduling.monoid_of(nest), emit_steps)
@@ -174,6 +167,14 @@ class GpuNestEmitter:
         if nest in self._memory.broadcasts:
             results = list(map(self._workgroup.broadcast, results))
         evaluator.variables.update(zip(variables, results, strict=True))
+
+    def _is_plain_update(self, nest: Nest) -> bool:
+        """Whether it updates shared memory in place, and needs nothing of idle threads."""
+        effects, places = effects_of(nest), self._memory.places
+        is_update = any(x in places and x in effects.reads for x in effects.writes)
+        is_stored = all(x in places or isinstance(x, ArrayBinding) for x in effects.writes)
+        is_collective = bool(nest.reduced) or scheduling.has_inner_loop(nest.roots())
+        return is_update and is_stored and not is_collective
 
     def _fold(self, fold: Fold) -> SimdValue:
         evaluator, position = self._evaluator, self._position
