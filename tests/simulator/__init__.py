@@ -4,10 +4,11 @@ It interprets the real PTX a warp at a time, on asynchronous streams. A misalign
 a divergent barrier or a race in shared memory is a fault of the device, whose name says which. It
 cannot show timing, weak memory order, or the error of an approximate instruction.
 
-    native/       the interpreter and the driver, in C++
-    building.py   compiles those
-    ptx.py        launches PTX that shark_tk did not compile
-    amd.py        turns the LLVM IR behind AMD's machine code into something that it can run
+    native/           the interpreter and the driver, in C++
+    building.py       compiles those
+    ptx.py            launches PTX that shark_tk did not compile
+    beside_triton.py  counts the costs of our kernels and of Triton's
+    amd.py            turns the LLVM IR behind AMD's machine code into something that it can run
 
 SIMULATED_CUDA and SIMULATED_HIP choose the architectures, which are sm_80 and gfx942 by default.
 """

@@ -16,7 +16,7 @@ _READ_AND_WRITE, _PAGE, _SYMBOL_BYTES = 6, 1 << 16, 24
 
 
 def load_alias(alias: str, name: str) -> ctypes.CDLL:
-    """Loads an empty library called `alias`. It needs `name`, so `dlsym` finds that's functions."""
+    """Loads an empty library called `alias`. `dlsym` then searches `name`, which it needs."""
     kinds = _LOAD, _DYNAMIC, _STACK
     table = _HEADER.size + len(kinds) * _SEGMENT.size
     symbols = table + 5 * 16
