@@ -1,6 +1,6 @@
 """The library's kernels and Triton's builds of the same, with the same blocks, on the simulator.
 
-`python -m tests.simulator.beside_triton` prints the counts of both, for SIMULATED_CUDA's architecture.
+`python -m tests.simulator.beside_triton` prints their counts, on SIMULATED_CUDA.
 """
 
 import json
