@@ -9,7 +9,7 @@ import torch
 import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.gen.kernels import launcher_of
-from shark_tk.interop.torch import tensors
+from shark_tk.interop.torch import native, tensors
 from shark_tk.runtime.launch.vendor import VendorCode
 from tests.devices import GPU
 from tests.launching import M, N, copy, scaled
@@ -21,6 +21,7 @@ CHOOSING_THE_DEVICE = "cuCtxPush", "cuCtxPop", "cuCtxSet", "hipCtxSet"
 @pytest.fixture
 def card(simulator, monkeypatch):
     """Tensors that `on_card` or `torch.empty` make are on it, and `stream` is the current one."""
+    native.connect()  # it studies real tensors, so it must come before the disguise
     device, kept = tk.Device(GPU), []
     driver, duplicate = device._backend, tensors.TORCH.duplicate
 
