@@ -16,6 +16,7 @@ from shark_tk.errors import (
 )
 from shark_tk.gen.decorators import autotune
 from shark_tk.gen.kernels import load
+from shark_tk.gen.vjp import vjp
 from shark_tk.interop import asarray
 from shark_tk.lang.debugger import DEBUG
 from shark_tk.runtime.arrays.device_arrays import Array
@@ -47,4 +48,5 @@ __all__ = [
     "lang",
     "load",
     "set_num_threads",
+    "vjp",
 ]

@@ -130,6 +130,10 @@ class ExportError(Error, BufferError):
     """An array cannot be shared as asked. DLPack's consumers expect a BufferError."""
 
 
+class GradientError(Error, RuntimeError):
+    """A gradient was asked for, and there is none to give."""
+
+
 class CompileError(Error):
     """The compiler failed on a valid kernel."""
 

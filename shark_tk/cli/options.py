@@ -23,6 +23,7 @@ from shark_tk.ir.core import BufferRole
 from shark_tk.ir.dtypes import Array, DType
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.jit.builds import Build
+from shark_tk.jit.launcher import Launcher
 from shark_tk.jit.strides import broadcast_batch
 from shark_tk.lang import signature
 from shark_tk.lang.buffer_types import DTypeVar
@@ -106,11 +107,11 @@ class KernelOptions:
         )
         self._check_constants_are_used(unbound)
 
-    def lower(self) -> tuple[dict[Symbol, int], Build]:
+    def lower(self, launcher: Launcher | None = None) -> tuple[dict[Symbol, int], Build]:
         """Takes the first variant as far as MLIR. Gives its constants and its build."""
         with self.explaining():
-            first = self.variants[:1]
-            constants, (build,) = exporting.lower(self.launcher, self.target, first, self.sizes)
+            first, launcher = self.variants[:1], launcher or self.launcher
+            constants, (build,) = exporting.lower(launcher, self.target, first, self.sizes)
         return constants, build
 
     @contextlib.contextmanager

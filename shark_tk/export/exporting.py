@@ -33,9 +33,13 @@ _NO_ZIP = "--iree-vm-emit-polyglot-zip=false"
 def export_kernel(
     launcher: Launcher, path: Any, target: str | None, wanted: Mapping[Any, Any] | None = None
 ) -> None:
-    chosen = contexts.entered.get().target() if target is None else targets.find_target(target)
+    chosen = chosen_target(target)
     selected = variants.expand(launcher.signature, wanted)
     files.write_file(path, exported(launcher, chosen, selected, {}))
+
+
+def chosen_target(name: str | None) -> Target:
+    return contexts.entered.get().target() if name is None else targets.find_target(name)
 
 
 def lower(

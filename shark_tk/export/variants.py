@@ -148,7 +148,7 @@ def build_variant(
     """Traces one variant. `sizes` has values for symbols that may turn out to be constants."""
     signature = definition.signature
     _check_requirements(signature, constants)
-    workload = _workload(signature, variant, constants)
+    workload = workload_of(signature, variant, constants)
     used = _OpenWorkload(declared_symbols(signature, variant) - constants.keys())
     reasons: dict[Symbol, str] = {}
     try:
@@ -188,7 +188,9 @@ def _check_requirements(signature: Signature, constants: dict[Symbol, int]) -> N
             raise RequirementError(f"`{signature.name}` requires `{relation}`, but {values}")
 
 
-def _workload(signature: Signature, variant: Variant, constants: dict[Symbol, int]) -> set[Symbol]:
+def workload_of(
+    signature: Signature, variant: Variant, constants: dict[Symbol, int]
+) -> set[Symbol]:
     """The symbols that the arguments of a launch will give a value."""
     known = {*constants, *(x.symbol for x in signature.passed if isinstance(x, SymbolParameter))}
     dims = [dim for x in signature.passed_buffers if x.name not in variant.fixed for dim in x.dims]

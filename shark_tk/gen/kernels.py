@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from shark_tk.errors import BadTypeError
+from shark_tk.interop.jax import has_tracer
 from shark_tk.interop.torch import is_traced, load_routing
 from shark_tk.ir.core import Program
 from shark_tk.jit.autotuning import TunedLauncher
@@ -54,6 +55,10 @@ class Kernel:
             return dynamo.call(self._launcher, args, kwargs)
         if (result := self._launcher.repeat(args, kwargs)) is not MISS:
             return result
+        if "jax" in sys.modules and has_tracer(args, kwargs):
+            from shark_tk.interop.jax import transforms
+
+            return transforms.launch(self._launcher, args, kwargs)
         if sys.modules.get("torch.compiler") is None:
             return self._launcher.launch(args, kwargs)
         return load_routing().launch(self._launcher, args, kwargs)
@@ -103,7 +108,7 @@ class Kernel:
         return type(self)(self._launcher.bind(constants, on))
 
     def register_backward(self, function: _Function, *, keep_outputs: bool = True) -> _Function:
-        """Gives the kernel a gradient in PyTorch.
+        """Gives the kernel a gradient in PyTorch and JAX, in place of the derived one.
 
         Args:
             function: `function(inputs, outputs, grads)` takes three tuples, and returns a gradient
@@ -223,7 +228,7 @@ def launcher_of(kernel: Kernel) -> Launcher:
 def kernel_from_ir(signature: Signature, body: Program | ProgramSource) -> Kernel:
     """A kernel whose body is tile IR, such as a pass makes from another kernel's.
 
-    It works as any other, but cannot be pickled or run in the debugger.
+    It works as any other, but cannot be pickled, and the debugger has no Python to step through.
     """
     return Kernel(Launcher(Definition.of_ir(signature, body)))
 

@@ -69,6 +69,11 @@ class OpBuilder:
         axes = tuple(range(len(shape) - len(value.shape), len(shape)))
         return value if value.shape == shape else self.value(ops.Rearrange(shape, axes), value)
 
+    def positions(self, shape: Shape, axis: int) -> Value:
+        """Each element's index along an axis, in a tile that broadcasts to `shape`."""
+        column = shape[axis], *[1] * (len(shape) - 1 - axis)
+        return self.value(ops.Rearrange(column, (0,)), self.value(ops.Arange(column[:1])))
+
     def reduce(self, reduction: str, value: Value, axis: int | None = None) -> Value:
         """Reduces along one axis, or along all."""
         every = tuple(range(len(value.shape)))

@@ -7,7 +7,7 @@ import enum
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self, TypeAlias, TypeVar, dataclass_transform, overload
+from typing import Any, ClassVar, Protocol, Self, TypeAlias, TypeVar, dataclass_transform, overload
 
 from shark_tk.errors import Location
 from shark_tk.ir import symbolic
@@ -15,6 +15,8 @@ from shark_tk.ir.dtypes import Array, DType
 from shark_tk.ir.symbolic import Dim, Shape, Symbol
 
 T = TypeVar("T")
+# A value with operators, in which derivatives are written. See compiler/autodiff/terms.py.
+Term: TypeAlias = Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +145,13 @@ class Primitive:
         """The NumPy meaning of an operation with one result, no region and no memory effect."""
         raise NotImplementedError(f"{type(self).__name__} has no NumPy meaning")
 
+    def vjp(self, g: Term, result: Term, *operands: Any, **_: Any) -> Sequence[Term | None]:
+        """Each operand's cotangent, given the result's. It may still have the broadcast shape.
+
+        Operations with a region or a memory effect have their rules in compiler/autodiff/.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no derivative")
+
     def details(self) -> str:
         """The attributes that the result types do not show, for the printer."""
         return ""
@@ -244,6 +253,7 @@ class Buffer:
     dtype: DType
     shape: Shape
     strides: Shape | None = None  # in elements, each of a known sign. None means row-major.
+    is_private: ClassVar[bool] = False  # whether each program has one of its own
 
     @property
     def is_written(self) -> bool:
@@ -274,3 +284,4 @@ class Program:
     body: Region
     workload: tuple[Symbol, ...]  # the symbols that a launch gives values, sorted by name
     constants: dict[Symbol, int] = field(default_factory=dict)  # folded in; kept for messages
+    covered: frozenset[str] = frozenset()  # the buffers that a pass knows to be wholly written

@@ -1,4 +1,4 @@
-"""Every primitive of the tile IR: its operands, type rule, memory effects and NumPy meaning.
+"""Every primitive of the tile IR: its operands, type rule, effects, meaning and derivative.
 
 In order: helpers for the type rules, leaves, pointwise operations, changes of shape, reductions,
 indexing, and control flow. `Primitive`, in core.py, says what each class declares.
@@ -25,6 +25,7 @@ from shark_tk.ir.core import (
     OperandDef,
     Primitive,
     RegionType,
+    Term,
     TileType,
     Value,
     VariadicDef,
@@ -208,6 +209,7 @@ class Elementwise(Pointwise):
 
     args = VariadicDef()
     name: str
+    tie: float | None = None  # of a gradient, the first operand's share if it is not a half
 
     def infer(self, *args: TileType) -> Sequence[TileType]:
         function, dtype = FUNCTIONS[self.name], args[0].dtype
@@ -223,6 +225,12 @@ class Elementwise(Pointwise):
     def evaluate(self, env: Environment, *args: Array) -> Array:
         with np.errstate(all="ignore"):
             return np.asarray(FUNCTIONS[self.name].numpy(*args))
+
+    def vjp(self, g: Term, result: Term, *args: Term) -> Sequence[Term | None]:
+        rule = FUNCTIONS[self.name].vjp
+        assert rule is not None
+        found = rule(g, result, *args, *([] if self.tie is None else [self.tie]))
+        return found if isinstance(found, tuple) else [found]
 
     @property
     def mnemonic(self) -> str:
@@ -241,6 +249,9 @@ class Where(Pointwise):
     def evaluate(self, env: Environment, condition: Array, chosen: Array, other: Array) -> Array:
         return np.where(condition, chosen, other)
 
+    def vjp(self, g: Term, result: Term, condition: Term, *_: Term) -> Sequence[Term | None]:
+        return None, condition.where(g, 0), condition.where(0, g)
+
 
 class Cast(Pointwise):
     source = OperandDef()
@@ -252,6 +263,9 @@ class Cast(Pointwise):
 
     def evaluate(self, env: Environment, source: Array) -> Array:
         return dtypes.convert(source, self.dtype)
+
+    def vjp(self, g: Term, result: Term, source: Term) -> Sequence[Term | None]:
+        return [g.to(dtypes.arithmetic_dtype(source.dtype))]
 
     def details(self) -> str:
         return "explicit" * self.is_explicit
@@ -297,6 +311,11 @@ class Rearrange(ShapedPrimitive):
         added = tuple(axis for axis in range(len(self.shape)) if axis not in self.axes)
         return np.broadcast_to(np.expand_dims(ordered, added), [env.size(d) for d in self.shape])
 
+    def vjp(self, g: Term, result: Term, source: Term) -> Sequence[Term | None]:
+        kept = sorted(axis for axis, dim in zip(self.axes, source.shape, strict=True) if dim != 1)
+        total = g.sum([axis for axis in range(len(self.shape)) if axis not in kept])
+        return [total.rearrange(source.shape, tuple(map(self.axes.index, kept)))]
+
     def details(self) -> str:
         return f"axes={list(self.axes)}"
 
@@ -311,6 +330,9 @@ class Reshape(ShapedPrimitive):
 
     def evaluate(self, env: Environment, source: Array) -> Array:
         return source.reshape([env.size(dim) for dim in self.shape])
+
+    def vjp(self, g: Term, result: Term, source: Term) -> Sequence[Term | None]:
+        return [g.emit(Reshape(source.shape), g)]
 
     @staticmethod
     def misfit(source: TileType, wanted: str) -> BadValueError:
@@ -338,6 +360,10 @@ class Concatenate(ShapedPrimitive):
 
     def evaluate(self, env: Environment, *pieces: Array) -> Array:
         return np.concatenate(pieces, self.axis)
+
+    def vjp(self, g: Term, result: Term, *pieces: Term) -> Sequence[Term | None]:
+        lengths = [piece.shape[self.axis] for piece in pieces]
+        return [g.window(self.axis, sum(lengths[:n]), length) for n, length in enumerate(lengths)]
 
     def details(self) -> str:
         return f"axis={self.axis}"
@@ -377,6 +403,10 @@ class Reduce(Reducing):
         start = functions.identity(self.reduction, dtypes.OF_NUMPY[source.dtype])
         with np.errstate(all="ignore"):
             return np.asarray(reduce(source, self.axes, source.dtype, initial=start))
+
+    def vjp(self, g: Term, result: Term, source: Term) -> Sequence[Term | None]:
+        g, result = (x.unreduced(self.axes) for x in (g, result))
+        return [REDUCTIONS[self.reduction].vjp(g, result, source, self.axes)]
 
 
 class ArgReduce(Reducing):
@@ -429,6 +459,9 @@ class Dot(Primitive):
     def evaluate(self, env: Environment, left: Array, right: Array, acc: Array) -> Array:
         with np.errstate(all="ignore"):
             return np.asarray(acc + left @ right)
+
+    def vjp(self, g: Term, result: Term, left: Term, right: Term, _: Term) -> Sequence[Term | None]:
+        return g @ right.finite_where_unused(g, 0).T, left.finite_where_unused(g, 1).T @ g, g
 
 
 class Scan(Primitive):
@@ -492,6 +525,9 @@ class Ramp(NamedTuple):
         return f"d{self.axis}" if self.step == 1 else f"{self.step}*d{self.axis}"
 
 
+Ramps: TypeAlias = tuple[Ramp | None, ...]
+
+
 class Access(ShapedPrimitive):
     """Indexes a source, for each element of a tile of `shape`.
 
@@ -501,7 +537,7 @@ class Access(ShapedPrimitive):
     """
 
     starts: ClassVar[VariadicDef]
-    ramps: tuple[Ramp | None, ...]
+    ramps: Ramps
 
     def is_indirect(self, op: Op) -> bool:
         """Whether it is a gather or a scatter."""
@@ -556,6 +592,25 @@ class Take(Access):
         result = np.zeros(position.shape, source.dtype)
         result[inside] = source.reshape(-1)[position[inside]]
         return result
+
+    def vjp(self, g: Term, result: Term, *operands: Term) -> Sequence[Term | None]:
+        """The inverse of a slice is another. A gather needs memory, and so is not done here."""
+        starts, shape = self.starts.of(operands), self.source.of(operands).shape
+        inverse: dict[int, tuple[Term, Ramp | None]] = {}  # for each axis of the result
+        is_taken = g.constant(True, dtypes.bool)
+        for dim, (start, ramp) in enumerate(zip(starts, self.ramps, strict=True)):
+            distance = g.positions(shape, dim) - start
+            if ramp is None:
+                is_taken &= distance.eq(0)
+            elif abs(ramp.step) == 1:
+                inverse[ramp.axis] = start * -ramp.step, Ramp(dim, ramp.step)
+            else:
+                inverse[ramp.axis] = distance.floordiv(ramp.step), None
+                is_taken &= distance.mod(ramp.step).eq(0)
+        total = g.sum([axis for axis in range(len(self.shape)) if axis not in inverse])
+        back = [inverse[axis] for axis in sorted(inverse)]
+        taken = g.emit(Take(shape, tuple(x for _, x in back)), *(x for x, _ in back), total)
+        return [*[None] * len(starts), is_taken.where(taken, 0)]
 
 
 class BufferAccess(Access):

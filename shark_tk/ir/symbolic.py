@@ -100,9 +100,9 @@ class Least(IntegerFunction):
 
     @classmethod
     def reduce(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
-        if _is_nonnegative(a - b):
+        if is_nonnegative(a - b):
             return b
-        return a if _is_nonnegative(b - a) else None
+        return a if is_nonnegative(b - a) else None
 
 
 class Bounded(Least):
@@ -115,9 +115,9 @@ class Greatest(IntegerFunction):
 
     @classmethod
     def reduce(cls, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
-        if _is_nonnegative(a - b):
+        if is_nonnegative(a - b):
             return a
-        if _is_nonnegative(b - a):
+        if is_nonnegative(b - a):
             return b
         # max(0, max(0, x) - c) is max(0, x - c), so a slice of a slice matches a single one.
         offset, inner = b.as_coeff_Add()
@@ -129,7 +129,7 @@ class Greatest(IntegerFunction):
         return any(arg.is_nonnegative for arg in self.args) or None
 
 
-def _is_nonnegative(expr: sympy.Expr) -> bool:
+def is_nonnegative(expr: sympy.Expr) -> bool:
     """Unlike sympy, this proves `N - N // 2 >= 0`, so that a tile's halves add up to the whole."""
     if expr.is_nonnegative:
         return True

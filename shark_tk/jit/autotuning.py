@@ -58,7 +58,7 @@ class TunedLauncher(Launcher):
     def derived(self, definition: Definition, bound: Bindings) -> TunedLauncher:
         return TunedLauncher(definition, bound, self.tuning)
 
-    def _ranked_configs(self, target: Target) -> list[Constants]:
+    def ranked_configs(self, target: Target) -> list[Constants]:
         winner = self.tuning.winners.get(target.kind)
         return sorted(self.configs, key=lambda config: config is not winner)
 

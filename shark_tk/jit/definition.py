@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
@@ -38,7 +39,8 @@ _COMPILES_BEFORE_WARNING = 8
 class Definition:
     """A signature and a body. A kernel shares its definition with all that `bind` makes from it.
 
-    `function` is the Python function that the body is traced from, if there is one.
+    `function` is the Python function that the body is traced from, if there is one. `parent` is
+    the definition that it is derived from, if it is.
     """
 
     can_compile = True
@@ -48,8 +50,15 @@ class Definition:
         signature: Signature,
         source: ProgramSource,
         function: Callable[..., Any] | None = None,
+        parent: Definition | None = None,
     ) -> None:
         self.signature, self.source, self.function = signature, source, function
+        self.traced_function: Callable[..., Any] | None = (
+            parent.traced_function if parent else function
+        )
+        self.backwards: dict[Hashable, Definition] = {}  # see derivatives.py
+        self.plans: dict[Hashable, Any] = {}  # a backward has these in place of builds
+        self.guards: weakref.WeakSet[Guards] = weakref.WeakSet()  # of each trace that is in use
         self.lock = ProcessLock()
         self._traces: dict[Hashable, Trace] = {}
         self._builds: dict[str, Build] = {}
@@ -76,7 +85,7 @@ class Definition:
         """The definition in which these variables have values, which override earlier ones."""
         generic, dtypes = self.generic, {**self.signature.dtypes, **given}
         typed = Definition(generic.signature.with_dtypes(dtypes), generic.source, generic.function)
-        typed.generic = generic
+        typed.generic, typed.traced_function = generic, generic.traced_function
         return generic._typed.setdefault(frozenset(dtypes.items()), typed)
 
     def require_function(self, action: str) -> Callable[..., Any]:
@@ -100,19 +109,26 @@ class Definition:
             specialization, *place, build, guards = latest
             if specialization is given and place == [target, addressing] and guards.is_current():
                 return build, guards
-        variant = variant_key(given.dtypes, given.fixed)
+        trace = self.trace(given)
         with self.lock:
-            key = frozenset(given.constants.items()), tuple(given.workload), variant
+            found = trace.build(values, target, addressing), trace.guards
+            depends_on_sizes = trace.implicit_constants or trace.lazy_scans
+            self._latest = None if depends_on_sizes else (given, target, addressing, *found)
+            return found
+
+    def trace(self, given: Specialization) -> Trace:
+        """It traces unless the cached trace is current."""
+        variant = variant_key(given.dtypes, given.fixed)
+        key = frozenset(given.constants.items()), tuple(given.workload), variant
+        with self.lock:
             trace = self._traces.get(key)
             if trace is None or not trace.guards.is_current():
                 if len(self._traces) >= _MAX_TRACES:
                     self._traces.clear()
                     self._builds.clear()
                 trace = self._traces[key] = Trace(*self.source(given), self._builds)
-            found = trace.build(values, target, addressing), trace.guards
-            depends_on_sizes = trace.implicit_constants or trace.lazy_scans
-            self._latest = None if depends_on_sizes else (given, target, addressing, *found)
-            return found
+                self.guards.add(trace.guards)
+            return trace
 
 
 def variant_key(dtypes: Mapping[Any, Any], fixed: Mapping[str, Any]) -> Hashable:

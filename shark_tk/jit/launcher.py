@@ -239,7 +239,7 @@ class Launcher:
     def constants_to_compile(self, target: Target) -> list[Constants]:
         """The choices of constants when there is no launch to time, as in an export, best first."""
         context = entered.get().constants
-        return [self.constants(context, target.groups, x) for x in self._ranked_configs(target)]
+        return [self.constants(context, target.groups, x) for x in self.ranked_configs(target)]
 
     def in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """One value for each passed parameter, with the defaults filled in."""
@@ -272,6 +272,19 @@ class Launcher:
         given = self.match(range(count), {x: n for n, x in enumerate(names, count)}).arguments
         defaults = enumerate(self.signature.passed, count + len(names))
         return [given.get(parameter.name, default) for default, parameter in defaults]
+
+    def checked(self, state: ContextState, parts: Sequence[Any]) -> LaunchSpec:
+        """A launch on arguments of these specs, under the best known config that fits."""
+        choices, check = self._checker(state, parts)
+        specs, errors = {}, []
+        for config, constants in zip(self.configs, choices, strict=True):
+            try:
+                specs[id(config)] = spec = check(constants)
+            except BadValueError as error:
+                errors.append(error)
+        if not specs:
+            raise errors[0]
+        return next(specs[id(x)] for x in self.ranked_configs(spec.target) if id(x) in specs)
 
     def _checker(self, state: ContextState, parts: Sequence[Any]) -> tuple[list[Constants], Check]:
         """Places a new launch. Gives its constants under each config, and the check of a choice."""
@@ -321,7 +334,7 @@ class Launcher:
         """A launcher of the same kind."""
         return Launcher(definition, bound)
 
-    def _ranked_configs(self, target: Target) -> Sequence[Constants]:
+    def ranked_configs(self, target: Target) -> Sequence[Constants]:
         """The configs, with the likeliest winner on this target first."""
         return self.configs
 

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from shark_tk.compiler.passes.batching import add_batch_dims
 from shark_tk.ir import dtypes, ops, symbolic
 from shark_tk.ir.builder import OpBuilder
-from shark_tk.ir.core import Buffer, Op, Program
+from shark_tk.ir.core import Buffer, BufferRole, Op, Program
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.jit.definition import Definition
 from shark_tk.lang.buffer_types import BufferType, InputBuffer
@@ -38,11 +38,18 @@ def mapped_definition(definition: Definition, passed: Collection[str]) -> Defini
         workload = [sym for sym in given.workload if sym != size]
         item = Specialization(original, given.constants, workload, given.dtypes, given.fixed)
         program, guards = definition.source(item)
-        program = add_batch_dims(program, names, [size])
-        _load_scalars(program, {x.name: x for x in given.buffers})
-        return dataclasses.replace(program, buffers=given.buffers, scalars=given.scalars), guards
+        temporaries = (x for x in program.buffers if x.role is BufferRole.TEMPORARY)
+        program = add_batch_dims(
+            program, names | {x.name for x in temporaries if not x.is_private}, [size]
+        )
+        # A backward has buffers that its signature lacks, and others in a wider dtype.
+        buffers = {x.name: x for x in (*given.buffers, *program.buffers)}
+        _load_scalars(program, buffers)
+        program.buffers, program.scalars = tuple(buffers.values()), given.scalars
+        return program, guards
 
-    return Definition.of_ir(dataclasses.replace(original, parameters=parameters, grid=grid), source)
+    signature = dataclasses.replace(original, parameters=parameters, grid=grid)
+    return Definition(signature, source, parent=definition)
 
 
 def _with_dim(parameter: Parameter, size: Symbol) -> BufferParameter:

@@ -159,7 +159,7 @@ def _torch_clamp(input: Any, min: Any = None, max: Any = None) -> Tile:
 def _torch_relu(input: Any, inplace: bool = False) -> Any:
     if inplace:
         raise BadTypeError("a tile is immutable, so relu cannot be `inplace`. Use its result.")
-    return pointwise.maximum(input, 0)
+    return operate("maximum", input, 0, tie=0)
 
 
 _TORCH: dict[str, _Function] = {

@@ -47,6 +47,9 @@ class BufferParameter(_ParameterBase):
 
     type: BufferType
     is_optional: bool = False
+    like: str | None = (
+        None  # for a gradient, the input whose batch dims it has in place of them all
+    )
 
     @property
     def role(self) -> BufferRole:

@@ -340,7 +340,7 @@ def keep_weak(result: Tile, operands: Sequence[Tile | Number]) -> Tile:
     return Tile(result._value, is_weak=True) if is_weak else result
 
 
-def operate(name: str, *values: object) -> Tile:
+def operate(name: str, *values: object, tie: float | None = None) -> Tile:
     """Apply a row of the elementwise table, with promotion and broadcasting."""
     function = FUNCTIONS[name]
     operands = [as_operand(value) for value in values]
@@ -364,7 +364,7 @@ def operate(name: str, *values: object) -> Tile:
             )
         result = _power_of_literal(wide[0], wide[1], operands[1])
     else:
-        result = emit(ops.Elementwise(name), *wide)
+        result = emit(ops.Elementwise(name, tie if dtype.is_float else None), *wide)
     return keep_weak(result if function.is_predicate else cast(result, dtype), operands)
 
 

@@ -7,8 +7,9 @@ from collections import Counter
 from pathlib import Path
 
 from tests.devices import GPUS
+from tests.fuzz import gradients
 from tests.fuzz.campaign import distinct_scripts, kind_of, tally
-from tests.fuzz.comparing import without_views
+from tests.fuzz.comparing import compare, without_views
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.worker import Worker
 
@@ -21,11 +22,13 @@ def main():
     parser.add_argument("--out", type=Path, help="the folder for the scripts that do not agree")
     parser.add_argument("--no-shrink", action="store_true", help="keep failing scripts whole")
     parser.add_argument("--plain", action="store_true", help="skip views and batch dims: faster")
+    parser.add_argument("--grad", action="store_true", help="check derived gradients instead")
     options = parser.parse_args()
     print(f"seed {options.seed}", flush=True)
     counts, folder = Counter(), options.out
-    with Worker() as worker:
-        scripts = distinct_scripts(options.kernels, options.seed, options.target)
+    write, check = (gradients.write_script, gradients.compare) if options.grad else (None, compare)
+    with Worker(compare=check) as worker:
+        scripts = distinct_scripts(options.kernels, options.seed, options.target, write)
         for number, script in enumerate(
             map(without_views, scripts) if options.plain else scripts, 1
         ):

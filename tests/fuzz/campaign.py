@@ -7,7 +7,7 @@ import hypothesis
 from tests.fuzz.generator import scripts
 
 
-def distinct_scripts(count, seed, target=None):
+def distinct_scripts(count, seed, target=None, write=None):
     found = {}
 
     @hypothesis.seed(seed)
@@ -18,7 +18,7 @@ def distinct_scripts(count, seed, target=None):
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(scripts(target))
+    @hypothesis.given(scripts(target, write))
     def collect(script):
         found[script] = None
 

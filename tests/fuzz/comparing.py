@@ -23,7 +23,7 @@ from tests.schedules import vectorizing_always
 _VARIED_LAUNCHES = 2
 _HUGE = [2**63 - 1, -(2**63), 2**63 - 4, 2**32, 2**32 + 1, 2**31, -(2**31), -(2**32), 2**62]
 # The refusals that the language allows a kernel which the debugger runs. The second is a GPU's.
-_REFUSALS = "needs a constant shape", "must be held in shared memory", "the threads' own memory"
+REFUSALS = "needs a constant shape", "must be held in shared memory", "the threads' own memory"
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Outcome:
 
 
 def compare(script):
-    module = _execute(script)
+    module = execute(script)
     with vectorizing_always() if module.get("ALWAYS_IN_LANES") else contextlib.nullcontext():
         return _compare(script, module)
 
@@ -45,7 +45,7 @@ def _compare(script, module):
     for number, wanted in enumerate(module["SIZES"]):
         # A symbol that became a constant keeps its value, as a new one would cost a compile.
         sizes = wanted | {str(sym): n for x in context.launches for sym, n in x.constants.items()}
-        arguments = _arguments(script, sizes, np.random.default_rng([module["SEED"], number]))
+        arguments = draw_arguments(script, sizes, np.random.default_rng([module["SEED"], number]))
         expected = _copies(arguments)
         try:
             with tk.gen.DebugLaunchContext(), warnings.catch_warnings(action="ignore"):
@@ -60,7 +60,7 @@ def _compare(script, module):
                     fault = _launch(module["kernel"], arguments, expected, number)
             outcome.launches += 1
         except Exception as error:
-            if isinstance(error, tk.Error) and any(x in str(error) for x in _REFUSALS):
+            if isinstance(error, tk.Error) and any(x in str(error) for x in REFUSALS):
                 return Outcome("refused", str(error))
             fault = f"{type(error).__name__}\n{traceback.format_exc(limit=-6)}"
         fault = fault or _check_on_numpy(script, sizes, arguments, expected)
@@ -80,8 +80,8 @@ def without_views(script):
 
 def first_launch(script):
     """Launches its kernel at its first sizes, in the current context, and checks nothing."""
-    module = _execute(script)
-    module["kernel"](**_arguments(script, module["SIZES"][0], np.random.default_rng(0)))
+    module = execute(script)
+    module["kernel"](**draw_arguments(script, module["SIZES"][0], np.random.default_rng(0)))
 
 
 def replay(path):
@@ -90,7 +90,7 @@ def replay(path):
     raise SystemExit(outcome.verdict != "agreed")
 
 
-def _execute(script):
+def execute(script):
     """Plain control flow needs the kernel's source, which it finds in linecache."""
     filename = f"<fuzz {hashlib.sha256(script.encode()).hexdigest()[:12]}>"
     linecache.cache[filename] = len(script), None, script.splitlines(keepends=True), filename
@@ -123,7 +123,7 @@ def _check_varied(script, sizes, arguments, module, number):
     script, given, expected = _batched(script, sizes, arguments, module["kernel"], batch, random)
     if expected is None:
         return None
-    kernel, target = _execute(script)["kernel"], module["TARGET"]
+    kernel, target = execute(script)["kernel"], module["TARGET"]
     contexts = {"the VM": [_context(target)]}
     if target is None:  # the third launch is a repeat, in which Python has no part
         contexts["the native path"] = [tk.gen.LaunchContext()] * 3
@@ -150,7 +150,7 @@ def _check_varied(script, sizes, arguments, module, number):
             for twin in twins.values():
                 twin.copy_back()
         except Exception as error:
-            if isinstance(error, tk.Error) and any(x in str(error) for x in _REFUSALS):
+            if isinstance(error, tk.Error) and any(x in str(error) for x in REFUSALS):
                 return None
             return f"{type(error).__name__}\n{where}\n{traceback.format_exc(limit=-6)}"
         for name, found in views.items():
@@ -175,7 +175,7 @@ def _batched(script, sizes, arguments, kernel, batch, random):
             own = [x if random.random() < 0.7 else 1 for x in batch][random.integers(2) :]
         script = re.sub(rf"\b({name}: tkl\.\w+Buffer\[)", r"\1..., ", script)
         if name in given:
-            items = [_arguments(plain, sizes, random)[name] for _ in np.ndindex(*own)]
+            items = [draw_arguments(plain, sizes, random)[name] for _ in np.ndindex(*own)]
             given[name] = np.reshape(items, (*own, *arguments[name].shape))
     expected = _copies(given)
     for index in np.ndindex(*batch):
@@ -231,7 +231,7 @@ def _differs(a, b):
         return np.asarray((a != b) & ((a == a) | (b == b)))
 
 
-def _arguments(script, sizes, generator):
+def draw_arguments(script, sizes, generator):
     (function,) = (x for x in ast.parse(script).body if isinstance(x, ast.FunctionDef))
     names = sizes | {"tkl": types.SimpleNamespace(**vars(tkl) | {"cdiv": lambda a, b: -(-a // b)})}
     arguments = {}

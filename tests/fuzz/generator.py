@@ -43,10 +43,11 @@ if __name__ == "__main__":
 """
 
 
-def scripts(target=None):
+def scripts(target=None, write=None):
     # Hypothesis draws only the seed. Its shrinker would need thousands of compiles, so
     # shrinking.py works on the text instead.
-    return strategies.binary(min_size=8, max_size=8).map(lambda seed: write_script(seed, target))
+    write = write or write_script
+    return strategies.binary(min_size=8, max_size=8).map(lambda seed: write(seed, target))
 
 
 def write_script(seed, target=None):

@@ -14,10 +14,10 @@ _WALL_SECONDS = 600
 
 
 class Worker:
-    """`prepare` runs in the child before its first script."""
+    """`prepare` runs in the child before its first script, and `compare` on each."""
 
-    def __init__(self, prepare=None, cpu_seconds=_CPU_SECONDS):
-        self._settings = prepare, cpu_seconds
+    def __init__(self, prepare=None, cpu_seconds=_CPU_SECONDS, compare=compare):
+        self._settings = prepare, cpu_seconds, compare
         self._process = self._pipe = None
 
     def __enter__(self):
@@ -60,7 +60,7 @@ class Worker:
         return process.exitcode
 
 
-def _serve(pipe, cache, prepare, cpu_seconds):
+def _serve(pipe, cache, prepare, cpu_seconds, compare):
     os.environ["SHARK_TK_CACHE_DIR"] = cache
     faulthandler.disable()
     if prepare:

@@ -30,7 +30,7 @@ def wholly_written(program: Program) -> frozenset[str]:
     read = {op.primitive.reads.name for op in program.body.walk() if op.primitive.reads}
     stores = [(op, op.primitive) for op in program.body.ops if isinstance(op.primitive, ops.Store)]
     covered = {store.buffer.name for op, store in stores if _covers(program, op, store)}
-    return frozenset(covered - read)
+    return frozenset(covered - read) | program.covered
 
 
 def _covers(program: Program, op: Op, store: ops.Store) -> bool:

@@ -12,6 +12,7 @@ from shark_tk import lang
 from shark_tk.errors import BadValueError
 from shark_tk.gen.kernels import Kernel, LoadedKernel, TunedKernel
 from shark_tk.gen.pickling import old_names
+from shark_tk.gen.vjp import VjpKernel
 from shark_tk.lang.debugger import DEBUG
 from shark_tk.lang.symbols import Relation
 from shark_tk.runtime.arrays.device_arrays import Array
@@ -40,7 +41,7 @@ def _reduce(value: Any) -> tuple[Any, ...]:
 def install() -> None:
     """Tells `pickle` how to store our objects, and where to find what release 0.1 named."""
     for cls in (
-        *(Kernel, TunedKernel, LoadedKernel),
+        *(Kernel, TunedKernel, LoadedKernel, VjpKernel),
         *(lang.DType, lang.DTypeVar, lang.Expr, Relation, Array, Device),
         *map(type, (lang.InputBuffer, lang.Grid, lang.sym, lang.s_, DEBUG)),
     ):

@@ -24,6 +24,7 @@ from shark_tk.export import manifest
 from shark_tk.export.loading import LoadedLauncher, StoredDefinition
 from shark_tk.gen.kernels import Kernel, LoadedKernel, TunedKernel, launcher_of
 from shark_tk.gen.pickling import code, old_names
+from shark_tk.gen.vjp import VjpKernel, arguments_of, vjp
 from shark_tk.ir.symbolic import Symbol, symbol
 from shark_tk.jit.autotuning import TunedLauncher, Tuning
 from shark_tk.jit.definition import Definition
@@ -63,7 +64,7 @@ class FormWriter(NamedTuple):
         if not isinstance(value, Kernel):
             return self.call(_form_of(value))
         definition = launcher_of(value).definition
-        if _importable(definition) is value:
+        if not isinstance(value, VjpKernel) and _importable(definition) is value:
             return self.call(("named", *_name_of(definition)))
         stream = io.BytesIO()  # a pickle inside the pickle, so that plain `pickle` takes it too
         _ByValuePickler(stream, self).dump(value)
@@ -92,10 +93,12 @@ class _ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_kernel(self, kernel: Kernel) -> tuple[Any, ...]:
         launcher = launcher_of(kernel)
         definition = launcher.definition
-        if _importable(definition) is kernel:
-            return self._writer.reduce(kernel)
         form: Form
-        if isinstance(definition, StoredDefinition):
+        if isinstance(kernel, VjpKernel):
+            form = "vjp", *arguments_of(kernel)
+        elif _importable(definition) is kernel:
+            return self._writer.reduce(kernel)
+        elif isinstance(definition, StoredDefinition):
             form = "exported kernel", definition.content, definition.origin
         else:
             layers = [(on, _by_name(values)) for on, values in launcher.bound]
@@ -290,6 +293,7 @@ RESTORERS: dict[str, Callable[..., Any]] = {
     "relation": manifest.read_relation,
     "subscripted": lambda base, items: base[items],
     "tuning": _tuning,
+    "vjp": vjp,
 }
 
 

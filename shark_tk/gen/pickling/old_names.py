@@ -34,7 +34,7 @@ _TABLE = (
     ("gen.export.variants", "RequirementError UnboundError", "export.variants"),
     ("gen.kernels", "Kernel", "gen.kernels"),
     ("gen.kernels", "register_operators", "gen"),
-    ("gen.operators.gradients", "GradientError", "interop.torch.autograd"),
+    ("gen.operators.gradients", "GradientError", "errors"),
     ("gen.pickling", "_code=restore_marshalled", "gen.pickling.code"),
     ("gen.pickling", "_imported=imported _unpickled=old_unpickled", "gen.pickling.forms"),
     ("gen.tuning", "TunedKernel", "gen.kernels"),

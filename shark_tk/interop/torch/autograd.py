@@ -1,4 +1,4 @@
-"""Joins autograd to the function that `register_backward` was given."""
+"""Joins autograd to the function that `register_backward` was given, or to a derived backward."""
 
 from __future__ import annotations
 
@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 
-from shark_tk.errors import BadTypeError, BadValueError, Error
+from shark_tk.errors import BadTypeError, BadValueError, GradientError
 from shark_tk.interop.torch import private
 from shark_tk.interop.torch.schema import Decoder, with_constants
-from shark_tk.jit.contexts import entered
+from shark_tk.jit.backward import backward_of
+from shark_tk.jit.contexts import DebugLaunchContext, entered
+from shark_tk.jit.derivatives import backward_arguments, one_per_input
 from shark_tk.jit.launcher import Formula, Launcher
 from shark_tk.lang.signature import ScalarParameter, Signature
 
-
-class GradientError(Error, RuntimeError):
-    """A gradient was asked for, and there is none to give."""
-
+Caller = Callable[[Launcher, Sequence[Any]], Any]  # launches, with a value for each parameter
 
 # An operator, so that a compiled graph raises when its backward runs and not when it is traced.
 _LIBRARY = torch.library.Library("shark_tk", "FRAGMENT")
@@ -42,9 +41,16 @@ torch.library.register_fake(
 class Gradient:
     """The two halves of an autograd function, for a kernel that mutates nothing."""
 
-    def __init__(self, signature: Signature, formula: Formula | None, decoder: Decoder) -> None:
-        self._name, self._passed = signature.name, signature.passed
-        self._signature, self._formula, self._decoder = signature, formula, decoder
+    def __init__(self, launcher: Launcher, formula: Formula | None, call: Caller) -> None:
+        """`call` launches a derived backward."""
+        self._launcher, self._formula, self._call = launcher, formula, call
+        self._signature = signature = launcher.signature
+        self._name, self._passed, self._decoder = (
+            signature.name,
+            signature.passed,
+            Decoder(signature),
+        )
+        self._is_derived = formula is None and launcher.definition.can_compile
 
     def function(self, overload: Any) -> type:
         """The autograd function. It takes the dispatcher's key set and the operator's arguments."""
@@ -59,12 +65,16 @@ class Gradient:
 
         return self._class(forward, backward)
 
-    def eager_function(self, launcher: Launcher) -> Any:
+    def eager_function(self) -> Any:
         """The same with no operator. It takes the kernel's own arguments."""
 
         def forward(ctx: Any, *values: Any) -> Any:
-            output = launcher.run(values)
-            self._save(ctx, values, entered.get().spelled, output)
+            output, state = self._launcher.run(values), entered.get()
+            self._save(ctx, values, state.spelled, output)
+            if self._is_derived and not (
+                ctx.guards or isinstance(state.context, DebugLaunchContext)
+            ):
+                ctx.guards = list(self._launcher.definition.guards)  # it changed its own settings
             return output
 
         def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
@@ -80,6 +90,9 @@ class Gradient:
         outputs = output if isinstance(output, tuple) else (output,)
         is_kept = self._formula is not None and self._formula.keeps_outputs
         ctx.constants = constants
+        if self._is_derived:
+            ctx.set_materialize_grads(False)
+            ctx.guards = [x for x in list(self._launcher.definition.guards) if x.is_current()]
         ctx.values = [None if isinstance(x, torch.Tensor) else x for x in values]
         tensors = [x if isinstance(x, torch.Tensor) else None for x in values]
         ctx.save_for_backward(*tensors, *(x if is_kept else None for x in outputs))
@@ -87,6 +100,9 @@ class Gradient:
     def _backward(self, ctx: Any, needed: Sequence[bool], grads: tuple[Any, ...]) -> list[Any]:
         saved, count = ctx.saved_tensors, self._decoder.count
         inputs = tuple(x if t is None else t for x, t in zip(ctx.values, saved, strict=False))
+        if self._is_derived:
+            with with_constants(ctx.constants):
+                return self._derived(ctx, needed, inputs, grads)
         gradients: Sequence[Any] = [None] * count
         if self._formula:
             with with_constants(ctx.constants):
@@ -99,6 +115,31 @@ class Gradient:
                 results[slot] = self._checked(position, value, gradient, grads)
         return results
 
+    def _derived(
+        self, ctx: Any, needed: Sequence[bool], inputs: Sequence[Any], grads: Sequence[Any]
+    ) -> list[Any]:
+        if private.frame_hook():  # `torch.compile` would trace the derivation
+            return torch.compiler.disable(self._derived)(ctx, needed, inputs, grads)  # type: ignore[no-any-return]
+        if not all(x.is_current() for x in ctx.guards):
+            raise GradientError(
+                f"a Python value that `{self._name}` reads has changed since its launch, so its "
+                "backward would be that of another function. Pass the value as an argument.",
+                self._signature.location,
+            )
+        slots = {x.name: self._decoder.stand_ins.get(n, n) for n, x in enumerate(self._passed)}
+        wanted = tuple(name for name, slot in slots.items() if slot < len(needed) and needed[slot])
+        pairs = zip(self._signature.returned, grads, strict=True)
+        used = {x.name: g for x, g in pairs if g is not None and g.is_floating_point()}
+        results = [None] * len(needed)
+        if wanted and used:
+            backward = backward_of(self._launcher, wanted, tuple(used))
+            found = self._call(
+                backward, backward_arguments(self._signature, inputs, [*used.values()])
+            )
+            for name, gradient in zip(wanted, found if len(wanted) > 1 else [found], strict=True):
+                results[slots[name]] = gradient
+        return results
+
     def _checked(self, position: int, value: Any, gradient: Any, grads: Sequence[Any]) -> Any:
         parameter = self._passed[position]
         if isinstance(gradient, torch.Tensor) and gradient.shape == value.shape:
@@ -106,7 +147,7 @@ class Gradient:
         if self._formula is None:
             problem = (
                 f"`{self._name}` has no backward, so `{parameter.name}` cannot get a gradient. "
-                "Give the kernel one with `register_backward`, or detach the tensor."
+                "A loaded kernel needs one from `register_backward`."
             )
         elif gradient is None and isinstance(parameter, ScalarParameter):
             # A formula's author expects a number there, so None does not mean zero.
@@ -139,21 +180,6 @@ class Gradient:
         return None
 
 
-def one_per_input(signature: Signature, returned: Any) -> Sequence[Any]:
-    """What a formula returned, as a gradient or None for each passed parameter."""
-    gradients = returned if isinstance(returned, tuple | list) else [returned]
-    if len(gradients) == len(signature.passed):
-        return gradients
-    if len(gradients) != len(signature.passed_buffers):
-        names = ", ".join(x.name for x in signature.passed)
-        raise BadValueError(
-            f"the backward of `{signature.name}` must return a gradient or None for each input "
-            f"({names}), but returned {len(gradients)}"
-        )
-    by_name = {x.name: y for x, y in zip(signature.passed_buffers, gradients, strict=True)}
-    return [by_name.get(x.name) for x in signature.passed]
-
-
 def refuse_gradients(signature: Signature, values: Sequence[Any]) -> None:
     """Raises if a kernel that writes to its arguments is given a tensor that requires grad."""
     if not torch.is_grad_enabled():
@@ -163,8 +189,7 @@ def refuse_gradients(signature: Signature, values: Sequence[Any]) -> None:
             raise BadValueError(
                 f"`{parameter.name}` requires grad, but `{signature.name}` writes to "
                 "its arguments, so it has no backward and would drop the gradient. Use "
-                "@tk.gen.kernel with `register_backward`, detach the tensor, or launch under "
-                "`torch.no_grad()`."
+                "@tk.gen.kernel, detach the tensor, or launch under `torch.no_grad()`."
             )
 
 

@@ -43,6 +43,7 @@ def _call(launcher: Launcher, args: tuple[Any, ...], kwargs: dict[str, Any], bin
 
 _call_untraced = torch.compiler.disable(_call, reason=_BREAK)
 _call_after_changes = torch.compiler.disable(_call, reason=_CHANGED)
+untraced: Callable[[Any], Any] = torch.compiler.disable
 
 
 def call(
@@ -131,7 +132,7 @@ def _operator_name(launcher: Any, formula: Any, *handles: Any) -> str:
 
 @torch.compiler.assume_constant_result
 def _reads_changed_setting(name: str, *consts: str) -> bool:
-    function = OPERATORS[name].launcher.definition.function
+    function = OPERATORS[name].launcher.definition.traced_function
     return _is_change_deferred([function, *map(schema.read_const, consts)])
 
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from shark_tk.interop.torch import autograd, private, schema, vmap
+from shark_tk.interop.torch import autograd, private, vmap
 from shark_tk.jit.launcher import Launcher
 from shark_tk.lang.signature import BufferParameter
 from shark_tk.native.launches import MISS
 from shark_tk.runtime.devices.device import placement
 
 
-def record(launcher: Launcher, values: Sequence[Any]) -> Any:
+def record(launcher: Launcher, values: Sequence[Any], call: autograd.Caller) -> Any:
     """Launches, and records that for autograd. Nothing may be intercepting operators."""
     signature = launcher.signature
     if signature.mutated or not signature.returned or placement.get().stream:
@@ -30,8 +30,8 @@ def record(launcher: Launcher, values: Sequence[Any]) -> Any:
             return MISS
     formula, known = launcher.backward.formula(), launcher.backward.eager
     if known is None or known[0] is not formula:
-        gradient = autograd.Gradient(signature, formula, schema.Decoder(signature))
-        known = launcher.backward.eager = formula, gradient.eager_function(launcher)
+        gradient = autograd.Gradient(launcher, formula, call)
+        known = launcher.backward.eager = formula, gradient.eager_function()
     return known[1].apply(*values)
 
 
@@ -39,7 +39,7 @@ def _has_memory(tensor: torch.Tensor) -> bool:
     return not tensor.is_meta and private.has_storage(tensor)
 
 
-def map_launch(launcher: Launcher, values: Sequence[Any], call: vmap.Caller) -> Any:
+def map_launch(launcher: Launcher, values: Sequence[Any], call: autograd.Caller) -> Any:
     """Unwraps the innermost `vmap`, if that is all that intercepts operators just now."""
     level = private.innermost_vmap()
     if level is None or placement.get().stream:

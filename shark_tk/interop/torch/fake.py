@@ -48,10 +48,12 @@ def fake_outputs(launcher: Launcher, values: Sequence[Any], context: Constants) 
     undecided = {sym for choice in choices for sym in choice} - settled.keys()
     sizes = _solved(given, settled)
     variables = {x.dtype: tensor.dtype for x, tensor in tensors}
-    batch = _broadcast([y.shape[: y.ndim - len(x.dims)] for x, y in tensors if x.is_batched])
+    batches = {x.name: y.shape[: y.ndim - len(x.dims)] for x, y in tensors if x.is_batched}
+    batch = _broadcast(list(batches.values()))
     outputs = []
     for x in signature.returned:
-        shape = batch * x.is_batched + [_extent(dim, sizes, undecided) for dim in x.dims]
+        own = list(batches[x.like]) if x.like in batches else batch
+        shape = own * x.is_batched + [_extent(dim, sizes, undecided) for dim in x.dims]
         dtype = variables[x.dtype] if isinstance(x.dtype, DTypeVar) else TO_TORCH[x.dtype.numpy]
         outputs.append(tensors[0][1].new_empty(shape, dtype=dtype))
     return outputs

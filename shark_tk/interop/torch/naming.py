@@ -77,7 +77,7 @@ def operator_name(launcher: Launcher, schema: str) -> str:
     declared = f"[{schema!r}, [{types}], Grid[{grid}], {spell_bindings(launcher)!r}]"
     defaults = " ".join(map(_spell_constants, [signature.constants, *launcher.configs]))
     defaults += "".join(sorted(f" {x}={dtype.name}" for x, dtype in signature.dtypes.items()))
-    functions = launcher.definition.function, formula and formula.function
+    functions = launcher.definition.traced_function, formula and formula.function
     return _digest_name(launcher.name, declared, defaults, *functions)
 
 

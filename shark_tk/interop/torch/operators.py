@@ -104,7 +104,9 @@ class Operator:
         _LIBRARY.impl(name, self._launch, "CompositeExplicitAutograd")
         torch.library.register_fake(qualified, self._fake, lib=_LIBRARY)
         self.overload = getattr(torch.ops.shark_tk, name).default
-        gradient = autograd.Gradient(signature, formula, self._decoder)
+        gradient = autograd.Gradient(
+            launcher, formula, lambda x, values: call(x, *x.as_call(values))
+        )
         self._function = gradient.function(self.overload)
         # `register_autograd` would not work under `torch.func`, nor let us check the arguments.
         _LIBRARY.impl(name, self._autograd, "Autograd", with_keyset=True)

@@ -32,7 +32,9 @@ def launch(launcher: Launcher, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         if not is_intercepted(values):
             native.connect()
             if _is_recorded(values):
-                result = _eager().record(launcher, launcher.in_order(args, kwargs))
+                result = _eager().record(
+                    launcher, launcher.in_order(args, kwargs), _launch_or_repeat
+                )
             else:
                 try:
                     return launcher.launch(args, kwargs)

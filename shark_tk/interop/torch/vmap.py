@@ -12,6 +12,7 @@ from shark_tk.errors import BadTypeError, BadValueError
 from shark_tk.interop.torch import autograd, private
 from shark_tk.interop.torch.tensors import TO_TORCH
 from shark_tk.jit.contexts import DebugLaunchContext, entered
+from shark_tk.jit.derivatives import one_per_input
 from shark_tk.jit.launcher import Formula, Launcher
 from shark_tk.jit.mapping import mapped_definition
 from shark_tk.lang.buffer_types import DTypeVar
@@ -19,7 +20,6 @@ from shark_tk.lang.signature import BufferParameter, ScalarParameter, Signature
 
 Dims = Sequence[int | None]  # where each value has the mapped dim, if it does
 Outputs = list[tuple[torch.Tensor, int]]  # each with its mapped dim
-Caller = Callable[[Launcher, Sequence[Any]], Any]  # launches one level further in
 
 
 class _Plan(NamedTuple):
@@ -31,7 +31,7 @@ class _Plan(NamedTuple):
 
 
 def map_launch(
-    launcher: Launcher, values: Sequence[Any], dims: Dims, call: Caller
+    launcher: Launcher, values: Sequence[Any], dims: Dims, call: autograd.Caller
 ) -> Outputs | None:
     """None if the items must be launched in turn, which also gives any error in an item's terms."""
     ranks = tuple([x.ndim if isinstance(x, torch.Tensor) else None for x in values])
@@ -75,7 +75,8 @@ def _plan(
     dims: tuple[int | None, ...],
 ) -> _Plan | None:
     """The mapped dim becomes the first of the kernel's own batch dims, or else a derived one's."""
-    signature, mapped, batch_ranks = launcher.signature, {}, {}
+    signature, mapped = launcher.signature, {}
+    batch_ranks: dict[str | None, int] = {}
     for position, (x, rank, dim) in enumerate(zip(signature.passed, ranks, dims, strict=True)):
         if rank is None:
             continue
@@ -90,13 +91,15 @@ def _plan(
     if any(rank < 0 or (rank and x not in signature.batched) for x, rank in batch_ranks.items()):
         return None
     batch_rank = max(batch_ranks.values())
-    if set(signature.batched).issuperset([*mapped, *(x.name for x in signature.allocated)]):
+    is_backward = any(x.like for x in signature.returned)  # it would sum over a batch dim
+    names = [*mapped, *(x.name for x in signature.allocated)]
+    if not is_backward and set(signature.batched).issuperset(names):
         moves = [(*where, 0, batch_rank - batch_ranks[name]) for name, where in mapped.items()]
         return _Plan(launcher.unchecked, moves, [0] * len(signature.returned))
     if not launcher.definition.can_compile:
         return None
     moves = [(*where, batch_ranks[name], 0) for name, where in mapped.items()]
-    output_dims = [batch_rank * x.is_batched for x in signature.returned]
+    output_dims = [batch_ranks.get(x.like, batch_rank) * x.is_batched for x in signature.returned]
     return _Plan(_mapped(launcher, tuple(mapped), formula), moves, output_dims)
 
 
@@ -161,9 +164,7 @@ def _mapped_gradients(
         items(signature.passed, inputs, lambda x: x.name in names),
         *(items(signature.returned, values, lambda _: True) for values in (outputs, grads)),
     )
-    found = [
-        autograd.one_per_input(signature, formula.function(*x)) for x in zip(*calls, strict=True)
-    ]
+    found = [one_per_input(signature, formula.function(*x)) for x in zip(*calls, strict=True)]
     gradients = []
     for parameter, parts in zip(signature.passed, zip(*found, strict=True), strict=True):
         known = [x for x in parts if x is not None]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from shark_tk.ir import dtypes
@@ -12,17 +10,24 @@ from shark_tk.jit.spec import LaunchSpec
 from shark_tk.lang.tracing.tracer import Tracer
 from shark_tk.runtime.launch import staging
 
-if TYPE_CHECKING:
-    pass
-
 
 class DebugRunner(Runner):
-    """Runs the kernel's Python function on NumPy."""
+    """Runs the kernel's Python function on NumPy, or its IR if it has none."""
 
     def __init__(self, spec: LaunchSpec) -> None:
         super().__init__(spec)
-        function = spec.definition.require_function("run in the debugger")
-        self._tracer = Tracer(function, spec.specialization)
+        from shark_tk.lang.debugger.replay import Interpreter
+
+        definition, given = spec.definition, spec.specialization
+        self._tracer: Tracer | Interpreter
+        if definition.function or not definition.can_compile:
+            self._tracer = Tracer(definition.require_function("run in the debugger"), given)
+        else:
+            trace = definition.trace(given)
+            self._tracer, self.is_current = (
+                Interpreter(trace.program, given),
+                trace.guards.is_current,
+            )
 
     def run(self, call: Call) -> bool:
         from shark_tk.lang.debugger.launch import run_programs

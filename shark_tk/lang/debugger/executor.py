@@ -145,6 +145,11 @@ class Executor(TraceBuilder):
             levels = padding.of_lines(taint.levels, axes, True)
             self._data[total].taint = padding.combine([taint], levels, Location.of_caller())
 
+    def execute(self, op: Op) -> list[Value]:
+        """Runs an operation that is not control flow, as it is."""
+        self._record(op)
+        return op.results
+
     def _record(self, op: Op) -> None:
         if not self.is_running:
             super()._record(op)

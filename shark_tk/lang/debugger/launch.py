@@ -12,12 +12,13 @@ from shark_tk.ir.dtypes import Array
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.lang.debugger.executor import Executor, LaunchState
 from shark_tk.lang.debugger.memory import TrackedBuffer
+from shark_tk.lang.debugger.replay import Interpreter
 from shark_tk.lang.debugger.shadows import Lookahead
 from shark_tk.lang.tracing.tracer import Tracer
 
 
 def run_programs(
-    tracer: Tracer,
+    tracer: Tracer | Interpreter,
     batch: tuple[int, ...],
     grid: tuple[int, ...],
     workload: Mapping[Symbol, int],
@@ -34,6 +35,7 @@ def run_programs(
     buffers = {x.name: TrackedBuffer(x, arrays[x.name], batch + grid) for x in shared}
     lookahead, audit = Lookahead(given, tracer.dry_run), functools.cache(tracer.audit)
     launch = LaunchState(given, workload, buffers, arguments, lookahead, audit)
+    is_warned = isinstance(tracer, Tracer)  # a gradient leaves alone the elements that stay zero
     for index in itertools.product(*map(range, batch)):
         for x in batched:
             buffers[x.name] = TrackedBuffer(
@@ -41,8 +43,8 @@ def run_programs(
             )
         for position in itertools.product(*map(range, grid)):
             tracer.run(Executor(launch, next(numbers), position))
-        _warn_of_unwritten(launch, batched)
-    _warn_of_unwritten(launch, shared)
+        _warn_of_unwritten(launch, batched * is_warned)
+    _warn_of_unwritten(launch, shared * is_warned)
     for x in given.buffers:
         if x.is_written:
             arguments[x.name][...] = arrays[x.name]

@@ -250,10 +250,10 @@ def maximum(a: Operand, b: Operand) -> Any:
     return _symbolic_or_traced("maximum", a, b)
 
 
-def _symbolic_or_traced(name: str, a: Operand, b: Operand) -> Any:
+def _symbolic_or_traced(name: str, a: Operand, b: Operand, tie: float | None = None) -> Any:
     is_symbolic = isinstance(a, Expr) or isinstance(b, Expr) or not active_builder()
     result = algebra(name, a, b) if is_symbolic else None
-    return operate(name, a, b) if result is None else result
+    return operate(name, a, b, tie=tie) if result is None else result
 
 
 def clip(x: Operand, low: Operand | None = None, high: Operand | None = None) -> Tile:
@@ -271,8 +271,8 @@ def clip(x: Operand, low: Operand | None = None, high: Operand | None = None) ->
         >>> f(np.float32([-3, 0.5])).tolist()
         [0.0, 0.5]
     """
-    x = x if low is None else maximum(x, low)
-    return as_tile(x if high is None else minimum(x, high))
+    x = x if low is None else _symbolic_or_traced("maximum", x, low, tie=1)
+    return as_tile(x if high is None else _symbolic_or_traced("minimum", x, high, tie=1))
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Tile:

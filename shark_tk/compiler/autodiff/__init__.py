@@ -1,0 +1,19 @@
+"""Reverse-mode differentiation, from tile IR to tile IR.
+
+`reverse.differentiate` gives a program on the forward's grid, which adds to each gradient with
+`Accumulate`. That program can be batched, or differentiated again. `dispatches.plan_dispatches`
+turns it into programs that can be compiled, and that add in a fixed order.
+
+    terms.py         The values with operators that the rules in ir/ are written in
+    activity.py      Which values need a cotangent, and which loops only accumulate
+    tapes.py         Memory that a program keeps for its reverse sweep
+    forward.py       Copies of the forward program
+    cotangents.py    Where each value's cotangent is summed
+    accesses.py      The rules of loads, stores, atomics and gathers from tiles
+    scans.py         The rule of scans
+    reverse.py       The sweep, and the rules of loops and branches
+    slicing.py       Removes what no wanted buffer needs
+    footprints.py    Which programs, iterations and lanes can touch the same elements
+    accumulation.py  Turns each `Accumulate` into a store, an update or an atomic
+    dispatches.py    Splits the work into dispatches, and their programs into chunks
+"""

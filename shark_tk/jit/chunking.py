@@ -1,0 +1,85 @@
+"""Chooses how large the chunks of a backward's dispatch are.
+
+More chunks run more programs at once, and need more copies of each shared gradient. The choice
+depends on the shapes alone, so that the bits of a sum do not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from shark_tk.compiler.autodiff.dispatches import ChunkedProgram, chunk_symbol, copies_symbol
+from shark_tk.ir import symbolic
+from shark_tk.ir.core import Buffer, BufferRole
+from shark_tk.ir.symbolic import Dim, Symbol
+
+
+class ChunkBudget(NamedTuple):
+    needed: int  # programs, for which copies may take `dear` times the bytes of the inputs
+    dear: int
+    wanted: int  # programs, if the memory for them is cheap
+
+
+_CPU, _GPU = ChunkBudget(8, 4, 256), ChunkBudget(512, 16, 1 << 16)
+_CHEAP_SHARE = 1 / 32  # of the inputs' bytes
+_CHEAP_TAPE_BYTES, _MOST_TAPE_BYTES = 4 << 20, 1 << 30
+
+
+def choose_chunks(
+    dispatch: ChunkedProgram, values: Mapping[Symbol, int], is_gpu: bool
+) -> dict[Symbol, int]:
+    """The values of its own symbols. The cheapest axis is halved, for as long as that pays."""
+    budget, buffers = _GPU if is_gpu else _CPU, dispatch.program.buffers
+
+    def size(dim: Dim) -> int:
+        return int(symbolic.evaluate(dim, values, in_kernel=True))
+
+    def item_bytes(buffer: Buffer, first_dim: int) -> int:
+        return math.prod(map(size, buffer.shape[first_dim:])) * buffer.dtype.itemsize
+
+    grid = list(map(size, dispatch.grid))
+    inputs = sum(item_bytes(x, 0) for x in buffers if x.role is BufferRole.INPUT)
+    copy_bytes = {x.name: item_bytes(x, 1) for x in buffers if x.name in dispatch.copied}
+    tape_bytes = sum(item_bytes(x, 1) for x in buffers if x.name in dispatch.tapes)
+    spreads = {
+        (name, axis): spread and (size(spread.stride), size(spread.width))
+        for name, sharing in dispatch.copied.items()
+        for axis, spread in sharing.items()
+    }
+
+    def copies(name: str, axis: int, sizes: Mapping[int, int]) -> int:
+        count, spread = _cdiv(grid[axis], sizes[axis]), spreads[name, axis]
+        if spread and spread[0]:
+            stride, width = spread
+            count = min(count, _cdiv((sizes[axis] - 1) * stride + width, sizes[axis] * stride))
+        return max(count, 1)
+
+    def extra_bytes(sizes: Mapping[int, int]) -> int:
+        return sum(
+            copy_bytes[name] * (math.prod(copies(name, axis, sizes) for axis in sharing) - 1)
+            for name, sharing in dispatch.copied.items()
+        )
+
+    def programs(sizes: Mapping[int, int]) -> int:
+        return math.prod(_cdiv(x, sizes.get(axis, 1)) for axis, x in enumerate(grid))
+
+    def pays(old: Mapping[int, int], new: Mapping[int, int]) -> bool:
+        count, extra, tapes = programs(old), extra_bytes(new), tape_bytes * programs(new)
+        if count < budget.needed:
+            return extra <= budget.dear * inputs and tapes <= _MOST_TAPE_BYTES
+        is_cheap = extra <= max(extra_bytes(old), inputs * _CHEAP_SHARE)
+        return count < budget.wanted and is_cheap and tapes <= max(_CHEAP_TAPE_BYTES, inputs)
+
+    sizes = {axis: max(grid[axis], 1) for axis in dispatch.chunked}
+    while options := [sizes | {axis: _cdiv(x, 2)} for axis, x in sizes.items() if x > 1]:
+        if not pays(sizes, best := min(options, key=extra_bytes)):
+            break
+        sizes = best
+    periods = {copies_symbol(*key): copies(*key, sizes) for key, x in spreads.items() if x}
+    return {chunk_symbol(axis): x for axis, x in sizes.items()} | periods
+
+
+def _cdiv(a: int, b: int) -> int:
+    return -(-a // b)
