@@ -106,7 +106,7 @@ def _maximum_vjp(g: Term, y: Term, a: Term, b: Term, tie: float = 0.5) -> tuple[
 
 
 def _minimum_vjp(g: Term, y: Term, a: Term, b: Term, tie: float = 0.5) -> tuple[Term, Term]:
-    return _maximum_vjp(g, y, b, a, 1 - tie)[::-1]
+    return _maximum_vjp(g, y, b, a, tie)
 
 
 def _angle_vjp(g: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term]:

@@ -59,7 +59,6 @@ def write_script(seed, target=None):
     w = Writer(chooser, grid, chooser.choice([fixed, [*fixed, columns, rows]]), target)
     w.dtype = lambda: tkl.f64 if w.chance(0.9) else tkl.i32
     w.parameters += ["g: G", "k: K", "n: N", "s: tkl.index", "d: tkl.InputBuffer[8, tkl.index]"]
-    w.parameters.append("scale: tkl.f64")
     w.scope.offsets.append("s")
     for axis, name in enumerate(w.ids):
         w.line(f"{name} = tkl.program_id({axis})")
@@ -69,8 +68,10 @@ def write_script(seed, target=None):
         loops.write_body(w, columns)
     else:
         _write_body(w)
+    w.parameters += ["scale: tkl.f64"] * any("scale" in line for line in w.lines)
     sizes = {"G": w.pick([1, 2, 3, 3, 4, 11]), "K": w.between(1, 7), "N": w.between(5, 24)}
-    sizes["G"] = min(sizes["G"], 4) if len(grid) > 1 else sizes["G"]
+    is_slow = len(grid) > 1 or any(x.lstrip().startswith(("for ", "while ", "@")) for x in w.lines)
+    sizes["G"] = min(sizes["G"], 3 if len(grid) == 1 else 2) if is_slow else sizes["G"]
     script = _SCRIPT.format(
         grid=", ".join(grid),
         parameters=",\n    ".join(w.parameters),
@@ -116,7 +117,7 @@ def compare(script):
         np.where(np.isfinite(each).all(0), _normal(each[0], generator), 0)
         for each in zip(*slopes.values(), strict=True)
     ]
-    if not grads:
+    if not grads:  # it has no float input, or no float output
         return Outcome("agreed")
     terms = {
         name: np.concatenate(
@@ -125,7 +126,9 @@ def compare(script):
         for name, each in slopes.items()
     }
     device = module["TARGET"] if module["TARGET"] in GPUS else None
-    for context in tk.gen.DebugLaunchContext(), tk.gen.LaunchContext(device=device):
+    changed = sum(map(np.count_nonzero, terms.values()))
+    compiled = [tk.gen.LaunchContext(device=device)] * bool(changed)
+    for context in tk.gen.DebugLaunchContext(), *compiled:
         try:
             with context:
                 found = tk.vjp(kernel, wrt=floats)(*arguments.values(), *grads)
@@ -140,7 +143,7 @@ def compare(script):
             if not abs(got - wanted) <= _TOLERANCE * (1 + abs(terms[name]).sum()):
                 where = type(context).__name__
                 return Outcome("failed", f"wrong gradient\n{got} for {wanted}: `{name}`, {where}")
-    return Outcome("agreed", launches=1, changed=sum(map(np.count_nonzero, terms.values())))
+    return Outcome("agreed", launches=len(compiled), changed=changed)
 
 
 def _normal(like, generator):

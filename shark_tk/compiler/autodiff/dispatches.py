@@ -56,13 +56,14 @@ def plan_dispatches(
     backward: Program, declared: Mapping[str, DType], prefers_atomics: bool
 ) -> list[ChunkedProgram]:
     """`declared` has the dtype in which each gradient is wanted."""
-    parts = map(_with_loops_in_grid, _split(backward))
+    parts = map(_with_loops_in_grid, _split(_without_gauges(backward)))
     return [_chunked(part, declared, prefers_atomics, is_serial=False) for part in parts]
 
 
 def single_dispatch(backward: Program, declared: Mapping[str, DType]) -> Program:
     """One that needs nothing else from its launch, since each shared axis is a single chunk."""
-    return _chunked(backward, declared, prefers_atomics=False, is_serial=True).program
+    program = _without_gauges(backward)
+    return _chunked(program, declared, prefers_atomics=False, is_serial=True).program
 
 
 def measuring_dispatch(backward: Program) -> Program | None:
@@ -70,7 +71,8 @@ def measuring_dispatch(backward: Program) -> Program | None:
     if not (names := [x.name for x in backward.buffers if isinstance(x, Gauge)]):
         return None
     program = sliced(backward, names)
-    _change_buffers(program, {x: _replacer(role=BufferRole.OUTPUT) for x in names})
+    outputs = dict.fromkeys(names, lambda x: Buffer(x.name, BufferRole.OUTPUT, x.dtype, x.shape))
+    _change_buffers(program, outputs)
     return _chunked(program, {}, prefers_atomics=False, is_serial=True).program
 
 
@@ -90,6 +92,10 @@ def summing_dispatch(wide: DType, dtype: DType) -> Program:
 
 def _gradients(program: Program) -> list[str]:
     return [x.name for x in program.buffers if x.role is BufferRole.OUTPUT]
+
+
+def _without_gauges(program: Program) -> Program:
+    return sliced(program, _gradients(program), keeps_gauges=False)
 
 
 def _sharing(program: Program, footprints: Footprints) -> dict[str, Sharing]:
@@ -122,10 +128,7 @@ def _with_loops_in_grid(program: Program) -> Program:
     if not all(is_light[:-1]) or not top or not isinstance((loop := top[-1]).primitive, ops.For):
         return program
     start, stop, step = map(_known_to_launch, loop.operands[:3])
-    is_independent = all(
-        x.is_private or x.role is not BufferRole.TEMPORARY or isinstance(x, Gauge)
-        for x in copy.buffers
-    )
+    is_independent = all(x.is_private or x.role is not BufferRole.TEMPORARY for x in copy.buffers)
     if loop.results or None in (start, stop) or not (is_independent and isinstance(step, int)):
         return program
     if step < 1 or not any(_sharing(program, Footprints(program)).values()):
@@ -151,9 +154,9 @@ def _known_to_launch(value: Value) -> Dim | None:
 
 
 def _chunked(
-    source: Program, declared: Mapping[str, DType], prefers_atomics: bool, is_serial: bool
+    program: Program, declared: Mapping[str, DType], prefers_atomics: bool, is_serial: bool
 ) -> ChunkedProgram:
-    program = sliced(source, _gradients(source), keeps_gauges=False)
+    """It changes the program in place."""
     grid, footprints = program.grid, Footprints(program)
     sharing = {name: x for name, x in _sharing(program, footprints).items() if name in declared}
     contended = [

@@ -39,5 +39,5 @@ def sliced(program: Program, wanted: Collection[str], *, keeps_gauges: bool = Tr
     eliminate_common_subexpressions(copy)
     buffers = tuple(x for x in copy.buffers if not is_dead(x))
     sizes = symbolic.symbols_in(dim for x in buffers for dim in x.shape)
-    kept = [x for x in copy.workload if x not in gauges or x in sizes or gauges[x] in live]
+    kept = [x for x in copy.workload if x not in gauges or x in sizes]
     return dataclasses.replace(copy, buffers=buffers, workload=tuple(kept))
