@@ -9,6 +9,8 @@ from pathlib import Path
 
 from benchmarks import page, timing
 
+SECTIONS = "library", "programs", "drafts", "gradients", "gpt2", "llama"
+
 
 def parse_arguments():
     parser = argparse.ArgumentParser(
@@ -17,7 +19,7 @@ def parse_arguments():
     parser.add_argument(
         "only",
         nargs="?",
-        help="library, programs, drafts, gpt2, llama, or a pattern, which leaves the docs alone",
+        help=f"{', '.join(SECTIONS)}, or a pattern, which leaves the docs alone",
     )
     parser.add_argument("--rounds", type=int, default=9, help="the phases that each contender gets")
     return parser.parse_args()
@@ -72,6 +74,14 @@ def time_drafts(threads, rounds):
     page.rewrite("drafts", text)
 
 
+def time_gradients(threads, rounds):
+    from benchmarks import gradients
+
+    machine = describe_machine(threads, "torch")
+    print(text := f"{machine}. Times are in milliseconds.\n\n{gradients.table(rounds)}")
+    page.rewrite("gradients", text)
+
+
 def time_gpt2(threads, rounds):
     from benchmarks import gpt2
 
@@ -107,11 +117,13 @@ def main():
         time_programs(None, threads, rounds)
     if only in (None, "drafts"):
         time_drafts(threads, rounds)
+    if only in (None, "gradients"):
+        time_gradients(threads, rounds)
     if only in (None, "gpt2"):
         time_gpt2(threads, rounds)
     if only in (None, "llama"):
         time_llama(threads, rounds)
-    if only not in (None, "library", "programs", "drafts", "gpt2", "llama"):
+    if only not in (None, *SECTIONS):
         time_programs(only, threads, rounds)
         time_library(only, threads, rounds)
 

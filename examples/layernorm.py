@@ -9,7 +9,7 @@ M, K = tkl.sym.M, tkl.sym.K
 T = tkl.DTypeVar("T")
 
 
-@tk.gen.thread(M)
+@tk.gen.kernel(M)
 def layernorm(
     x: tkl.InputBuffer[M, K, T],
     weight: tkl.InputBuffer[K, T],
@@ -35,7 +35,6 @@ if __name__ == "__main__":
     for dtype, tolerance in (np.float32, 1e-5), (np.float16, 1e-3):
         x = rng.standard_normal((37, 1001)).astype(dtype)
         weight, bias = rng.standard_normal((2, 1001)).astype(dtype)
-        y = np.empty_like(x)
-        layernorm(x, weight, bias, y)
+        y = layernorm(x, weight, bias)
         np.testing.assert_allclose(y, reference(x, weight, bias), rtol=tolerance, atol=1e-5)
     print("layernorm matches NumPy")

@@ -123,8 +123,7 @@ def test_softmax_of_long_rows(length):
 def check_layernorm(rows, length):
     x, weight, bias = normal((rows, length), length, length)
     x += 3
-    y = unwritten(rows, length)
-    layernorm.layernorm(x, weight, bias, y)
+    y = layernorm.layernorm(x, weight, bias)
     expected = layernorm.reference(x, weight, bias) if x.size else x.astype(np.float64)
     assert_close(y, expected, rtol=1e-5, atol=1e-5)
 

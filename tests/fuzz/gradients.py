@@ -21,6 +21,7 @@ from tests.fuzz.writer import Extent, Writer, static
 _STEP = 2.0**-17
 _TOLERANCE = 1e-6  # as a share of the terms' magnitudes
 # Vulkan has no f64 atomics, which a gather by data needs.
+_TOO_MANY = "buffers; the limit is"
 _REFUSALS = *REFUSALS, "atomics"
 
 _SCRIPT = """\
@@ -133,7 +134,7 @@ def compare(script):
             with context:
                 found = tk.vjp(kernel, wrt=floats)(*arguments.values(), *grads)
         except Exception as error:
-            if isinstance(error, GradientError) and error.location:
+            if (isinstance(error, GradientError) and error.location) or _TOO_MANY in str(error):
                 return Outcome("refused", str(error))
             if device and isinstance(error, tk.Error) and any(x in str(error) for x in _REFUSALS):
                 return Outcome("refused", str(error))

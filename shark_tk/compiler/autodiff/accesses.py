@@ -16,7 +16,7 @@ from shark_tk.compiler.autodiff.cotangents import Cotangents
 from shark_tk.compiler.autodiff.tapes import Accumulate, Tape, TapeBuilder
 from shark_tk.compiler.autodiff.terms import Term, cotangent_type
 from shark_tk.ir import dtypes, ops
-from shark_tk.ir.core import Buffer, Op, Program, TileType, Value
+from shark_tk.ir.core import Buffer, Op, Program, Region, TileType, Value
 
 _MOST_COMPARED = 64  # more writes than this are taken to overlap, since each pair costs time
 
@@ -72,7 +72,7 @@ class AccessRules:
             kind = Tape if buffer.is_private else Buffer
             if any(op.primitive.reads == buffer and op.result in activity for op in every):
                 self._sums[name] = builder.temporary(f"{name}_shadow", dtype, buffer.shape, kind)
-            writes = [op for op in every if op.primitive.writes == buffer]
+            writes = _writes_from_first_active(program, buffer, activity)
             stores = [op for op in writes if isinstance(op.primitive, ops.Store)]
             repeating = [op for op in stores if not footprints.has_distinct_lanes(op)]
             self._repeating.update(repeating)
@@ -153,6 +153,16 @@ class AccessRules:
     def _pass(self, g: Value, operand: Value, cotangents: Cotangents) -> None:
         shape = cotangents.frame.values[operand].shape
         cotangents.add(operand, Term(self._b, g).sum_to(shape).value)
+
+
+def _writes_from_first_active(program: Program, buffer: Buffer, activity: Activity) -> list[Op]:
+    """Those before it, such as a fill with zeros, can overwrite nothing that has a cotangent."""
+    writes: list[Op] = []
+    for top in program.body.ops:
+        found = [op for op in Region(ops=[top]).walk() if op.primitive.writes == buffer]
+        if writes or any(op[ops.BufferWrite.value] in activity for op in found):
+            writes += found
+    return writes
 
 
 def _follows_a_sort(op: Op, take: ops.Take) -> bool:

@@ -150,7 +150,7 @@ def _scalar(value: Any) -> Any:
     """A float that varies goes as a tensor. As a number, each value would compile a new graph."""
     if isinstance(value, float) and not symbolic_shapes.has_static_value(value):
         return torch.ones((), dtype=torch.float64) * value
-    is_array = not isinstance(value, float) and hasattr(value, "ndim")
+    is_array = not isinstance(value, (int, float)) and hasattr(value, "ndim")
     return torch.as_tensor(value) if is_array else value
 
 
