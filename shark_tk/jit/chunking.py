@@ -20,18 +20,22 @@ class ChunkBudget(NamedTuple):
     needed: int  # programs, for which copies may take `dear` times the bytes of the inputs
     dear: int
     wanted: int  # programs, if the memory for them is cheap
+    cheap_tape_bytes: int
 
 
-_CPU, _GPU = ChunkBudget(8, 4, 256), ChunkBudget(512, 16, 1 << 16)
+_CPU = ChunkBudget(8, 4, 256, 4 << 20)
+_CPU_LANES = ChunkBudget(8, 4, 2048, 64 << 20)  # programs of scalars run side by side, if many
+_GPU = ChunkBudget(512, 16, 1 << 16, 256 << 20)
 _CHEAP_SHARE = 1 / 32  # of the inputs' bytes
-_CHEAP_TAPE_BYTES, _MOST_TAPE_BYTES = 4 << 20, 1 << 30
+_MOST_TAPE_BYTES = 1 << 30
 
 
 def choose_chunks(
     dispatch: ChunkedProgram, values: Mapping[Symbol, int], is_gpu: bool
 ) -> dict[Symbol, int]:
     """The values of its own symbols. The cheapest axis is halved, for as long as that pays."""
-    budget, buffers = _GPU if is_gpu else _CPU, dispatch.program.buffers
+    budget = _GPU if is_gpu else _CPU if dispatch.has_tiles else _CPU_LANES
+    buffers = dispatch.program.buffers
 
     def size(dim: Dim) -> int:
         return int(symbolic.evaluate(dim, values, in_kernel=True))
@@ -70,7 +74,7 @@ def choose_chunks(
         if count < budget.needed:
             return extra <= budget.dear * inputs and tapes <= _MOST_TAPE_BYTES
         is_cheap = extra <= max(extra_bytes(old), inputs * _CHEAP_SHARE)
-        return count < budget.wanted and is_cheap and tapes <= max(_CHEAP_TAPE_BYTES, inputs)
+        return count < budget.wanted and is_cheap and tapes <= max(budget.cheap_tape_bytes, inputs)
 
     sizes = {axis: max(grid[axis], 1) for axis in dispatch.chunked}
     while options := [sizes | {axis: _cdiv(x, 2)} for axis, x in sizes.items() if x > 1]:

@@ -27,6 +27,17 @@ def product(w):
     return w.let(f"tkl.prod(1 + tkl.sin({x}) / 4, {spell(axes)})", shape, tkl.f64, STORED)
 
 
+def softmax(w):
+    """Its maximum cancels only if the sum is along the same axes, or fewer."""
+    x = _float(tile(w))
+    x = w.let(str(x), x.shape, tkl.f64, STORED)
+    first, second = (w.pick([None, *range(len(x.shape))]) for _ in range(2))
+    top = f"tkl.max({x}, {first}, keepdims=True)"
+    total = f"tkl.sum(tkl.exp({x} - {top}), {second}, keepdims=True)"
+    forms = [f"tkl.exp({x} - {top}) / {total}", f"tkl.log({total}) {w.pick('++-')} {top} - {x}"]
+    return w.let(w.pick(forms), x.shape, tkl.f64, STORED)
+
+
 def recurrence(w):
     x = _float(tile(w))
     pair = f"(tkl.cos({_float(partner(w, x.shape))}), {x})"
@@ -52,4 +63,4 @@ def block(w):
     return w.let(text, shape, buffer.dtype, STORED)
 
 
-STEPS = {function: 8, product: 1, recurrence: 2, block: 6}
+STEPS = {function: 8, product: 1, softmax: 2, recurrence: 2, block: 6}

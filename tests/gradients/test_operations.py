@@ -1,5 +1,7 @@
 """Each operation's derivative, against finite differences and against PyTorch's conventions."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,18 @@ from torch.testing import assert_close
 import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.ir.functions import FUNCTIONS, Domain
-from tests.gradients.checking import M, Matrix, N, T, Vector, gradcheck, gradients, normal
+from tests.gradients.checking import (
+    M,
+    Matrix,
+    N,
+    T,
+    Vector,
+    arrays,
+    backward_ir,
+    gradcheck,
+    gradients,
+    normal,
+)
 
 UNARY = (
     "abs acos asin atan cbrt cos cosh erf erfc exp exp2 expm1 log log10 log1p log2 rsqrt".split()
@@ -39,11 +52,22 @@ def log_sum(a, b):
     return a + tkl.log1p(tkl.exp(b - a)) if a > b else b + tkl.log1p(tkl.exp(a - b))
 
 
+def softmax(x, top, axis):
+    return tkl.exp(x - top) / tkl.sum(tkl.exp(x - top), axis, keepdims=True)
+
+
 # Each takes a matrix and a vector, and gives what broadcasts to the matrix's shape.
 STRUCTURAL = {
     "sum": lambda x, v: tkl.sum(x * x, 0) + tkl.sum(x, 1, keepdims=True) * tkl.sum(v),
     "mean": lambda x, v: tkl.mean(x, 0, where=x > -1) * tkl.mean(v),
     "max": lambda x, v: tkl.max(x, 0) * tkl.min(v) + tkl.max(x, where=x < 1),
+    "softmax": lambda x, v: (
+        softmax(x, tkl.max(x, 1, keepdims=True), 1) + softmax(x, tkl.max(x, 0), 0)
+    ),
+    "log-sum-exp": lambda x, v: tkl.log(tkl.sum(tkl.exp(v - tkl.max(v)))) + tkl.max(v),
+    "maxima that do not cancel": lambda x, v: (
+        softmax(x, tkl.max(x, 1, keepdims=True), 0) + tkl.log(tkl.sum(tkl.exp(v - tkl.max(v))))
+    ),
     "prod": lambda x, v: tkl.prod(x, 0) + tkl.prod(x * v),
     "cumsum": lambda x, v: tkl.cumsum(x, 0) * tkl.cumsum(v),
     "scan": lambda x, v: tkl.scan(recurrence, (x, v), 1)[1],
@@ -128,6 +152,15 @@ def test_ties_and_flat_functions_follow_pytorch(ours, theirs):
     with tk.gen.DebugLaunchContext():
         got = gradients(lambda *xs: apply(*xs, ours), [x, v])
     assert_close(got, gradients(lambda x, v: theirs(x, v) + 0 * (x + v), [x, v]))
+
+
+def test_a_maximum_that_cancels_gets_no_cotangent():
+    (x,) = arrays((3, 5))
+    for name, ties in ("softmax", 0), ("log-sum-exp", 0), ("maxima that do not cancel", 2):
+        text, _ = backward_ir(apply, x, x[0], STRUCTURAL[name], x)
+        tops = re.findall(r"(%\d+) = reduce max", text)
+        tops += [x for top in tops for x in re.findall(rf"(%\d+) = rearrange \S+ {top} ", text)]
+        assert sum(bool(re.search(rf"= eq %\d+, {x} ", text)) for x in tops) == ties
 
 
 def test_a_cotangent_of_zero_hides_an_infinite_slope(mode):

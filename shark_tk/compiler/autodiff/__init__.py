@@ -1,11 +1,12 @@
 """Reverse-mode differentiation, from tile IR to tile IR.
 
-`reverse.differentiate` gives a program on the forward's grid, which adds to each gradient with
+`reverse.differentiate` gives one program, which adds to each gradient with
 `Accumulate`. That program can be batched, or differentiated again. `dispatches.plan_dispatches`
 turns it into programs that can be compiled, and that add in a fixed order.
 
     terms.py         The values with operators that the rules in ir/ are written in
     activity.py      Which values need a cotangent, and which loops only accumulate
+    stabilizers.py   The maxima that cancel out, and so need none
     tapes.py         Memory that a program keeps for its reverse sweep
     forward.py       Copies of the forward program
     cotangents.py    Where each value's cotangent is summed

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import TypeAlias
 
+from shark_tk.compiler.autodiff.stabilizers import find_stabilizers
 from shark_tk.errors import GradientError
 from shark_tk.ir import dtypes, ops, use_def
 from shark_tk.ir.core import Op, Primitive, Program, Value
@@ -22,7 +23,10 @@ class Activity:
     def __init__(self, program: Program, inputs: Collection[str], outputs: Collection[str]) -> None:
         self._users: dict[_Holder, list[_Holder]] = {}
         sources: dict[_Holder, list[_Holder]] = {}
-        for source, user in (edge for op in program.body.walk() for edge in _edges(op)):
+        skipped = find_stabilizers(program)
+        for source, user in (
+            x for op in program.body.walk() if op not in skipped for x in _edges(op)
+        ):
             self._users.setdefault(source, []).append(user)
             sources.setdefault(user, []).append(source)
         self._active = use_def.reachable(inputs, self._users) & use_def.reachable(outputs, sources)

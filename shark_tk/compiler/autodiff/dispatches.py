@@ -41,6 +41,10 @@ class ChunkedProgram:
     copied: dict[str, Sharing]  # the gradients that it gives as a stack of copies
     tapes: list[str]
 
+    @functools.cached_property
+    def has_tiles(self) -> bool:
+        return any(x.shape for op in self.program.body.walk() for x in op.results)
+
 
 def chunk_symbol(axis: int) -> Symbol:
     """How many programs each chunk has along an axis."""

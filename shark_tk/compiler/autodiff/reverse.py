@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from shark_tk.compiler.analysis.materialization import implicit_constants
@@ -15,6 +16,7 @@ from shark_tk.compiler.autodiff.scans import reverse_scan
 from shark_tk.compiler.autodiff.slicing import sliced
 from shark_tk.compiler.autodiff.tapes import Gauge, Names, TapeBuilder
 from shark_tk.compiler.autodiff.terms import cotangent_type, pull_back
+from shark_tk.compiler.passes.coarsening import coarsen_scalar_programs
 from shark_tk.errors import GradientError
 from shark_tk.ir import dtypes, ops, symbolic, use_def
 from shark_tk.ir.core import Buffer, Op, Program, Region, Value
@@ -28,6 +30,10 @@ def differentiate(
     `gradients` has an output for each input or scalar whose gradient is wanted, and `given` an
     input with each output's cotangent. In the result, a narrow gradient is in f32.
     """
+    reads = Counter(x.name for op in program.body.walk() if (x := op.primitive.reads))
+    if any(reads[name] > 1 for name in gradients):
+        # A stencil's programs add to each other's elements, so no later pass could vectorise them.
+        program = coarsen_scalar_programs(program)
     wide = {
         name: dataclasses.replace(x, dtype=dtypes.arithmetic_dtype(x.dtype))
         for name, x in gradients.items()

@@ -50,6 +50,8 @@ class Prefetcher:
         self._first_reader: dict[Element, Nest] = {}
         self._loops = innermost_loops(loop_ir.body)
         for statement in flattened(loop_ir.body):
+            if isinstance(statement, ForLoop) and statement.bounds[2] is indices.ONE:
+                self._while_busy |= _while_busy(statement.body, statement.counter)
             if isinstance(statement, Nest):
                 for element in elements_read(statement.roots()):
                     self._first_reader.setdefault(element, statement)
@@ -106,10 +108,11 @@ def _later_iteration(rows: Iterable[Element], loop: ForLoop) -> Iterator[sch.Row
                 yield sch.RowPrefetch(row, loop.counter, _ROWS_AHEAD * step)
 
 
-def _while_busy(body: Sequence[Statement], program_id: Var) -> dict[Nest, list[sch.RowPrefetch]]:
+def _while_busy(body: Sequence[Statement], row: Var) -> dict[Nest, list[sch.RowPrefetch]]:
     """Extra prefetches for the costliest of several passes along one row, as in a softmax.
 
-    That pass fetches the next program's input, and the output that later passes will write.
+    That pass fetches the next row's input, and the output that later passes will write. The rows
+    are those of consecutive programs, or of a loop's iterations.
     """
     passes = [x for x in body if isinstance(x, Nest) and len(x.axes) == 1]
     passes = [x for x in passes if x.axes == passes[0].axes]
@@ -121,10 +124,10 @@ def _while_busy(body: Sequence[Statement], program_id: Var) -> dict[Nest, list[s
     writes = [x for nest in passes[position + 1 :] for x in elements_written(nest)]
     return {
         busiest: [
-            sch.RowPrefetch(element, program_id, distance)
+            sch.RowPrefetch(element, row, distance)
             for elements, distance in ((reads, 1), (writes, 0))
             for element in _rows(elements, busiest.axes[0], ())
-            if program_id in _terms(element) and _terms(element).isdisjoint(computed)
+            if row in _terms(element) and _terms(element).isdisjoint(computed)
         ]
     }
 
