@@ -221,9 +221,12 @@ def backward_of(
 def _summed(copies: Any, dtype: DType) -> Any:
     count, *shape = copies.shape
     wide = dtypes.arithmetic_dtype(dtype)
-    if count != 1 or wide is not dtype:
-        copies = _summing_launcher(wide, dtype).run((copies.reshape((count, math.prod(shape))),))
-    return copies.reshape(tuple(shape))
+    if count == 1 and wide is dtype:
+        return copies.reshape(tuple(shape))
+    launcher = _summing_launcher(wide, dtype)
+    if len(shape) == 1:
+        return launcher.run((copies,))
+    return launcher.run((copies.reshape((count, math.prod(shape))),)).reshape(tuple(shape))
 
 
 @functools.cache

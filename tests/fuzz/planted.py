@@ -1,6 +1,7 @@
 """Faults to plant in a worker, which the harness must then report."""
 
 from shark_tk.compiler.analysis import dependence, materialization
+from shark_tk.compiler.autodiff.footprints import Footprints
 from shark_tk.compiler.codegen.common import simd
 from shark_tk.compiler.loop_ir import indices
 from shark_tk.compiler.passes import addressing
@@ -32,6 +33,14 @@ def never_finish_lowering():
 
 def fuse_every_product():
     simd.fence = lambda x: x
+
+
+def forget_overwrites():
+    Footprints.are_distinct = lambda self, accesses: True
+
+
+def share_no_gradient():
+    Footprints.sharing = lambda self, accesses: {}
 
 
 # The debugger shares the faults below, so only the oracle can notice them.

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.devices import IS_SIMULATED, gpu_device
-from tests.fuzz import planted
+from tests.fuzz import gradients, planted
 from tests.fuzz.campaign import distinct_scripts, kind_of, tally
 from tests.fuzz.comparing import without_views
 from tests.fuzz.guarded import Guarded
@@ -147,3 +147,33 @@ def test_a_write_beside_a_buffer_is_noticed():
 def test_shrinking_keeps_only_what_the_failure_needs():
     shorter = shrink(_SHIFT, lambda script: "tkl.store(z" in script)
     assert shorter == _SHIFT.replace("    tkl.store(y, (1,), v1)\n", "")
+
+
+@pytest.mark.parametrize(
+    ("place", "seed", "count"),
+    [
+        ("cpu", 0, 6),
+        pytest.param("cpu", 1, 16, marks=pytest.mark.thorough),
+        pytest.param("gpu", 2, 6, marks=pytest.mark.thorough),
+    ],
+)
+def test_derived_gradients_agree_with_finite_differences(place, seed, count):
+    target = gpu_device().kind if place == "gpu" else None
+    counts = Counter()
+    with Worker(compare=gradients.compare) as worker:
+        for script in distinct_scripts(count, seed, target, gradients.write_script):
+            outcome = worker.compare(script)
+            assert outcome.verdict != "failed", f"{outcome.detail}\n\n{script}"
+            counts.update(tally(outcome))
+    assert counts["compiled"] >= count // 3, counts
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("plant", "kind"),
+    [(planted.forget_overwrites, "wrong gradient"), (planted.share_no_gradient, "RaceError")],
+)
+def test_random_kernels_soon_meet_a_wrong_backward(plant, kind):
+    with Worker(plant, compare=gradients.compare) as worker:
+        scripts = distinct_scripts(40, 3, None, gradients.write_script)
+        assert ("failed", kind) in (kind_of(worker.compare(x)) for x in scripts)

@@ -23,10 +23,26 @@ from tests.gradients.checking import (
     normal,
 )
 
-UNARY = (
-    "abs acos asin atan cbrt cos cosh erf erfc exp exp2 expm1 log log10 log1p log2 rsqrt".split()
-)
-UNARY += "sigmoid sin sinh sqrt tan tanh".split()
+UNARY = [
+    "abs",
+    "acos",
+    "asin",
+    "atan",
+    "cbrt",
+    "cos",
+    "cosh",
+    "erf",
+    "erfc",
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log10",
+    "log1p",
+    "log2",
+    "rsqrt",
+]
+UNARY += ["sigmoid", "sin", "sinh", "sqrt", "tan", "tanh"]
 ELEMENTWISE = {name: lambda a, b, f=getattr(tkl, name): f(a) for name in UNARY}
 ELEMENTWISE |= {x: getattr(tkl, x) for x in ("atan2", "hypot", "maximum", "minimum")}
 ELEMENTWISE |= {

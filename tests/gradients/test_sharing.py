@@ -2,7 +2,6 @@
 
 import tracemalloc
 
-import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -165,5 +164,5 @@ def test_the_memory_of_attention_grows_with_its_length_and_no_faster(wrt):
         return most
 
     short, long = peak(1024), peak(4096)
-    assert 1024 * 64 * 4 < short
+    assert short > 1024 * 64 * 4
     assert long < 4.5 * short

@@ -47,10 +47,16 @@ def pairs(
     counted: tkl.OutputBuffer[M, tkl.cdiv(N, 3) + STEPS, tkl.i64],
     scratch: tkl.TemporaryBuffer[M, tkl.f32],
 ):
-    """Its outputs' shapes have to be solved for, and it has no backward."""
+    """Its outputs' shapes have to be solved for, and its backward is derived."""
     i = tkl.program_id(0)
     sums[i, :] = x[i, :N] + x[i, N : 2 * N] + scratch[i]
     counted[i, :] = steps
+
+
+def loaded_pairs(folder):
+    """It has no backward, since there is no IR to derive one from."""
+    pairs.export(folder / "pairs.vmfb")
+    return tk.load(folder / "pairs.vmfb")
 
 
 def pairs_reference(x, steps):

@@ -56,6 +56,11 @@ def growth_backward(inputs, outputs, grads):
     )
 
 
+@tk.gen.kernel(1)
+def wave(a: Input, b: Input, height: tkl.f64, y: Output):
+    y[:] = tkl.cumsum(tkl.sin(a[:] * b[:])) * height
+
+
 @tk.gen.thread(1)
 def product_into(a: Input, b: Input, y: Output):
     y[:] = a[:] * b[:]
@@ -79,6 +84,7 @@ SUBJECTS = {
         lambda x, w: (x * w.sum()).exp() - 2 * x,
     ),
     "matmul": (lambda x, w: kernels.matmul(x, outer(w)), lambda x, w: x @ outer(w)),
+    "derived": (lambda x, w: wave(x, w, w.sum()), lambda x, w: (x * w).sin().cumsum(0) * w.sum()),
     "written": (written, lambda x, w: x * w),
 }
 
@@ -106,7 +112,6 @@ LIBRARY = {
 }
 GIVE_F32 = {"sum", "cross_entropy"}  # whatever they are given
 QUICK = tuple(SUBJECTS)
-TWICE_DIFFERENTIABLE = {*QUICK, "add", "stencil", "transpose", "sum"}
 SUBJECTS |= {name: of_library(call) for name, call in LIBRARY.items()}
 
 
@@ -201,9 +206,6 @@ def run(function, nesting, wanted):
 def reasons_to_refuse(subject, nesting, wanted):
     if FORWARD.intersection(nesting):
         yield "has a forward-mode tangent"
-    order = any(wanted) + sum(name in REVERSE for name in nesting) + ("autograd" in nesting)
-    if subject not in TWICE_DIFFERENTIABLE and order > 1:
-        yield "has no backward"
     if subject == "written" and (any(wanted) or REVERSE.intersection(nesting)):
         yield "requires grad, but `product_into` writes"
     if subject == "written" and "functionalize" in nesting:

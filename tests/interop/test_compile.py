@@ -19,6 +19,7 @@ from tests.interop.kernels import (
     applied,
     block_sums,
     exchange,
+    loaded_pairs,
     normal,
     pairs,
     pairs_reference,
@@ -77,8 +78,8 @@ def test_gradients_with_dynamic_sizes():
     assert function.graphs.frame_count == 1
 
 
-def test_a_missing_backward_raises_only_when_it_is_run():
-    x, kernel = normal(2, 4, grad=True), pairs.bind({})
+def test_a_missing_backward_raises_only_when_it_is_run(tmp_path):
+    x, kernel = normal(2, 4, grad=True), loaded_pairs(tmp_path)
     function = compiled(lambda x: kernel(x, 1)[0].sum())
     loss = function(x)
     assert_close(loss, x.sum())

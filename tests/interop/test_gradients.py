@@ -17,6 +17,7 @@ from tests.interop.kernels import (
     affine_reference,
     block_sums,
     exchange,
+    loaded_pairs,
     normal,
     pairs,
 )
@@ -52,9 +53,9 @@ def test_what_a_backward_is_given():
     assert_close((seen[2][0], x.grad), (torch.ones(2, 2), torch.ones(2, 4)))
 
 
-def test_with_no_backward_the_forward_runs_and_the_backward_raises():
+def test_with_no_backward_the_forward_runs_and_the_backward_raises(tmp_path):
     x = normal(2, 4, grad=True)
-    sums, _ = pairs(x, 0)
+    sums, _ = loaded_pairs(tmp_path)(x, 0)
     assert_close(sums, x[:, :2] + x[:, 2:])
     with pytest.raises(tk.Error, match=r"`pairs` has no backward, so `x`.*register_backward"):
         (sums.sum() + x.sum()).backward()

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import shark_tk as tk
 from shark_tk import kernels
 from tests.interop import nestings
-from tests.interop.kernels import affine, exchange, normal, pairs
+from tests.interop.kernels import affine, exchange, loaded_pairs, normal
 from tests.interop.nestings import product, product_into
 
 BOTH = True, True
@@ -99,8 +99,8 @@ def test_a_library_function_under_nestings(subject):
         (["vmap x", "jacrev"], (False, False)),
     ]
     assert [nestings.check(subject, *case) for case in cases] == ["equal"] * 3
-    second = "equal" if subject in nestings.TWICE_DIFFERENTIABLE else "refused"
-    assert nestings.check(subject, ["grad x", "vmap w", "grad x"], (False, False)) == second
+    with tk.gen.DebugLaunchContext():
+        assert nestings.check(subject, ["grad both", "grad both"], (False, False)) == "equal"
 
 
 @pytest.mark.thorough
@@ -131,15 +131,15 @@ def test_a_traced_graph_takes_transforms_too():
     assert_close(torch.vmap(func.jacrev(graph), (0, None))(x[None], w), w.diag()[None])
 
 
-def test_a_missing_backward_is_named_under_transforms():
-    x = normal(2, 4)
+def test_a_missing_backward_is_named_under_transforms(tmp_path):
+    x, loaded = normal(2, 4), loaded_pairs(tmp_path)
     for transform in [
         func.jacrev,
         lambda f: func.grad(lambda x: torch.vmap(f)(x[None]).sum()),
         lambda f: lambda x: torch.autograd.functional.jacobian(f, x, vectorize=True),
     ]:
         with pytest.raises(tk.Error, match="`pairs` has no backward"):
-            transform(lambda x: pairs(x, 0)[0])(x)
+            transform(lambda x: loaded(x, 0)[0])(x)
 
 
 def test_an_empty_batch_gives_gradients_of_zero():

@@ -83,8 +83,11 @@ def test_it_is_a_pytorch_operator():
 def test_what_needs_a_function_is_refused():
     with pytest.raises(tk.Error, match=r"`times` was made from IR .* cannot be pickled"):
         pickle.dumps(times)
-    with tk.gen.DebugLaunchContext(), pytest.raises(tk.Error, match="cannot run in the debugger"):
-        times(X)
+
+
+def test_the_debugger_runs_its_ir():
+    with tk.gen.DebugLaunchContext():
+        assert times(np.arange(5)).tolist() == [0, 3, 6, 9, 12]
 
 
 @pytest.mark.parametrize(

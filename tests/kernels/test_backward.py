@@ -103,7 +103,7 @@ def test_torch_func_gets_every_gradient():
     assert_close(got, torch.autograd.grad(kernels.layernorm(*inputs), inputs, grad))
 
 
-def test_second_gradients_are_right_or_refused():
+def test_second_gradients_are_right():
     a, b = (x.requires_grad_() for x in references.normal(torch.float32, (3, 4), (4, 5)))
 
     def penalty_gradients(function):
@@ -111,8 +111,8 @@ def test_second_gradients_are_right_or_refused():
         return torch.autograd.grad(sum(x.square().sum() for x in first), (a, b))
 
     assert_close(penalty_gradients(kernels.matmul), penalty_gradients(torch.matmul))
-    with pytest.raises(tk.Error, match="`_softmax_backward` has no backward"):
-        penalty_gradients(lambda a, b: kernels.softmax(a @ b))
+    got = penalty_gradients(lambda a, b: kernels.softmax(a @ b))
+    assert_close(got, penalty_gradients(lambda a, b: (a @ b).softmax(-1)))
 
 
 def test_what_cannot_have_a_gradient_is_refused():

@@ -111,8 +111,8 @@ def _later_iteration(rows: Iterable[Element], loop: ForLoop) -> Iterator[sch.Row
 def _while_busy(body: Sequence[Statement], row: Var) -> dict[Nest, list[sch.RowPrefetch]]:
     """Extra prefetches for the costliest of several passes along one row, as in a softmax.
 
-    That pass fetches the next row's input, and the output that later passes will write. The rows
-    are those of consecutive programs, or of a loop's iterations.
+    That pass fetches the next row's input, and what later passes will be the first to touch.
+    The rows are those of consecutive programs, or of a loop's iterations.
     """
     passes = [x for x in body if isinstance(x, Nest) and len(x.axes) == 1]
     passes = [x for x in passes if x.axes == passes[0].axes]
@@ -121,11 +121,13 @@ def _while_busy(body: Sequence[Statement], row: Var) -> dict[Nest, list[sch.RowP
         return {}
     position, computed = passes.index(busiest), effects_of(*body).writes
     reads = [x for nest in passes[:position] for x in elements_read(nest.roots())]
-    writes = [x for nest in passes[position + 1 :] for x in elements_written(nest)]
+    later = [x for nest in passes[position + 1 :] for x in elements_read(nest.roots())]
+    later = [x for x in later if x not in reads + elements_read(busiest.roots())]
+    later += [x for nest in passes[position + 1 :] for x in elements_written(nest)]
     return {
         busiest: [
             sch.RowPrefetch(element, row, distance)
-            for elements, distance in ((reads, 1), (writes, 0))
+            for elements, distance in ((reads, 1), (later, 0))
             for element in _rows(elements, busiest.axes[0], ())
             if row in _terms(element) and _terms(element).isdisjoint(computed)
         ]
