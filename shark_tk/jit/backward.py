@@ -11,7 +11,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shark_tk.compiler.autodiff import dispatches
-from shark_tk.compiler.autodiff.tapes import Gauge, Names
+from shark_tk.compiler.autodiff.tapes import Gauge, UniqueNames
 from shark_tk.compiler.passes.addressing import batch_symbol
 from shark_tk.compiler.passes.batching import add_batch_dims
 from shark_tk.compiler.passes.specialize import specialize
@@ -59,7 +59,7 @@ class DispatchLauncher(Launcher):
         inputs = [x for x in program.buffers if not x.is_written]
         known = {*given.workload, *symbolic.symbols_in(dim for x in inputs for dim in x.shape)}
         self.symbols = [x for x in program.workload if x not in known]
-        names = Names([*buffers, *(x.name for x in signature.parameters)])
+        names = UniqueNames([*buffers, *(x.name for x in signature.parameters)])
         parameters: list[Parameter] = [
             dataclasses.replace(x, type=_parameter(buffers[x.name]).type.of(x.dtype))
             if isinstance(x, BufferParameter) and x.is_batched and x.name in buffers

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shark_tk.compiler.autodiff.reverse import differentiate
-from shark_tk.compiler.autodiff.tapes import Names
+from shark_tk.compiler.autodiff.tapes import UniqueNames
 from shark_tk.errors import BadTypeError, BadValueError, GradientError
 from shark_tk.ir.core import Buffer, Program
 from shark_tk.ir.dtypes import DType
@@ -55,7 +55,7 @@ def backward_definition(
         return known
     original = forward.signature
     declared = {x.name: x for x in original.parameters}
-    names = Names(declared)
+    names = UniqueNames(declared)
     given = {x: _like(declared[x], InputBuffer, names.fresh(f"grad_{x}")) for x in outputs}
     gradients = {x: _like(declared[x], OutputBuffer, names.fresh(f"grad_{x}")) for x in wanted}
     gradients = {name: dataclasses.replace(x, like=name) for name, x in gradients.items()}
@@ -71,7 +71,7 @@ def backward_definition(
 
         by_name = {x.name: x for x in case.buffers}
         trace = forward.trace(dataclasses.replace(case, signature=original))
-        taken = Names([*declared, *by_name, *(x.name for x in trace.program.buffers)])
+        taken = UniqueNames([*declared, *by_name, *(x.name for x in trace.program.buffers)])
         program = differentiate(trace.program, buffers(gradients), buffers(given), taken)
         return dataclasses.replace(program, name=signature.name), trace.guards
 

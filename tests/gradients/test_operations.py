@@ -24,26 +24,10 @@ from tests.gradients.checking import (
 )
 
 UNARY = [
-    "abs",
-    "acos",
-    "asin",
-    "atan",
-    "cbrt",
-    "cos",
-    "cosh",
-    "erf",
-    "erfc",
-    "exp",
-    "exp2",
-    "expm1",
-    "log",
-    "log10",
-    "log1p",
-    "log2",
-    "rsqrt",
-]
-UNARY += ["sigmoid", "sin", "sinh", "sqrt", "tan", "tanh"]
-ELEMENTWISE = {name: lambda a, b, f=getattr(tkl, name): f(a) for name in UNARY}
+    "abs", "acos", "asin", "atan", "cbrt", "cos", "cosh", "erf", "erfc", "exp", "exp2", "expm1",
+    "log", "log10", "log1p", "log2", "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh",
+]  # fmt: skip
+ELEMENTWISE = {name: lambda a, b, name=name: getattr(tkl, name)(a) for name in UNARY}
 ELEMENTWISE |= {x: getattr(tkl, x) for x in ("atan2", "hypot", "maximum", "minimum")}
 ELEMENTWISE |= {
     "add": lambda a, b: a + b,

@@ -84,7 +84,6 @@ SUBJECTS = {
         lambda x, w: (x * w.sum()).exp() - 2 * x,
     ),
     "matmul": (lambda x, w: kernels.matmul(x, outer(w)), lambda x, w: x @ outer(w)),
-    "derived": (lambda x, w: wave(x, w, w.sum()), lambda x, w: (x * w).sin().cumsum(0) * w.sum()),
     "written": (written, lambda x, w: x * w),
 }
 
@@ -112,6 +111,10 @@ LIBRARY = {
 }
 GIVE_F32 = {"sum", "cross_entropy"}  # whatever they are given
 QUICK = tuple(SUBJECTS)
+SUBJECTS["derived"] = (
+    lambda x, w: wave(x, w, w.sum()),
+    lambda x, w: (x * w).sin().cumsum(0) * w.sum(),
+)
 SUBJECTS |= {name: of_library(call) for name, call in LIBRARY.items()}
 
 

@@ -17,7 +17,7 @@ from typing import TypeAlias
 from shark_tk.compiler.autodiff.accumulation import additions_to, lower_additions, store_first_terms
 from shark_tk.compiler.autodiff.footprints import Footprints, Spread
 from shark_tk.compiler.autodiff.slicing import sliced
-from shark_tk.compiler.autodiff.tapes import Gauge, Names, TapeBuilder
+from shark_tk.compiler.autodiff.tapes import Gauge, TapeBuilder, UniqueNames
 from shark_tk.compiler.autodiff.terms import expand_scales
 from shark_tk.compiler.passes.specialize import specialize
 from shark_tk.ir import dtypes, ops, symbolic
@@ -292,7 +292,7 @@ def _narrow_stores(program: Program, narrow: Mapping[str, DType]) -> None:
 
 def _narrow_at_end(program: Program, wide: Buffer, dtype: DType) -> None:
     """The one program sums in a temporary, and then rounds that into the gradient."""
-    b = TapeBuilder(program, Names(x.name for x in program.buffers + program.scalars))
+    b = TapeBuilder(program, UniqueNames(x.name for x in program.buffers + program.scalars))
     total = b.temporary(f"{wide.name}_sum", wide.dtype, wide.shape)
     _change_buffers(program, {wide.name: lambda _: total})
     program.buffers += (gradient := dataclasses.replace(wide, dtype=dtype),)

@@ -14,7 +14,7 @@ from shark_tk.compiler.autodiff.cotangents import Cotangents
 from shark_tk.compiler.autodiff.forward import Frame, Recording, Replay, as_temporary
 from shark_tk.compiler.autodiff.scans import reverse_scan
 from shark_tk.compiler.autodiff.slicing import sliced
-from shark_tk.compiler.autodiff.tapes import Gauge, Names, TapeBuilder
+from shark_tk.compiler.autodiff.tapes import Gauge, TapeBuilder, UniqueNames
 from shark_tk.compiler.autodiff.terms import cotangent_type, pull_back
 from shark_tk.compiler.passes.coarsening import coarsen_scalar_programs
 from shark_tk.errors import GradientError
@@ -23,7 +23,10 @@ from shark_tk.ir.core import Buffer, Op, Program, Region, Value
 
 
 def differentiate(
-    program: Program, gradients: Mapping[str, Buffer], given: Mapping[str, Buffer], names: Names
+    program: Program,
+    gradients: Mapping[str, Buffer],
+    given: Mapping[str, Buffer],
+    names: UniqueNames,
 ) -> Program:
     """The backward of a simplified program that writes to no argument of its caller's.
 

@@ -32,7 +32,7 @@ class Accumulate(ops.Atomic):
     """An addition to memory that accumulation.py is free to order. Its result is never used."""
 
 
-class Names:
+class UniqueNames:
     """Gives names that are not yet taken."""
 
     def __init__(self, taken: Iterable[str]) -> None:
@@ -49,7 +49,7 @@ class Names:
 class TapeBuilder(OpBuilder):
     """Builds a derived program, and collects the buffers that it needs."""
 
-    def __init__(self, forward: Program, names: Names) -> None:
+    def __init__(self, forward: Program, names: UniqueNames) -> None:
         super().__init__(tag="g")
         self.footprints, self._names = Footprints(forward), names
         self.buffers: list[Buffer] = []

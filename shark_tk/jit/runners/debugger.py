@@ -16,16 +16,16 @@ class DebugRunner(Runner):
 
     def __init__(self, spec: LaunchSpec) -> None:
         super().__init__(spec)
-        from shark_tk.lang.debugger.replay import Interpreter
+        from shark_tk.lang.debugger.interpreter import IrInterpreter
 
         definition, given = spec.definition, spec.specialization
-        self._tracer: Tracer | Interpreter
+        self._tracer: Tracer | IrInterpreter
         if definition.function or not definition.can_compile:
             self._tracer = Tracer(definition.require_function("run in the debugger"), given)
         else:
             trace = definition.trace(given)
             self._tracer, self.is_current = (
-                Interpreter(trace.program, given),
+                IrInterpreter(trace.program, given),
                 trace.guards.is_current,
             )
 

@@ -11,14 +11,14 @@ from shark_tk.ir.core import Buffer, BufferRole
 from shark_tk.ir.dtypes import Array
 from shark_tk.ir.symbolic import Symbol
 from shark_tk.lang.debugger.executor import Executor, LaunchState
+from shark_tk.lang.debugger.interpreter import IrInterpreter
 from shark_tk.lang.debugger.memory import TrackedBuffer
-from shark_tk.lang.debugger.replay import Interpreter
 from shark_tk.lang.debugger.shadows import Lookahead
 from shark_tk.lang.tracing.tracer import Tracer
 
 
 def run_programs(
-    tracer: Tracer | Interpreter,
+    tracer: Tracer | IrInterpreter,
     batch: tuple[int, ...],
     grid: tuple[int, ...],
     workload: Mapping[Symbol, int],

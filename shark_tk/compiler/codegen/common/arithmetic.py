@@ -34,7 +34,7 @@ def lower(name: str, dtype: DType, args: Sequence[SimdValue]) -> SimdValue:
 
 
 def _add(a: SimdValue, b: SimdValue) -> SimdValue:
-    if isinstance(b, simd.Term):
+    if isinstance(b, simd.ProductTerm):
         return simd.fma(*b.factors, a)
     return a | b if a.dtype is dtypes.bool else a + b
 

@@ -7,7 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from shark_tk.compiler.codegen.common import arithmetic, mlir
-from shark_tk.compiler.codegen.common.simd import SimdValue, Term, Values, constant, select, term
+from shark_tk.compiler.codegen.common.simd import (
+    ProductTerm,
+    SimdValue,
+    Values,
+    constant,
+    select,
+    term,
+)
 from shark_tk.compiler.codegen.math import exact, powers
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import Apply, Axis, Linear, Monoid, Node
@@ -174,8 +181,8 @@ class Evaluator:
 
 
 def _masked(mask: SimdValue, value: SimdValue, neutral: SimdValue) -> SimdValue:
-    """A `Term` is masked factor by factor, so that its sum can still fuse the multiplication."""
-    if isinstance(value, Term):
+    """A `ProductTerm` is masked factor by factor, so that its sum can still fuse the multiplication."""
+    if isinstance(value, ProductTerm):
         return term(*(select(mask, factor, neutral) for factor in value.factors))
     return select(mask, value, neutral)
 

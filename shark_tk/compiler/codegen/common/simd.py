@@ -160,7 +160,7 @@ class SimdValue:
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
-class Term(SimdValue):
+class ProductTerm(SimdValue):
     """A product that only a sum reads. The sum takes its factors, for one fused instruction."""
 
     factors: tuple[SimdValue, SimdValue]
@@ -310,9 +310,9 @@ def fence(x: SimdValue) -> SimdValue:
     return x if target.is_spirv else make("llvm.intr.arithmetic.fence", [x], x.dtype, x.lanes)
 
 
-def term(a: SimdValue, b: SimdValue) -> Term:
+def term(a: SimdValue, b: SimdValue) -> ProductTerm:
     product = _unfenced("arith.mulf", a, b)
-    return Term(product.value, product.dtype, product.lanes, factors=(a, b))
+    return ProductTerm(product.value, product.dtype, product.lanes, factors=(a, b))
 
 
 def select(condition: SimdValue, chosen: ValueOrLiteral, other: ValueOrLiteral) -> SimdValue:

@@ -12,7 +12,7 @@ from shark_tk.lang.signature import Specialization
 from shark_tk.lang.tracing.builder import TraceBuilder
 
 
-class Interpreter:
+class IrInterpreter:
     """It stands in for a `Tracer`. The program's default floats must be settled already."""
 
     def __init__(self, program: Program, specialization: Specialization) -> None:
