@@ -177,6 +177,17 @@ def flattened(block: Sequence[Statement]) -> Iterator[Statement]:
             yield from flattened(nested)
 
 
+def add_prologues(block: list[Statement], prologue: Callable[[ForLoop], list[Statement]]) -> None:
+    """Puts what `prologue` gives for each counted loop before that loop. Inner loops go first."""
+    result: list[Statement] = []
+    for statement in block:
+        for nested in statement.blocks():
+            add_prologues(nested, prologue)
+        result += prologue(statement) if isinstance(statement, ForLoop) else []
+        result.append(statement)
+    block[:] = result
+
+
 def innermost_loops(block: Sequence[Statement]) -> dict[Statement, ForLoop]:
     """The innermost counted loop around each statement that is in one."""
     loops = (x for x in flattened(block) if isinstance(x, ForLoop))

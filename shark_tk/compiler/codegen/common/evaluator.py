@@ -181,7 +181,7 @@ class Evaluator:
 
 
 def _masked(mask: SimdValue, value: SimdValue, neutral: SimdValue) -> SimdValue:
-    """A `ProductTerm` is masked factor by factor, so that its sum can still fuse the multiplication."""
+    """A product is masked factor by factor, so that its sum can still fuse the multiplication."""
     if isinstance(value, ProductTerm):
         return term(*(select(mask, factor, neutral) for factor in value.factors))
     return select(mask, value, neutral)

@@ -54,19 +54,14 @@ def pipeline_async_copies(loop_ir: st.LoopProgram, target: GpuTarget) -> None:
     """Rewrites each loop that copies the operands of a product, unchanged, from arrays."""
     users = st.users_of(loop_ir.body)
 
-    def visit(block: list[Statement]) -> None:
-        result: list[Statement] = []
-        for statement in block:
-            for nested in statement.blocks():
-                visit(nested)
-            if isinstance(statement, ForLoop) and (fills := _fills(statement, users)):
-                size = sum(math.prod(x.capacity) * x.dtype.itemsize for x in fills)
-                stages = min(target.shared_bytes // _SHARE // size, _MOST_STAGES)
-                result += _pipeline(statement, fills, stages) if stages > 1 else []
-            result.append(statement)
-        block[:] = result
+    def prologue(loop: ForLoop) -> list[Statement]:
+        if not (fills := _fills(loop, users)):
+            return []
+        size = sum(math.prod(x.capacity) * x.dtype.itemsize for x in fills)
+        stages = min(target.shared_bytes // _SHARE // size, _MOST_STAGES)
+        return _pipeline(loop, fills, stages) if stages > 1 else []
 
-    visit(loop_ir.body)
+    st.add_prologues(loop_ir.body, prologue)
 
 
 def _fills(loop: ForLoop, users: Mapping[Any, list[Statement]]) -> dict[Slot, Nest]:

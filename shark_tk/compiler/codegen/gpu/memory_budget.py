@@ -42,8 +42,10 @@ def fit_memory_budget(
         LimitError: Nothing fits. The message names the largest tile, and how to shrink it.
     """
     tried = []
-    policies = list(_policies(program, target))
-    for policy, is_lavish in [(policies[0], True), *((x, False) for x in policies)]:
+    has_product = any(isinstance(op.primitive, ops.Dot) for op in program.body.walk())
+    policies = list(_policies(target, has_product))
+    lavish = [(policies[0], True)] * has_product  # only products have a use for spare memory
+    for policy, is_lavish in [*lavish, *((x, False) for x in policies)]:
         loop_ir = lower(policy, is_lavish)
         memory = lay_out(loop_ir)
         if _fits(memory):
@@ -65,9 +67,8 @@ def _fits(memory: MemoryLayout) -> bool:
     return fits_shared and memory.private_bytes <= limits.GPU_PRIVATE_BYTES
 
 
-def _policies(program: Program, target: GpuTarget) -> Iterator[MaterializationPolicy]:
+def _policies(target: GpuTarget, has_product: bool) -> Iterator[MaterializationPolicy]:
     """The policies to try, the most generous first."""
-    has_product = any(isinstance(op.primitive, ops.Dot) for op in program.body.walk())
     shares = (1, 2, 4, 16) if has_product else ()
     narrow_operands = {dtype: x.depth for dtype, x in target.tensor_core_instructions.items()}
     for optional_bytes in (_OPTIONAL_BYTES, 0):

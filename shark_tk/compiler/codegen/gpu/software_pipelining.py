@@ -29,26 +29,15 @@ class PipelineBuffer(Slot):
 
 def pipeline_operand_loads(loop_ir: st.LoopProgram, target: GpuTarget) -> None:
     """Rewrites each loop that loads the operands of a product straight from arrays."""
-    _visit(loop_ir.body, choose_thread_count(loop_ir, target) * _BYTES_PER_THREAD)
-
-
-def _visit(block: list[Statement], room: int) -> None:
-    result: list[Statement] = []
-    for statement in block:
-        for nested in statement.blocks():
-            _visit(nested, room)
-        # A counter has an upper bound only if it counts upward.
-        if isinstance(statement, ForLoop) and statement.counter.upper_bound is not None:
-            result += _pipeline(statement, room)
-        result.append(statement)
-    block[:] = result
+    room = choose_thread_count(loop_ir, target) * _BYTES_PER_THREAD
+    st.add_prologues(loop_ir.body, lambda loop: _pipeline(loop, room))
 
 
 def _pipeline(loop: ForLoop, room: int) -> list[Statement]:
     """Rewrites the loop's body, and returns the loads for the first iteration."""
     products = [statement for statement in loop.body if isinstance(statement, st.Contraction)]
     operands = {slot.storage for product in products for slot in (product.left, product.right)}
-    if not operands:
+    if not operands or loop.counter.upper_bound is None:  # only an upward count has that bound
         return []
     changing = st.effects_of(loop).writes
     start, stop, _ = loop.bounds
