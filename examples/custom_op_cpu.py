@@ -1,4 +1,4 @@
-"""A PyTorch operator with a gradient, on the CPU. Copy this file, and change the two kernels."""
+"""A PyTorch operator with a gradient, on the CPU. Copy this file, and change the kernels."""
 
 import torch
 
@@ -21,6 +21,7 @@ def softcap_backward(y: Input, dy: Input, cap: tkl.f32, dx: Output):
     dx[i, :] = dy[i, :] * (1 - (y[i, :] / cap) ** 2)
 
 
+# This is optional. It reuses the output, which the derived backward would compute again.
 @softcap.register_backward
 def softcap_gradients(inputs, outputs, grads):
     (_, cap), (y,), (dy,) = inputs, outputs, grads

@@ -1,4 +1,4 @@
-"""A PyTorch operator with a gradient, on Vulkan. Copy this file, and change the two kernels.
+"""A PyTorch operator with a gradient, on Vulkan. Copy this file, and change the kernels.
 
 Vulkan is the route to Intel's GPUs. The tensors stay on the host, and a launch copies them.
 """
@@ -29,6 +29,7 @@ def softcap_backward(y: Input, dy: Input, cap: tkl.f32, dx: Output):
     dx[block()] = dy[block()] * (1 - (y[block()] / cap) ** 2)
 
 
+# This is optional. It reuses the output, which the derived backward would compute again.
 @softcap.register_backward
 def softcap_gradients(inputs, outputs, grads):
     (_, cap), (y,), (dy,) = inputs, outputs, grads

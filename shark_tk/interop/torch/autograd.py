@@ -189,7 +189,8 @@ def refuse_gradients(signature: Signature, values: Sequence[Any]) -> None:
             raise BadValueError(
                 f"`{parameter.name}` requires grad, but `{signature.name}` writes to "
                 "its arguments, so it has no backward and would drop the gradient. Use "
-                "@tk.gen.kernel, detach the tensor, or launch under `torch.no_grad()`."
+                "@tk.gen.kernel and write only to OutputBuffers, detach the tensor, or launch "
+                "under `torch.no_grad()`."
             )
 
 

@@ -47,9 +47,9 @@ def schedule_products(
     loop_ir: st.LoopProgram, nests: NestScheduler
 ) -> dict[Leaf, sch.StatementSchedule]:
     """A schedule for each product, and for each nest that a product takes over."""
-    sources = _operand_sources(loop_ir, nests.bounds)
+    sources, loops = _operand_sources(loop_ir, nests.bounds), st.innermost_loops(loop_ir.body)
     products: dict[Leaf, sch.StatementSchedule] = {
-        x: _ProductScheduler(loop_ir, x, sources, nests).schedule()
+        x: _ProductScheduler(loop_ir, x, loops.get(x), sources, nests).schedule()
         for x in st.flattened(loop_ir.body)
         if isinstance(x, st.Contraction)
     }
@@ -63,10 +63,12 @@ class _ProductScheduler:
         self,
         loop_ir: st.LoopProgram,
         product: st.Contraction,
+        loop: st.ForLoop | None,
         sources: _Sources,
         nests: NestScheduler,
     ) -> None:
-        self._loop_ir = loop_ir
+        """`loop` is the innermost one round the product."""
+        self._loop_ir, self._loop = loop_ir, loop
         self._product, self._nests, self._layout = product, nests, nests.layout
         self._axes, self._limits = self._layout.oriented(product.axes), nests.bounds.limits(product)
         self._shape = [nodes.static_value(axis.extent) or 0 for axis in self._axes]
@@ -149,7 +151,7 @@ class _ProductScheduler:
         if not self._starts_in_registers():
             prologue, start = [*prologue, *self._initialization()], nodes.read(product.result)
 
-        loop = st.innermost_loops(self._loop_ir.body).get(product)
+        loop = self._loop
         ahead = prefetch.next_operand(layout, strip.source, rows) if strip else []
         for source in whole:
             # With a single strip, the product does too little to hide any wait for memory.
