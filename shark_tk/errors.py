@@ -6,6 +6,7 @@ import itertools
 import linecache
 import os
 import sys
+import warnings
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
@@ -148,3 +149,9 @@ class KernelWarning(UserWarning):
 
 class PluginWarning(UserWarning):
     """A back end is broken, and is left out."""
+
+
+def warn_at(message: str, location: Location | None) -> None:
+    """Gives a KernelWarning on the user's line."""
+    filename, line = (location.filename, location.line) if location else ("<kernel>", 0)
+    warnings.warn_explicit(message, KernelWarning, filename, line)

@@ -7,8 +7,8 @@
     Compilation.lower    Tile IR to loop IR, and its schedule: `_lower_for_cpu` or `_lower_for_gpu`.
     Compilation.emit     The schedule to MLIR.
     Compilation.vmfb     MLIR to machine code, by IREE, as a module for its VM.
-    Compilation.library  The same for the CPU's native path, as an ELF library.
-    Compilation.ptx      The same for NVIDIA's driver.
+    Compilation.library  The dispatch function alone: on a CPU, an ELF library for the native path.
+    Compilation.vendor_code  The image in that, for CUDA's or HIP's own driver.
 
 The last five import their modules when they run, which keeps a warm start quick.
 """
@@ -38,7 +38,7 @@ from shark_tk.compiler.passes.loop_vectorization import vectorize_loops
 from shark_tk.compiler.passes.row_padding import Padding, pad_rows
 from shark_tk.compiler.passes.scalar_promotion import promote_accumulators
 from shark_tk.compiler.passes.sorting import expand_sorts
-from shark_tk.compiler.passes.specialize import specialize
+from shark_tk.compiler.passes.specialize import clone_program, specialize
 from shark_tk.compiler.toolchain import iree_compiler
 from shark_tk.compiler.toolchain.concurrency import ProcessLock
 from shark_tk.ir.core import Program
@@ -103,7 +103,7 @@ def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
         return loop_ir, choose_layout(loop_ir, target)
 
     notes: list[str] = []
-    costs, program = LaneCosts(target.vector_bytes), specialize(program, {})
+    costs, program = LaneCosts(target.vector_bytes), clone_program(program)
     promote_accumulators(program)
     program = vectorize_loops(coarsen_programs(program, costs, notes), costs, notes)
     lower = functools.partial(lowering.lower_to_loops, program, MaterializationPolicy())
@@ -144,14 +144,14 @@ def _lower_for_gpu(program: Program, target: GpuTarget) -> ScheduledProgram:
     from shark_tk.compiler.codegen.gpu.transposed_views import view_transposed_operands
     from shark_tk.compiler.loop_ir import fusion, lowering, verifier
 
-    def lower(policy: MaterializationPolicy, is_lavish: bool) -> LoopProgram:
+    def lower(policy: MaterializationPolicy, spends_memory: bool) -> LoopProgram:
         loop_ir = lowering.lower_to_loops(program, policy)
         # Redundant threads read but do not write, so a nest's steps must not depend on each other.
         fusion.fuse_nests(loop_ir, only_independent=True)
-        if is_lavish:
+        if spends_memory:
             view_transposed_operands(loop_ir, target)
             coalesce_result_stores(loop_ir, target)
-        if is_lavish and target.has_async_copies:
+        if spends_memory and target.has_async_copies:
             pipeline_async_copies(loop_ir, target)
         software_pipelining.pipeline_operand_loads(loop_ir, target)
         return loop_ir

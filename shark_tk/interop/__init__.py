@@ -31,6 +31,7 @@ def asarray(array: Any, device: Device | str | None = None, copy: bool | None = 
     """
     if copy not in (True, False, None):
         raise BadTypeError(f"`copy` must be True, False or None, but got {copy!r}")
+    copy = None if copy is None else bool(copy)
     if isinstance(array, list | tuple | range | int | float | complex | np.generic):
         if copy is False:
             raise BadValueError(f"a {type(array).__name__} has no memory to share")

@@ -180,6 +180,10 @@ class Region:
             for region in op.regions:
                 yield from region.walk()
 
+    def all_regions(self) -> list[Region]:
+        """This region, and all that are nested in it."""
+        return [self, *(nested for op in self.walk() for nested in op.regions)]
+
     def replace_ops(self, replace: Callable[[Op], Sequence[Op]]) -> None:
         """Put `replace(op)` in each operation's place, after doing so for those nested in it."""
         result: list[Op] = []

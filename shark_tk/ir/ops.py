@@ -58,7 +58,7 @@ def broadcast_shapes(shapes: Sequence[Shape], what: str) -> Shape:
 
 def advice_on(dims: Sequence[Dim]) -> str:
     """A hint for a shape error, if the extents in it are not spelled as the kernel spelled them."""
-    if any(map(symbolic.is_value_symbol, symbolic.symbols_in(dims))):
+    if symbolic.value_symbols_in(dims):
         return (
             " A name such as $0 stands for an integer that the kernel computes. To give two slices"
             " one extent, load their bounds once, into variables."
@@ -209,7 +209,8 @@ class Elementwise(Pointwise):
 
     args = VariadicDef()
     name: str
-    tie: float | None = None  # of a gradient, the first operand's share if it is not a half
+    # For minimum and maximum: the first operand's share of the gradient at a tie. None is a half.
+    tie: float | None = None
 
     def infer(self, *args: TileType) -> Sequence[TileType]:
         function, dtype = FUNCTIONS[self.name], args[0].dtype
@@ -687,6 +688,12 @@ class Atomic(BufferWrite):
     def reads(self) -> Buffer:
         return self.buffer
 
+    @property
+    def spelling(self) -> str:
+        """How a kernel writes it, for error messages."""
+        short = {"add": "add", "maximum": "max", "minimum": "min", "exchange": "xchg"}
+        return f"atomic_{short[self.combine]}"
+
     def details(self) -> str:
         return f"{self.combine} {super().details()}"
 
@@ -695,6 +702,7 @@ class CompareAndSwap(Atomic):
     """An exchange of only those elements that have the bits of `expected`."""
 
     starts, expected, mask, value = VariadicDef(), OperandDef(), OperandDef(), OperandDef()
+    spelling = "atomic_cas"
 
     def infer(self, *operands: TileType) -> Sequence[TileType]:
         self.check(operands, self.expected.of(operands), "`expected`")

@@ -156,6 +156,11 @@ def as_extent(value: Dim) -> Dim:
     return max(0, value) if isinstance(value, int) else as_dim(Greatest(0, value))
 
 
+def unclamped(extent: Dim) -> Dim:
+    """An extent without its `max(0, ...)`. Where that is negative, the tile has no element."""
+    return extent.args[1] if isinstance(extent, Greatest) and extent.args[0] == 0 else extent
+
+
 def is_static(shape: Iterable[Dim]) -> bool:
     return all(isinstance(dim, int) for dim in shape)
 
@@ -172,6 +177,10 @@ def is_nonpositive(dim: Dim) -> bool:
 
 def symbols_in(dims: Iterable[Dim]) -> set[Symbol]:
     return {sym for dim in dims if not isinstance(dim, int) for sym in _free_symbols(dim)}
+
+
+def value_symbols_in(dims: Iterable[Dim]) -> set[Symbol]:
+    return set(filter(is_value_symbol, symbols_in(dims)))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -36,9 +36,8 @@ def definitions(op: Op) -> Sequence[Value | Symbol]:
 
 def local_values(body: Region) -> set[Value]:
     """The arguments and results in a region, and in those nested in it."""
-    every = list(body.walk())
-    regions = [body, *(nested for op in every for nested in op.regions)]
-    return {x for op in every for x in op.results}.union(*(x.arguments for x in regions))
+    arguments = (region.arguments for region in body.all_regions())
+    return {x for op in body.walk() for x in op.results}.union(*arguments)
 
 
 def used_values(body: Region) -> set[Value]:

@@ -65,12 +65,12 @@ class TunedLauncher(Launcher):
     def _new_runner(
         self, state: ContextState, parts: Sequence[Any], arrays: list[Argument], scalars: list[Any]
     ) -> Runner:
-        candidates = _Candidates(state.context, *self._checker(state, parts))
+        constants, check = self._checker(state, parts)
+        candidates = _Candidates(state.context, constants, check)
         order = candidates.order
         if is_tuned := state.context._tunes and len(order) > 1:
             # The winner may not fit every shape in its bucket, so the rest follow it.
             # Candidates are timed on contiguous copies, whatever the arrays' layouts.
-            constants, check = self._checker(state, parts)
             timed = _Candidates(state.context, constants, lambda x: check(x).on_copies())
             order = [*self._ranking(timed, arrays, scalars), *order]
         for number, runner in candidates.fitting(order):

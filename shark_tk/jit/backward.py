@@ -14,7 +14,7 @@ from shark_tk.compiler.autodiff import dispatches
 from shark_tk.compiler.autodiff.tapes import Gauge, UniqueNames
 from shark_tk.compiler.passes.addressing import batch_symbol
 from shark_tk.compiler.passes.batching import add_batch_dims
-from shark_tk.compiler.passes.specialize import specialize
+from shark_tk.compiler.passes.specialize import clone_program
 from shark_tk.ir import dtypes, symbolic
 from shark_tk.ir.core import Buffer, BufferRole, Program
 from shark_tk.ir.dtypes import DType
@@ -77,7 +77,7 @@ class DispatchLauncher(Launcher):
         own = dataclasses.replace(signature, parameters=parameters, grid=grid)
 
         def source(case: Specialization) -> tuple[Program, Guards]:
-            copy = specialize(program, {})
+            copy = clone_program(program)
             copy.buffers, copy.scalars = case.buffers, case.scalars
             copy.workload = symbolic.by_name(case.workload)
             return copy, Guards()

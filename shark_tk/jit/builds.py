@@ -71,7 +71,7 @@ class Build:
 
     def _load_library(self, remote: RemoteCompiler | None) -> Library | None:
         name, key = self.compilation.program.name, f"library-{self.compilation.key}"
-        stored = None if is_dumping() else cache.read(key)
+        stored = _read_cached(key)
         if stored and is_whole(stored):
             if not link_launcher(name):
                 return None
@@ -84,7 +84,7 @@ class Build:
         else:
             elf, _ = with_compiler(lambda: interrupts.beside(compile_kernel, link))
         if not is_whole(elf):
-            raise CompileError(f"IREE's compiler gave a damaged module for `{name}`")
+            raise iree_compiler.damaged_module(name)
         cache.write(key, elf)
         with contextlib.suppress(OSError):
             return Library(elf) if NativeLauncher.current else None
@@ -111,7 +111,7 @@ class Build:
 
     def _load_vendor_kernel(self, device: Device, remote: RemoteCompiler | None) -> VendorKernel:
         key = f"vendor-{self.compilation.key}"
-        if stored := None if is_dumping() else cache.read(key):
+        if stored := _read_cached(key):
             with contextlib.suppress(ValueError, TypeError, DeviceError):  # compile it again
                 return VendorKernel(VendorCode(**json.loads(stored)), device)
         fields = with_compiler(lambda: self.compilation.vendor_code(remote))
@@ -128,7 +128,7 @@ class Build:
     def _cached(self) -> Executable | None:
         from shark_tk.runtime.launch.executable import Executable, is_loadable
 
-        entry = None if is_dumping() else cache.read(self.compilation.key)
+        entry = _read_cached(self.compilation.key)
         if entry is None:
             return None
         vmfb = entry[_HEADER.size :]
@@ -149,9 +149,14 @@ class Build:
         vmfb, scratch = with_compiler(lambda: (compilation.vmfb(remote), compilation.scratch_bytes))
         if not is_loadable(vmfb):
             name = compilation.program.name
-            raise CompileError(f"IREE's compiler gave a damaged module for `{name}`")
+            raise iree_compiler.damaged_module(name)
         cache.write(self.compilation.key, _HEADER.pack(scratch) + vmfb)
         return Executable(vmfb, scratch)
+
+
+def _read_cached(key: str) -> bytes | None:
+    """A dump needs every stage to run, so it skips the disk cache."""
+    return None if is_dumping() else cache.read(key)
 
 
 def link_launcher(name: str) -> bool:

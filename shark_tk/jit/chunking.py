@@ -17,8 +17,8 @@ from shark_tk.ir.symbolic import Dim, Symbol
 
 
 class ChunkBudget(NamedTuple):
-    needed: int  # programs, for which copies may take `dear` times the bytes of the inputs
-    dear: int
+    needed: int  # programs, for which copies may take `copy_ratio` times the bytes of the inputs
+    copy_ratio: int
     wanted: int  # programs, if the memory for them is cheap
     cheap_tape_bytes: int
 
@@ -47,16 +47,16 @@ def choose_chunks(
     inputs = sum(item_bytes(x, 0) for x in buffers if x.role is BufferRole.INPUT)
     copy_bytes = {x.name: item_bytes(x, 1) for x in buffers if x.name in dispatch.copied}
     tape_bytes = sum(item_bytes(x, 1) for x in buffers if x.name in dispatch.tapes)
-    spreads = {
-        (name, axis): spread and (size(spread.stride), size(spread.width))
+    windows = {
+        (name, axis): window and (size(window.stride), size(window.width))
         for name, sharing in dispatch.copied.items()
-        for axis, spread in sharing.items()
+        for axis, window in sharing.items()
     }
 
     def copies(name: str, axis: int, sizes: Mapping[int, int]) -> int:
-        count, spread = _cdiv(grid[axis], sizes[axis]), spreads[name, axis]
-        if spread and spread[0]:
-            stride, width = spread
+        count, window = _cdiv(grid[axis], sizes[axis]), windows[name, axis]
+        if window and window[0]:
+            stride, width = window
             count = min(count, _cdiv((sizes[axis] - 1) * stride + width, sizes[axis] * stride))
         return max(count, 1)
 
@@ -72,7 +72,7 @@ def choose_chunks(
     def pays(old: Mapping[int, int], new: Mapping[int, int]) -> bool:
         count, extra, tapes = programs(old), extra_bytes(new), tape_bytes * programs(new)
         if count < budget.needed:
-            return extra <= budget.dear * inputs and tapes <= _MOST_TAPE_BYTES
+            return extra <= budget.copy_ratio * inputs and tapes <= _MOST_TAPE_BYTES
         is_cheap = extra <= max(extra_bytes(old), inputs * _CHEAP_SHARE)
         return count < budget.wanted and is_cheap and tapes <= max(budget.cheap_tape_bytes, inputs)
 
@@ -81,7 +81,7 @@ def choose_chunks(
         if not pays(sizes, best := min(options, key=extra_bytes)):
             break
         sizes = best
-    periods = {copies_symbol(*key): copies(*key, sizes) for key, x in spreads.items() if x}
+    periods = {copies_symbol(*key): copies(*key, sizes) for key, x in windows.items() if x}
     return {chunk_symbol(axis): x for axis, x in sizes.items()} | periods
 
 

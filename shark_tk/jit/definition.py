@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
@@ -14,7 +13,7 @@ from shark_tk.compiler.passes.addressing import Addressing, apply_addressing
 from shark_tk.compiler.passes.specialize import specialize
 from shark_tk.compiler.pipeline import Compilation, simplify
 from shark_tk.compiler.toolchain.concurrency import ProcessLock
-from shark_tk.errors import BadValueError, KernelWarning
+from shark_tk.errors import BadValueError, warn_at
 from shark_tk.ir.core import Program
 from shark_tk.ir.dtypes import DType
 from shark_tk.ir.printer import print_program
@@ -194,11 +193,9 @@ class Trace:
         for (sym, reason), values in zip(reasons, zip(*seen, strict=True), strict=True):
             if len(set(values)) > 1:
                 place = reason.location
-                warnings.warn_explicit(
+                warn_at(
                     f"`{self.program.name}` has been compiled {len(seen)} times, because "
                     f"{sym} sizes {reason.sizes} at {place}, and so is a constant with one compile "
                     f"for each value. Loop over {sym} in blocks of a fixed size to compile once.",
-                    KernelWarning,
-                    place.filename if place else "<kernel>",
-                    place.line if place else 0,
+                    place,
                 )

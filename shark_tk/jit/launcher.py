@@ -148,7 +148,7 @@ class Launcher:
                 array, adapter = arrays[position]
                 adapter.note_written(array)
         # Only a second launch is handed to the native launcher, since a record is costly to make.
-        if runner.direct_runs > direct_runs > 0 and runner.repeats < _MAX_REPEATS:
+        if runner.direct_runs > direct_runs > 0 and runner.repeat_attempts < _MAX_REPEATS:
             self._add_repeat(state, runner, args, kwargs)
         if len(outputs) == 1:
             return home.finish(outputs[0], first, stream)
@@ -173,7 +173,7 @@ class Launcher:
                 self._seen.add(digest)
                 self._latest = key, runner
                 return
-            runner.direct_runs = 1
+            runner.direct_runs = 1  # these sizes have run once already
         if len(self._runners) >= _MAX_RUNNERS:
             self.forget_shapes()
         self._runners[key] = runner
@@ -189,7 +189,7 @@ class Launcher:
         self, state: ContextState, runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         """Lets the native launcher repeat this call, if it can read the arguments."""
-        runner.repeats += 1
+        runner.repeat_attempts += 1
         if not (isinstance(runner, NativeRunner | VendorRunner) and repeats.can_repeat(runner)):
             return
         if table := self._repeats or repeats.new_repeats(self.signature):

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 
 from shark_tk.compiler.analysis.materialization import MaterializationPolicy, is_eager, scan_room
-from shark_tk.errors import KernelWarning
+from shark_tk.errors import warn_at
 from shark_tk.ir import ops, symbolic
 from shark_tk.ir.core import Op, Program
 from shark_tk.ir.symbolic import Symbol
@@ -36,13 +35,10 @@ def warn_of_quadratic_scans(
         build.rescanned = dict.fromkeys(loop_ir.rescanned, limit)
     for op, limit in build.rescanned.items():
         if _elements(op, values) > limit:
-            place = op.location
-            warnings.warn_explicit(
+            warn_at(
                 "this scan is not read in order, and is too long to keep in scratch, so its time "
                 "grows with the square of its length. Store it in a TemporaryBuffer first.",
-                KernelWarning,
-                place.filename if place else "<kernel>",
-                place.line if place else 0,
+                op.location,
             )
 
 

@@ -31,7 +31,7 @@ from shark_tk.targets import Target
 _NO_GUARDS = Guards()
 
 
-# These two are never changed once a runner has them. Frozen classes are slow to make.
+# Neither kind of spec changes once a runner has it. Frozen classes would be slow to make.
 @dataclass(slots=True)
 class BufferSpec:
     """One buffer of a checked launch."""
@@ -170,7 +170,8 @@ class LaunchFamily:
         arrays: Mapping[str, ArraySpec],
     ) -> None:
         signature, buffers = definition.signature, specialization.buffers
-        self._shared = definition, specialization, target, device
+        self._definition, self._specialization = definition, specialization
+        self._target, self._device = target, device
         # For each buffer, its place among the passed parameters, or else among the allocated.
         places = {
             x.name: n
@@ -205,11 +206,11 @@ class LaunchFamily:
 
     @functools.cached_property
     def _solve(self) -> ShapeFunction:
-        return compile_shapes(self._shared[1])
+        return compile_shapes(self._specialization)
 
     def spec(self, arguments: Sequence[Any], solved: SolvedShapes) -> LaunchSpec:
         """Raises if the batch dims do not fit together, or make too many programs."""
-        (values, grid, sizes), batched = solved, self._shared[0].signature.batched
+        (values, grid, sizes), batched = solved, self._definition.signature.batched
         batch: tuple[int, ...] = ()
         if self._batched:
             own = {x: tuple(arguments[n].shape)[:rank] for x, (n, rank) in self._batched.items()}
@@ -232,7 +233,10 @@ class LaunchFamily:
                 allocated.append(buffers[-1])
         spec = LaunchSpec(
             self,
-            *self._shared,
+            self._definition,
+            self._specialization,
+            self._target,
+            self._device,
             tuple(arguments),
             values,
             grid,

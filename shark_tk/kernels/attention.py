@@ -62,7 +62,7 @@ def attention(
         dtype = promotion.promoted(q, k, v)
         if dtype != "float64" and (cast := promotion.autocast(q, k, v, out=out)):
             q, k, v = cast
-        elif dtype in ("float32", "float64"):
+        elif dtype in promotion.WIDE_FLOATS:
             variant = promotion.variant_for(q, dtype)
     is_few = is_statically_true(queries[-2] <= _FEW_QUERIES) and 0 not in keys[-3:-2]
     attend = attend_by_chunks if is_few else attend_by_blocks

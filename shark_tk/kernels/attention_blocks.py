@@ -34,7 +34,6 @@ BM, BN, R = tkl.sym.BM, tkl.sym.BN, tkl.sym.R
 _Queries, _Keys = tkl.InputBuffer[..., L, D, T], tkl.InputBuffer[..., S, D, U]
 _Values, _Results = tkl.InputBuffer[..., S, E, V], tkl.InputBuffer[..., L, E, W]
 _Mask = tkl.InputBuffer[..., R, S, X]  # R is L or 1
-_WIDE = "float32", "float64"
 
 _CPU_BLOCKS = {BM: 64, BN: 64}
 # By the largest head size that they suit, a GPU's (BM, BN) in the forward and in the backward.
@@ -373,5 +372,7 @@ def _in_groups(shape: Shape, groups: int) -> Shape:
     return *batch, *((1, 1) if heads == 1 else (groups, heads // groups)), rows, columns
 
 
-_FORWARD = {(x, y): _forward_kernels(x, y) for x in (None, *_WIDE) for y in (False, True)}
+_FORWARD = {
+    (x, y): _forward_kernels(x, y) for x in (None, *promotion.WIDE_FLOATS) for y in (False, True)
+}
 _BACKWARD = {(x, y): _backward_kernels(x, y) for x in (None, "float64") for y in (False, True)}

@@ -32,7 +32,8 @@ from shark_tk.kernels.operation import (
 from shark_tk.kernels.promotion import operator_name, variant_dtypes
 
 H, G, C, MASK_HEADS = tkl.sym.H, tkl.sym.G, tkl.sym.C, tkl.sym.MASK_HEADS
-# It sizes an output, so it is the same on every target. PyTorch would guard a dim that may be 1.
+# The number of chunks sizes an output, so it is the same on every target. It stays above 1, since
+# PyTorch would guard a dim that may be 1.
 _CHUNKS = tkl.cdiv(S, 256) + 1
 # The queries of the heads in one group are the *rows* that share its keys.
 _ROWS, _BLOCK_ROWS = H // G * L, 4
@@ -151,4 +152,4 @@ def _gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
 
 
 _PARTS = {x: _parts_kernel(x) for x in (None, "float64")}
-_COMBINE = {x: _combining_kernel(x) for x in (None, "float32", "float64")}
+_COMBINE = {x: _combining_kernel(x) for x in (None, *promotion.WIDE_FLOATS)}

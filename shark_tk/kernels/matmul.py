@@ -33,7 +33,7 @@ PACKING = tkl.sym.PACKING
 # A core reads memory a fifth faster in several distant streams, so a row's product has this many.
 STREAMS = tkl.sym.STREAMS
 _CPU, _GPU = {PACKING: 4, STREAMS: 4}, {PACKING: 1, STREAMS: 1}
-_WIDE, _BYTES = ("float32", "float64"), ("int8", "uint8")
+_BYTES = "int8", "uint8"
 _FEW_INT4_ROWS = 4
 
 # (BM, BN, BK) on a CPU and on a GPU. A product with one row is bound by reading `b`, so a CPU reads
@@ -102,7 +102,7 @@ def matmul(
         dtype = promotion.promoted(a, b, bias, scales)
         if dtype != "float64" and (cast := promotion.autocast(a, b, bias, out=out)):
             a, b, bias = cast
-        elif dtype in _WIDE:
+        elif dtype in promotion.WIDE_FLOATS:
             variant = promotion.variant_for(a, dtype)
 
     def launch(a: Any, out: Any, shape: Shape) -> Any:
@@ -227,7 +227,13 @@ def _kernels(transposed: str | None, variant: str | None, *sizes: str) -> dict[s
             left = a[inner, rows].T if swaps_a else a[rows, inner]
             left = tkl.to_dtype(left, tkl.i32) if is_exact else upcast(left, b, out)
             total = tkl.dot(left, tkl.to_dtype(right, left.dtype), total)
-        store(tkl.to_dtype(total, out.dtype) if is_exact and variant in _WIDE else total, n, BN)
+        store(
+            tkl.to_dtype(total, out.dtype)
+            if is_exact and variant in promotion.WIDE_FLOATS
+            else total,
+            n,
+            BN,
+        )
 
     kernel = Operation(matmul, (tkl.cdiv(M, BM), tkl.cdiv(N, BN)))
     kernel.backward()(lambda inputs, outputs, grads: _gradients(transposed, *inputs, *grads))
@@ -245,7 +251,13 @@ def _product(
 ) -> Any:
     """Its result has `dtype`, or f32 in place of a narrow float that is not that of `a`."""
     columns = b.shape[-2 if transposed == "b" else -1]
-    variant = None if dtype == promotion.dtype_name(a) else dtype if dtype in _WIDE else "float32"
+    variant = (
+        None
+        if dtype == promotion.dtype_name(a)
+        else dtype
+        if dtype in promotion.WIDE_FLOATS
+        else "float32"
+    )
 
     def launch(a: Any, *_: Any) -> Any:
         rows = a.shape[-1 if transposed == "a" else -2]
@@ -289,7 +301,9 @@ def _gradients(
 
 
 _KERNELS = {
-    transposed: {variant: _kernels(transposed, variant, *sizes) for variant in (None, *_WIDE)}
+    transposed: {
+        variant: _kernels(transposed, variant, *sizes) for variant in (None, *promotion.WIDE_FLOATS)
+    }
     for transposed, sizes in [(None, ["short row", "long row"]), ("a", []), ("b", ["row by rows"])]
 }
 _KERNELS[None]["int32"], _KERNELS["b"]["int32"] = (_kernels(x, "int32") for x in (None, "b"))

@@ -21,6 +21,7 @@ from shark_tk.kernels.operation import (
 )
 from shark_tk.kernels.promotion import (
     FLOATS,
+    WIDE_FLOATS,
     dtype_name,
     dtypes_differ,
     is_norm_widened,
@@ -382,8 +383,8 @@ def _add_rmsnorm_gradient(inputs: Any, outputs: Any, grads: Any) -> Any:
     return dx, dx, dweight, None
 
 
-_LAYERNORM = {x: _layernorm(x) for x in (None, "float32", "float64")}
-_RMSNORM = {x: _rmsnorm(x) for x in (None, "float32", "float64")}
+_LAYERNORM = {x: _layernorm(x) for x in (None, *WIDE_FLOATS)}
+_RMSNORM = {x: _rmsnorm(x) for x in (None, *WIDE_FLOATS)}
 _ADD_RMSNORM = {x: _add_rmsnorm(operator_name("add_rmsnorm", x), x, x) for x in (None, *FLOATS)}
 _ADD_RMSNORM_WIDENED = _add_rmsnorm("add_rmsnorm_widened", "float32", None)  # for CUDA's autocast
 _BACKWARD = {x: _backward_kernels(x) for x in (None, "float64")}

@@ -17,6 +17,7 @@ import shark_tk.lang as tkl
 from shark_tk.kernels.operation import DTypeError, wait_for_stream
 
 FLOATS = {"float16": tkl.f16, "bfloat16": tkl.bf16, "float32": tkl.f32, "float64": tkl.f64}
+WIDE_FLOATS = "float32", "float64"
 INTEGERS = {"uint8": tkl.u8, "int8": tkl.i8, "int16": tkl.i16, "int32": tkl.i32, "int64": tkl.i64}
 _FIRST = tkl.DTypeVar("T")  # every kernel calls the dtype of its first operand T
 _ORDER = ("bool", *INTEGERS, *FLOATS)

@@ -47,9 +47,8 @@ class BufferParameter(_ParameterBase):
 
     type: BufferType
     is_optional: bool = False
-    like: str | None = (
-        None  # for a gradient, the input whose batch dims it has in place of them all
-    )
+    # For a gradient, the name of its input. It has that input's batch dims, not the whole batch.
+    like: str | None = None
 
     @property
     def role(self) -> BufferRole:

@@ -1,4 +1,4 @@
-"""Tiles, and the operations that their operators stand for: arithmetic, `[]`, `.T` and `@`."""
+"""Tiles, and the operations that their operators stand for: arithmetic, `[]` and `.T`."""
 
 from __future__ import annotations
 

@@ -105,7 +105,7 @@ class _AntiDependences:
             if isinstance(op.primitive, ops.Define):
                 self._definitions[op.primitive.symbol] = op[ops.Define.value]
             if isinstance(op.primitive, ops.BufferAccess):
-                used = filter(symbolic.is_value_symbol, symbolic.symbols_in(op.primitive.shape))
+                used = symbolic.value_symbols_in(op.primitive.shape)
                 self._defined_at[op] = {sym: self._definitions[sym] for sym in used}
             if op.primitive.writes:
                 self._writes.setdefault(op.primitive.writes.name, []).append(op)
@@ -186,10 +186,8 @@ class _AntiDependences:
 
     def _length(self, op: Op, extent: symbolic.Dim) -> symbolic.Dim:
         """An extent, in the starts' symbols. It may be negative: an empty access meets nothing."""
-        if isinstance(extent, symbolic.Greatest) and extent.args[0] == 0:
-            extent = extent.args[1]
         known = {sym: self._polynomials.of(x) for sym, x in self._defined_at[op].items()}
-        return symbolic.substitute(extent, known)
+        return symbolic.substitute(symbolic.unclamped(extent), known)
 
 
 def _split(position: sympy.Expr) -> _SplitIndex:

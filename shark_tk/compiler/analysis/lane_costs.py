@@ -153,7 +153,7 @@ def trip_count(loop: Op) -> Dim | None:
         return None
     polynomials = Polynomials("t")
     span = polynomials.of(loop[ops.For.stop]) - polynomials.of(loop[ops.For.start])
-    if any(map(symbolic.is_value_symbol, symbolic.symbols_in([span]))):
+    if symbolic.value_symbols_in([span]):
         return None
     return symbolic.as_extent(symbolic.CeilDiv(span if step > 0 else -span, abs(step)))
 
@@ -179,7 +179,7 @@ def _trips(loop: Op, depth: int) -> Dim:
 
 
 def _length(dim: Dim) -> Dim:
-    if any(map(symbolic.is_value_symbol, symbolic.symbols_in([dim]))):
+    if symbolic.value_symbols_in([dim]):
         return _ASSUMED_LENGTH
     return symbolic.as_dim(symbolic.Least(dim, LONG))
 

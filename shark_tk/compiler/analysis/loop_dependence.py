@@ -88,7 +88,7 @@ class LoopDependences:
 
     def _first_index(self, start: Value) -> sympy.Expr | None:
         index = self._polynomials.of(start)
-        symbols = filter(symbolic.is_value_symbol, symbolic.symbols_in([index]))
+        symbols = symbolic.value_symbols_in([index])
         values = [self.opaque.get(x) for x in symbols]
         if None in values or not self._local.isdisjoint(values):
             return None

@@ -275,7 +275,7 @@ def _cost(op: Op) -> int:
         return _WORTH_MATERIALIZING
     if isinstance(primitive, ops.Access) and primitive.is_indirect(op):
         return _GATHER_COST
-    if isinstance(primitive, ops.Load) and (_is_scattered(primitive) or _is_turned(primitive)):
+    if isinstance(primitive, ops.Load) and (_is_scattered(primitive) or _is_transposed(primitive)):
         return _WORTH_MATERIALIZING
     return 0 if isinstance(primitive, ops.Rearrange | ops.Arange) else 1
 
@@ -287,7 +287,7 @@ def _is_scattered(load: ops.Load) -> bool:
     return bool(strides) and not any(stride in (-1, 0, 1) for stride in strides)
 
 
-def _is_turned(load: ops.Load) -> bool:
+def _is_transposed(load: ops.Load) -> bool:
     """Whether it gives the buffer's dims in another order, as when each lane reads its own row."""
     axes = [ramp.axis for ramp in load.ramps if ramp]
     return axes != sorted(axes)

@@ -23,7 +23,7 @@ _MOST_COMPARED = 64  # more writes than this are taken to overlap, since each pa
 
 @dataclasses.dataclass
 class _Elements:
-    """Those that an access names, in any buffer of the same shape."""
+    """The elements that an access names, in any buffer of the same shape."""
 
     b: TapeBuilder
     access: ops.Access
@@ -156,7 +156,7 @@ class AccessRules:
 
 
 def _writes_from_first_active(program: Program, buffer: Buffer, activity: Activity) -> list[Op]:
-    """Those before it, such as a fill with zeros, can overwrite nothing that has a cotangent."""
+    """A buffer's writes from the first active one on. Earlier ones overwrite no cotangent."""
     writes: list[Op] = []
     for top in program.body.ops:
         found = [op for op in Region(ops=[top]).walk() if op.primitive.writes == buffer]

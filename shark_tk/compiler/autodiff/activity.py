@@ -13,7 +13,6 @@ from shark_tk.ir.functions import FUNCTIONS
 
 _Holder: TypeAlias = Value | str  # a string is the name of a buffer or of a scalar parameter
 
-_ATOMICS = {"maximum": "atomic_max", "minimum": "atomic_min", "exchange": "atomic_xchg"}
 ADVICE = "Write this kernel's gradient with `register_backward`."
 
 
@@ -46,9 +45,8 @@ class Activity:
             )
         if isinstance(primitive, ops.Atomic) and primitive.buffer.name in self:
             if primitive.combine != "add":
-                is_swap = isinstance(primitive, ops.CompareAndSwap)
-                name = "atomic_cas" if is_swap else _ATOMICS[primitive.combine]
-                raise GradientError(f"tkl.{name} cannot be differentiated. {ADVICE}", op.location)
+                problem = f"tkl.{primitive.spelling} cannot be differentiated"
+                raise GradientError(f"{problem}. {ADVICE}", op.location)
             if op.result in self:
                 raise old_value_error(op)
 

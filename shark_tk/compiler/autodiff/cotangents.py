@@ -12,7 +12,7 @@ from shark_tk.ir.core import Buffer, Value
 
 
 class Cotangents:
-    """Its keys are values of the forward. Those in `tapes` are summed in memory."""
+    """Sums each forward value's cotangent. The values in `tapes` are summed in memory."""
 
     def __init__(
         self, builder: TapeBuilder, activity: Activity, frame: Frame, tapes: Mapping[Value, Buffer]

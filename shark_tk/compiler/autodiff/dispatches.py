@@ -10,25 +10,27 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from shark_tk.compiler.autodiff.accumulation import additions_to, lower_additions, store_first_terms
-from shark_tk.compiler.autodiff.footprints import Footprints, Spread
+from shark_tk.compiler.autodiff.footprints import Footprints, SlidingWindow
 from shark_tk.compiler.autodiff.slicing import sliced
 from shark_tk.compiler.autodiff.tapes import Gauge, TapeBuilder, UniqueNames
 from shark_tk.compiler.autodiff.terms import expand_scales
-from shark_tk.compiler.passes.specialize import specialize
+from shark_tk.compiler.passes.specialize import clone_program
 from shark_tk.ir import dtypes, ops, symbolic
+from shark_tk.ir.buffers import buffer_accesses, change_buffers, prepend_indices
 from shark_tk.ir.builder import OpBuilder
 from shark_tk.ir.core import Buffer, BufferRole, Op, Program, Value
 from shark_tk.ir.dtypes import DType
 from shark_tk.ir.symbolic import Dim, Shape, Symbol
 
-Sharing: TypeAlias = dict[int, Spread | None]  # see `Footprints.sharing`
+Sharing: TypeAlias = dict[int, SlidingWindow | None]  # see `Footprints.sharing`
 _MOST_TAPES = 8  # beyond this, tapes of one type are stacked, since a kernel has few buffers
 _SUM_BLOCK = 1024
+_HEAVY = ops.Dot, ops.Reducing, ops.Scan, ops.ArgSort  # too costly to repeat in more programs
 
 
 @dataclass
@@ -65,18 +67,18 @@ def plan_dispatches(
 
 
 def single_dispatch(backward: Program, declared: Mapping[str, DType]) -> Program:
-    """One that needs nothing else from its launch, since each shared axis is a single chunk."""
+    """A dispatch that needs nothing else from its launch, since each shared axis is one chunk."""
     program = _without_gauges(backward)
     return _chunked(program, declared, prefers_atomics=False, is_serial=True).program
 
 
 def measuring_dispatch(backward: Program) -> Program | None:
-    """The one that must run first, if the size of a tape depends on data. It gives the gauges."""
+    """The dispatch that fills the gauges, or None if no tape's size depends on data."""
     if not (names := [x.name for x in backward.buffers if isinstance(x, Gauge)]):
         return None
     program = sliced(backward, names)
     outputs = dict.fromkeys(names, lambda x: Buffer(x.name, BufferRole.OUTPUT, x.dtype, x.shape))
-    _change_buffers(program, outputs)
+    change_buffers(program, outputs)
     return _chunked(program, {}, prefers_atomics=False, is_serial=True).program
 
 
@@ -126,7 +128,7 @@ def _with_loops_in_grid(program: Program) -> Program:
 
     That gives the launch programs to run at once, which it could otherwise get only from copies.
     """
-    copy = specialize(program, {})
+    copy = clone_program(program)
     top = copy.body.ops
     is_light = [op.primitive.is_pure and not isinstance(op.primitive, _HEAVY) for op in top]
     if not all(is_light[:-1]) or not top or not isinstance((loop := top[-1]).primitive, ops.For):
@@ -147,12 +149,9 @@ def _with_loops_in_grid(program: Program) -> Program:
     return _with_loops_in_grid(copy)
 
 
-_HEAVY = ops.Dot, ops.Reducing, ops.Scan, ops.ArgSort
-
-
 def _known_to_launch(value: Value) -> Dim | None:
     if isinstance(primitive := value.primitive, ops.Symbolic):
-        is_computed = any(map(symbolic.is_value_symbol, symbolic.symbols_in([primitive.expr])))
+        is_computed = symbolic.value_symbols_in([primitive.expr])
         return None if is_computed else primitive.expr
     return ops.constant_of(primitive)
 
@@ -160,7 +159,7 @@ def _known_to_launch(value: Value) -> Dim | None:
 def _chunked(
     program: Program, declared: Mapping[str, DType], prefers_atomics: bool, is_serial: bool
 ) -> ChunkedProgram:
-    """It changes the program in place."""
+    """Lowers a backward's additions, and cuts its shared axes into chunks, in place."""
     grid, footprints = program.grid, Footprints(program)
     sharing = {name: x for name, x in _sharing(program, footprints).items() if name in declared}
     contended = [
@@ -177,7 +176,9 @@ def _chunked(
 
     copied = {name: axes for name, axes in sharing.items() if axes and name not in contended}
     axes = {axis for x in copied.values() for axis in x}
-    if summed if is_serial else any(x.is_private for x in program.buffers):
+    # A serial dispatch rounds its sums once, at its end. Otherwise chunks bound the tapes' memory.
+    chunks_every_axis = bool(summed) if is_serial else any(x.is_private for x in program.buffers)
+    if chunks_every_axis:
         axes.update(axis for axis, size in enumerate(grid) if size != 1)
     sizes = {n: grid[n] if is_serial else chunk_symbol(n) for n in sorted(axes)}
     ids = _run_in_chunks(program, sizes)
@@ -220,7 +221,7 @@ def _run_in_chunks(program: Program, sizes: Mapping[int, Dim]) -> list[Value]:
 
 
 def _add_copies(program: Program, ids: Sequence[Value], copied: Mapping[str, Sharing]) -> list[str]:
-    """Gives these gradients, and the tapes that it returns, a dim that keeps programs apart."""
+    """Gives each copied gradient and each tape a leading dim. Returns the tapes' names."""
     b = OpBuilder()
     places: dict[str, tuple[Value, Dim]] = {}
 
@@ -230,8 +231,8 @@ def _add_copies(program: Program, ids: Sequence[Value], copied: Mapping[str, Sha
             index = b.apply("add", b.apply("mul", index, b.size(base)), digit)
         return index, symbolic.as_dim(math.prod(base for _, base in parts))
 
-    def digit(name: str, axis: int, spread: Spread | None) -> tuple[Value, Dim]:
-        if spread is None:
+    def digit(name: str, axis: int, window: SlidingWindow | None) -> tuple[Value, Dim]:
+        if window is None:
             return ids[axis], program.grid[axis]
         return b.apply("mod", ids[axis], b.size(period := copies_symbol(name, axis))), period
 
@@ -241,15 +242,15 @@ def _add_copies(program: Program, ids: Sequence[Value], copied: Mapping[str, Sha
     tapes = [x.name for x in program.buffers if x.is_private]
     places |= dict.fromkeys(tapes, place(list(zip(ids, program.grid, strict=True))))
     first: dict[str, ops.BufferAccess] = {}
-    for op, access in _accesses(program):
+    for op, access in buffer_accesses(program):
         first.setdefault(access.buffer.name, access)
         if found := places.get(access.buffer.name):
-            _prepend_index(op, access, found[0])
+            prepend_indices(op, access, found[0])
 
     def stacked(x: Buffer) -> Buffer:
         return Buffer(x.name, x.role, x.dtype, (places[x.name][1], *x.shape))
 
-    _change_buffers(program, dict.fromkeys(places, stacked))
+    change_buffers(program, dict.fromkeys(places, stacked))
     program.body.ops[len(ids) : len(ids)] = b.region.ops
     # The shadow of a tape, in a second derivative, is the one that is read before it is written.
     program.covered |= {x for x in tapes if isinstance(first.get(x), ops.Store)}
@@ -259,7 +260,7 @@ def _add_copies(program: Program, ids: Sequence[Value], copied: Mapping[str, Sha
 def _stack_tapes(program: Program, b: OpBuilder) -> None:
     if len(tapes := [x for x in program.buffers if x.is_private]) <= _MOST_TAPES:
         return
-    is_read_first = {x.buffer.name: x.reads for _, x in reversed(list(_accesses(program)))}
+    is_read_first = {x.buffer.name: x.reads for _, x in reversed(list(buffer_accesses(program)))}
     groups: dict[object, list[Buffer]] = {}
     for tape in tapes:
         key = tape.dtype, tape.shape, bool(is_read_first.get(tape.name))
@@ -270,10 +271,10 @@ def _stack_tapes(program: Program, b: OpBuilder) -> None:
         slots |= {x.name: b.constant(number) for number, x in enumerate(group)}
         stack = _replacer(name=group[0].name, shape=(len(group), *group[0].shape))
         changes |= {x.name: stack for x in group}
-    for op, access in _accesses(program):
+    for op, access in buffer_accesses(program):
         if slot := slots.get(access.buffer.name):
-            _prepend_index(op, access, slot)
-    _change_buffers(program, changes)
+            prepend_indices(op, access, slot)
+    change_buffers(program, changes)
 
 
 def _narrow_stores(program: Program, narrow: Mapping[str, DType]) -> None:
@@ -287,37 +288,19 @@ def _narrow_stores(program: Program, narrow: Mapping[str, DType]) -> None:
         return [cast, op]
 
     program.body.replace_ops(converted)
-    _change_buffers(program, {name: _replacer(dtype=dtype) for name, dtype in narrow.items()})
+    change_buffers(program, {name: _replacer(dtype=dtype) for name, dtype in narrow.items()})
 
 
 def _narrow_at_end(program: Program, wide: Buffer, dtype: DType) -> None:
     """The one program sums in a temporary, and then rounds that into the gradient."""
     b = TapeBuilder(program, UniqueNames(x.name for x in program.buffers + program.scalars))
     total = b.temporary(f"{wide.name}_sum", wide.dtype, wide.shape)
-    _change_buffers(program, {wide.name: lambda _: total})
+    change_buffers(program, {wide.name: lambda _: total})
     program.buffers += (gradient := dataclasses.replace(wide, dtype=dtype),)
     whole = b.read(total, tuple(map(symbolic.as_extent, total.shape)))
     b.write(gradient, b.value(ops.Cast(dtype), whole))
     program.body.ops += b.region.ops
 
 
-def _accesses(program: Program) -> Iterator[tuple[Op, ops.BufferAccess]]:
-    return (
-        (op, x) for op in program.body.walk() if isinstance(x := op.primitive, ops.BufferAccess)
-    )
-
-
-def _prepend_index(op: Op, access: ops.BufferAccess, index: Value) -> None:
-    op.primitive = dataclasses.replace(access, ramps=(None, *access.ramps))
-    op.operands.insert(0, index)
-
-
 def _replacer(**fields: object) -> Callable[[Buffer], Buffer]:
     return functools.partial(dataclasses.replace, **fields)
-
-
-def _change_buffers(program: Program, changes: Mapping[str, Callable[[Buffer], Buffer]]) -> None:
-    new = {x.name: changes[x.name](x) if x.name in changes else x for x in program.buffers}
-    for op, access in _accesses(program):
-        op.primitive = dataclasses.replace(access, buffer=new[access.buffer.name])
-    program.buffers = tuple(dict.fromkeys(new.values()))

@@ -39,7 +39,7 @@ _MAX_CONSTANT = 1 << 31  # indices wrap, so a huge constant proves nothing
 _ZERO = sympy.S.Zero
 
 
-class Spread(NamedTuple):
+class SlidingWindow(NamedTuple):
     """In some dim, each step of a variable moves a window of `width` elements by `stride`."""
 
     stride: Dim
@@ -93,11 +93,11 @@ class Footprints:
     def is_indexed_by_data(self, op: Op) -> bool:
         return not self._from_data.isdisjoint(op[_access(op).starts])
 
-    def sharing(self, accesses: Sequence[Op]) -> dict[int, Spread | None]:
+    def sharing(self, accesses: Sequence[Op]) -> dict[int, SlidingWindow | None]:
         """The grid axes along which programs can meet, with how far they reach if that is known."""
         fixed = self._separated(accesses, [x for axis in self.ids for x in axis], frozenset())
         return {
-            axis: None if len(own) > 1 else next(self._spreads(accesses, own[0], fixed), None)
+            axis: None if len(own) > 1 else next(self._windows(accesses, own[0], fixed), None)
             for axis, own in enumerate(self.ids)
             if not fixed.issuperset(own)
         }
@@ -141,13 +141,13 @@ class Footprints:
         pending = [x for x in symbolic.by_name(wanted) if x not in fixed]
         for variable in pending:
             is_single = len(set(self._ranges.get(variable, (0, 1)))) == 1
-            if is_single or any(x.is_disjoint for x in self._spreads(accesses, variable, fixed)):
+            if is_single or any(x.is_disjoint for x in self._windows(accesses, variable, fixed)):
                 return self._separated(accesses, pending, fixed | {variable})
         return fixed
 
-    def _spreads(
+    def _windows(
         self, accesses: Sequence[Op], variable: Symbol, fixed: _Variables
-    ) -> Iterator[Spread]:
+    ) -> Iterator[SlidingWindow]:
         """One for each dim in which all the accesses follow the variable alike."""
         kept = self._with_invariants(fixed)
         spacing = self._spacings.get(variable, 1)
@@ -165,7 +165,9 @@ class Footprints:
                 if not _variables(*least, *most):
                     first = functools.reduce(symbolic.Least, least)
                     width = functools.reduce(symbolic.Greatest, most) - first + 1
-                    yield Spread(symbolic.as_dim(abs(slope) * spacing), symbolic.as_dim(width))
+                    yield SlidingWindow(
+                        symbolic.as_dim(abs(slope) * spacing), symbolic.as_dim(width)
+                    )
 
     def _with_invariants(self, fixed: _Variables) -> _Variables:
         return fixed.union(x for x, sources in self._varies_with.items() if sources <= fixed)
@@ -275,18 +277,13 @@ class Footprints:
         """A variable for each axis of the tile, and the index in each dim of the buffer."""
         access = _access(op)
         point = tuple(
-            _ZERO if dim == 1 else self._variable(0, self._length(dim) - 1) for dim in access.shape
+            _ZERO if dim == 1 else self._variable(0, self._resolved(symbolic.unclamped(dim)) - 1)
+            for dim in access.shape
         )
         return point, [
             self._index(start, point) + (ramp.step * point[ramp.axis] if ramp else 0)
             for start, ramp in zip(op[access.starts], access.ramps, strict=True)
         ]
-
-    def _length(self, extent: Dim) -> sympy.Expr:
-        """It may be negative, since an empty tile has no element to be wrong about."""
-        if isinstance(extent, symbolic.Greatest) and extent.args[0] == 0:
-            extent = extent.args[1]
-        return self._resolved(extent)
 
     def _resolved(self, dim: Dim) -> sympy.Expr:
         computed = _variables(sympy.S(dim))
@@ -337,7 +334,7 @@ def _access(op: Op) -> ops.Access:
 
 
 def _variables(*exprs: sympy.Expr) -> _Variables:
-    return frozenset(filter(symbolic.is_value_symbol, symbolic.symbols_in(exprs)))
+    return frozenset(symbolic.value_symbols_in(exprs))
 
 
 def _is_modest(expr: sympy.Expr) -> bool:

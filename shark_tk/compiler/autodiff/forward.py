@@ -46,7 +46,7 @@ class Frame:
         return symbolic.substitute(dim, self.symbols)
 
 
-# It ends a copy of a loop's body. It takes the frame and the extra carried values, for their next.
+# Ends a copied loop body: takes its frame and the extra carried values, and gives their next ones.
 Epilogue = Callable[[Frame, Sequence[Value]], Sequence[Value]]
 
 
@@ -121,7 +121,7 @@ class _ForwardCopier:
 
 
 class Replay(_ForwardCopier):
-    """It tapes all that each loop carries. Slicing removes the tapes that turn out unread."""
+    """A copy with no effects, which tapes what loops carry. Slicing removes the unread tapes."""
 
     def _loop(self, op: Op, frame: Frame) -> None:
         assert isinstance(op.primitive, ops.Loop)
@@ -146,12 +146,12 @@ class Replay(_ForwardCopier):
 
 
 class Recording(_ForwardCopier):
-    """It comes first in the program, but is made last, when the tapes and gauges are known."""
+    """The copy that does the forward's writes. It runs first, but is built when tapes are known."""
 
     def _define(self, symbol: Symbol, value: Value, frame: Frame) -> None:
         super()._define(symbol, value, frame)
         for extent in [x for x in self.b.gauges if not isinstance(x, Op)]:
-            computed = set(filter(symbolic.is_value_symbol, symbolic.symbols_in([extent])))
+            computed = symbolic.value_symbols_in([extent])
             if symbol in computed and computed <= frame.symbols.keys():
                 self.b.measure(extent, self.b.size(frame.dim(extent)))
 

@@ -16,7 +16,7 @@ from shark_tk.compiler.autodiff.activity import is_differentiable
 from shark_tk.compiler.autodiff.cotangents import Cotangents
 from shark_tk.compiler.autodiff.tapes import TapeBuilder
 from shark_tk.compiler.autodiff.terms import Term, pull_back
-from shark_tk.ir import dtypes, ops
+from shark_tk.ir import dtypes, ops, use_def
 from shark_tk.ir.core import Op, Region, TileType, Value
 from shark_tk.ir.symbolic import Dim
 
@@ -35,7 +35,7 @@ def reverse_scan(op: Op, scan: ops.Scan, cotangents: Cotangents) -> None:
     direction, count = (scan.axis, scan.reverse), len(op.results)
     earlier = [Term(b, x).spilled().earlier(*direction).value for x in frame.of(op.results)]
     later = [b.value(ops.Reshape(x.shape), x) for x in frame.of(op.operands)]
-    local = {x for nested in combine.walk() for x in nested.results}.union(combine.arguments)
+    local = use_def.local_values(combine)
     captured = [x for x in dict.fromkeys(op.inputs()[count:]) if x not in local]
     copies = {x: b.value(ops.Reshape(()), frame.values[x]) for x in captured}
     copies |= dict(zip(combine.arguments, earlier + later, strict=True))
@@ -49,7 +49,7 @@ def reverse_scan(op: Op, scan: ops.Scan, cotangents: Cotangents) -> None:
     matrix = []
     for n, total in zip(active, totals, strict=True):
         ones = b.broadcast(b.constant(1, total.dtype), total.shape)
-        row = _pull_back(b, steps, [(yields[n], ones)])
+        row = _sweep_steps(b, steps, [(yields[n], ones)])
         for m in active:
             slope = Term(b, row.get(earlier[m]) or cotangents.zeros(op.results[m])).to(wide)
             matrix.append(slope.earlier(scan.axis, backward.reverse))
@@ -60,7 +60,7 @@ def reverse_scan(op: Op, scan: ops.Scan, cotangents: Cotangents) -> None:
         h, is_first = h.to(total.dtype).spilled(), h.is_first(*direction)
         cotangents.add(op.operands[n], is_first.where(h, 0).value)
         seeds.append((yields[n], is_first.where(0, h).value))
-    found = _pull_back(b, steps, seeds)
+    found = _sweep_steps(b, steps, seeds)
     for value, copy in [*zip(op.operands, later, strict=True), *((x, copies[x]) for x in captured)]:
         cotangents.add(value, found.get(copy))
 
@@ -78,7 +78,7 @@ def _on_tiles(
     return [copies[x] for x in region.yields]
 
 
-def _pull_back(
+def _sweep_steps(
     b: TapeBuilder, steps: Sequence[Op], seeds: Sequence[tuple[Value, Value]]
 ) -> Mapping[Value, Value]:
     found: dict[Value, Value] = {}

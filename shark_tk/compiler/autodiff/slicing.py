@@ -10,14 +10,14 @@ from shark_tk.compiler.autodiff.tapes import Gauge
 from shark_tk.compiler.passes.cse import eliminate_common_subexpressions
 from shark_tk.compiler.passes.dead_code import remove_dead_code
 from shark_tk.compiler.passes.licm import hoist_invariants
-from shark_tk.compiler.passes.specialize import specialize
+from shark_tk.compiler.passes.specialize import clone_program
 from shark_tk.ir import symbolic, use_def
 from shark_tk.ir.core import Program
 
 
 def sliced(program: Program, wanted: Collection[str], *, keeps_gauges: bool = True) -> Program:
     """A copy with no other written buffer, unless these need it. It is tidied too."""
-    copy = specialize(program, {})
+    copy = clone_program(program)
     eliminate_common_subexpressions(copy)
     needs: dict[Any, list[Any]] = {**use_def.use_def_graph(copy.body)}
     gauges = {x.symbol: x.name for x in copy.buffers if isinstance(x, Gauge)}

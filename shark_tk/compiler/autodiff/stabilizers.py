@@ -24,10 +24,9 @@ _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "mul": (1, 1), "div": (1,
 
 
 def find_stabilizers(program: Program) -> set[Op]:
-    regions = [program.body, *(x for op in program.body.walk() for x in op.regions)]
     return {
         op
-        for region in regions
+        for region in program.body.all_regions()
         for position, op in enumerate(region.ops)
         if isinstance(op.primitive, ops.Reduce) and op.primitive.reduction == "max"
         if op.result.dtype.is_float and _cancels(op.result, region, position + 1)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shark_tk.compiler.autodiff.tapes import TapeBuilder
-from shark_tk.ir import dtypes, ops, symbolic
+from shark_tk.ir import dtypes, ops
 from shark_tk.ir.builder import OpBuilder
 from shark_tk.ir.core import Op, OperandDef, Primitive, Program, TileType, Value
 from shark_tk.ir.dtypes import DType, Number
@@ -34,7 +34,7 @@ class Scale(ops.Pointwise):
 
 
 def expand_scales(program: Program) -> None:
-    """The last step, since the expansion has a wrong derivative where the cotangent is zero."""
+    """Makes each `Scale` a `where`. It comes last, since that has a wrong derivative at zero."""
 
     def expanded(op: Op) -> list[Op]:
         if not isinstance(op.primitive, Scale):
@@ -239,6 +239,6 @@ def _is_plain_data(value: Value, depth: int = 8) -> bool:
     return all(_is_plain_data(x, depth - 1) for x in sources if x.dtype.is_float)
 
 
-def cotangent_type(value: Value, change: Callable[[Dim], Dim] = symbolic.as_dim) -> TileType:
+def cotangent_type(value: Value, change: Callable[[Dim], Dim]) -> TileType:
     """A narrow float's cotangent is summed in f32."""
     return TileType(value.shape, dtypes.arithmetic_dtype(value.dtype)).map_dims(change)

@@ -17,9 +17,8 @@ _ADD, _SUB, _MUL = map(ops.Elementwise, ("add", "sub", "mul"))
 
 def fuse_accumulators(program: Program) -> None:
     every = list(program.body.walk())
-    regions = [program.body, *(nested for op in every for nested in op.regions)]
     uses = Counter(value for op in program.body.ops for value in op.inputs())
-    parents = {op: region for region in regions for op in region.ops}
+    parents = {op: region for region in program.body.all_regions() for op in region.ops}
 
     def is_only_read_by(op: Op, product: Value) -> bool:
         is_local = product.op is not None and parents.get(product.op) is parents[op]

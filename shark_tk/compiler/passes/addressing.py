@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shark_tk.compiler.passes.batching import add_batch_dims
-from shark_tk.compiler.passes.specialize import specialize
-from shark_tk.ir import ops, symbolic
+from shark_tk.compiler.passes.specialize import clone_program
+from shark_tk.ir import symbolic
+from shark_tk.ir.buffers import change_buffers
 from shark_tk.ir.core import Buffer, Program
 from shark_tk.ir.symbolic import Dim, Symbol
 
@@ -52,14 +53,10 @@ def apply_addressing(program: Program, addressing: Addressing) -> Program:
         program = add_batch_dims(program, addressing.batched, sizes)
     if not (kinds := dict(addressing.strides)):
         return program
-    copy = specialize(program, {})
-    buffers = {x.name: _strided(x, kinds[x.name]) if x.name in kinds else x for x in copy.buffers}
-    for op in copy.body.walk():
-        if isinstance(access := op.primitive, ops.BufferAccess):
-            op.primitive = dataclasses.replace(access, buffer=buffers[access.buffer.name])
-    added = symbolic.symbols_in(dim for x in buffers.values() for dim in x.strides or ())
-    workload = symbolic.by_name(added.union(program.workload))
-    return dataclasses.replace(copy, buffers=tuple(buffers.values()), workload=workload)
+    copy = clone_program(program)
+    change_buffers(copy, {name: functools.partial(_strided, kinds=x) for name, x in kinds.items()})
+    added = symbolic.symbols_in(dim for x in copy.buffers for dim in x.strides or ())
+    return dataclasses.replace(copy, workload=symbolic.by_name(added.union(program.workload)))
 
 
 def _strided(buffer: Buffer, kinds: Sequence[Stride]) -> Buffer:

@@ -14,10 +14,10 @@ from shark_tk.compiler.analysis import lane_costs, materialization
 from shark_tk.compiler.analysis.lane_costs import LaneCosts
 from shark_tk.compiler.analysis.uniformity import Uniformity
 from shark_tk.compiler.passes.dead_code import remove_dead_code
-from shark_tk.compiler.passes.loop_vectorization import LoopPlanner, is_narrow
+from shark_tk.compiler.passes.loop_vectorization import LoopPlanner, has_only_small_tiles
 from shark_tk.compiler.passes.predication import LaneCopier
 from shark_tk.compiler.passes.row_hoisting import hoist_rows
-from shark_tk.compiler.passes.specialize import specialize
+from shark_tk.compiler.passes.specialize import clone_program
 from shark_tk.ir import ops, symbolic
 from shark_tk.ir.builder import OpBuilder
 from shark_tk.ir.core import Program, Value
@@ -28,7 +28,7 @@ _TILE_FACTOR = 128  # the same for programs with tiles, which may be materialise
 # And for those with loops, by the bytes in a register. More lanes diverge more, but without
 # AVX-512 a mask takes so long to pass through scratch that it pays to have them.
 _LOOP_FACTORS = {16: 32, 32: 64, 64: 32}
-_FEWEST_PROGRAMS = 16  # that coarsening may leave
+_FEWEST_PROGRAMS = 16  # coarsening must leave this many, to keep the threads busy
 _MAX_OPERATIONS = 400
 _MAX_STORES = 16  # each becomes a loop nest
 _LEAVES = ops.Constant, ops.Symbolic, ops.Argument, ops.ProgramId
@@ -59,13 +59,17 @@ def coarsen_programs(program: Program, costs: LaneCosts, notes: list[str]) -> Pr
         return coarsened
     every = list(program.body.walk())
     stores = [op for op in every if isinstance(op.primitive, ops.Store)]
-    if not 0 < len(stores) <= _MAX_STORES or len(every) > _MAX_OPERATIONS or not is_narrow(every):
+    if (
+        not 0 < len(stores) <= _MAX_STORES
+        or len(every) > _MAX_OPERATIONS
+        or not has_only_small_tiles(every)
+    ):
         return program
     has_loop = any(isinstance(op.primitive, ops.Loop) for op in every)
     axis = _axis_followed(stores[0][ops.Store.starts])
     if axis is None or (not has_loop and _is_pass_over_rows(_uniformity(program, axis))):
         return program
-    hoisted = specialize(program, {})
+    hoisted = clone_program(program)
     hoist_rows(hoisted, _uniformity(hoisted, axis).varying)
     if not (uniformity := _uniformity(hoisted, axis)).can_run_in_lanes():
         return program

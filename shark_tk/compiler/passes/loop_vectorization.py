@@ -23,7 +23,7 @@ from shark_tk.compiler.dump import on_line
 from shark_tk.compiler.passes.dead_code import remove_dead_code
 from shark_tk.compiler.passes.licm import hoist_invariants
 from shark_tk.compiler.passes.predication import LaneCopier, is_straight
-from shark_tk.compiler.passes.specialize import specialize
+from shark_tk.compiler.passes.specialize import clone_program
 from shark_tk.compiler.passes.unswitching import unswitch_loops
 from shark_tk.ir import dtypes, functions, ops, symbolic
 from shark_tk.ir.builder import OpBuilder
@@ -65,7 +65,7 @@ class LoopPlanner:
             return None
         (body,), every = loop.regions, list(loop.regions[0].walk())
         stores = sum(bool(op.primitive.writes) for op in every)
-        if len(every) > _MAX_OPERATIONS or stores > _MAX_STORES or not is_narrow(every):
+        if len(every) > _MAX_OPERATIONS or stores > _MAX_STORES or not has_only_small_tiles(every):
             return None
         uniformity = Uniformity(body, {loop.primitive.counter(loop): step_of(loop)})
         # A sum of equal terms is left in its order, so that it rounds as it does in Python.
@@ -85,7 +85,7 @@ class LoopPlanner:
         return _LoopPlan(uniformity, recurrences, dependences, doubts, alone, in_lanes)
 
 
-def is_narrow(every: Sequence[Op]) -> bool:
+def has_only_small_tiles(every: Sequence[Op]) -> bool:
     """Whether the tiles among these operations might be too small to fill the lanes themselves."""
     shapes = {x.shape for op in every for x in (*op.results, *op.operands)}
     has_product = any(isinstance(op.primitive, ops.Dot) for op in every)
@@ -99,7 +99,7 @@ def vectorize_loops(program: Program, costs: LaneCosts, notes: list[str]) -> Pro
     """A copy, or the program itself if no loop suits. It adds a note for each loop that does."""
     if not any(isinstance(op.primitive, ops.For) for op in program.body.walk()):
         return program
-    copy, planner = specialize(program, {}), LoopPlanner(costs)
+    copy, planner = clone_program(program), LoopPlanner(costs)
     builder, made = OpBuilder(tag="n"), []
     # All are planned, and copied, before any inner loop is replaced.
     plans = {op: plan for op in copy.body.walk() if (plan := planner.plan(op))}

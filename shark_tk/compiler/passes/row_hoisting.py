@@ -30,7 +30,8 @@ def _take_rows(outer: Op, varying: set[Value]) -> list[Op]:
                 continue
             rows, mask, pad = op[load.starts][:-1], op[load.mask], op[load.pad]
             is_along_row = op[load.starts][-1:] == [counter] and counter not in varying
-            is_plain = ops.constant_of(mask.primitive) and load.has_default_pad
+            is_zero = repr(ops.constant_of(pad.primitive)) in ("0", "0.0", "False")  # not -0.0
+            is_plain = ops.constant_of(mask.primitive) and is_zero
             is_own = local.isdisjoint(rows) and not varying.isdisjoint(rows)
             if is_along_row and is_plain and is_own and width == load.buffer.shape[-1]:
                 whole = ops.Load(

@@ -37,7 +37,7 @@ def row_lengths(program: Program) -> list[Symbol]:
 
 class Padding(NamedTuple):
     length: int
-    is_empty: bool  # whether the row has just that length, and so needs no mask
+    is_exact: bool  # whether the row has just that length, and so needs no mask
 
 
 def padding_for(length: int) -> Padding | None:
@@ -48,8 +48,8 @@ def padding_for(length: int) -> Padding | None:
 
 def pad_rows(program: Program, paddings: Mapping[Symbol, Padding]) -> Program:
     """A copy with the same workload, in which reductions and stores skip the padding."""
-    exact = {symbol: x.length for symbol, x in paddings.items() if x.is_empty}
-    lengths = {symbol: x.length for symbol, x in paddings.items() if not x.is_empty}
+    exact = {symbol: x.length for symbol, x in paddings.items() if x.is_exact}
+    lengths = {symbol: x.length for symbol, x in paddings.items() if not x.is_exact}
     copy, copies = specialize(program, exact), dict[Value, Value]()
 
     def padded(op: Op) -> Sequence[Op]:

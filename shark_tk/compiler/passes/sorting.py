@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from shark_tk.compiler.passes.dead_code import remove_dead_code
-from shark_tk.compiler.passes.specialize import specialize
+from shark_tk.compiler.passes.specialize import clone_program
 from shark_tk.ir import dtypes, ops
 from shark_tk.ir.builder import OpBuilder
 from shark_tk.ir.core import Op, Program, TileType, Value
@@ -28,7 +28,7 @@ def expand_sorts(program: Program) -> Program:
     """A copy, unless there is no sort."""
     if not any(isinstance(op.primitive, ops.ArgSort) for op in program.body.walk()):
         return program
-    copy = specialize(program, {})
+    copy = clone_program(program)
     copy.body.replace_ops(_expanded)
     remove_dead_code(copy)
     return copy

@@ -12,6 +12,10 @@ from shark_tk.ir.core import Program, Value
 from shark_tk.ir.symbolic import Symbol
 
 
+def clone_program(program: Program) -> Program:
+    return specialize(program, {})
+
+
 def specialize(program: Program, constants: Mapping[Symbol, int]) -> Program:
     """A copy of the program, in which these symbols are constants and not part of the workload."""
     fold = functools.cache(lambda dim: symbolic.substitute(dim, constants))

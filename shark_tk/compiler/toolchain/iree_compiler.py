@@ -90,7 +90,11 @@ def device_code_in(name: str, executable: bytes) -> tuple[bytes, str]:
     for image, entry in _DEVICE_CODE:
         if (found := re.search(image, executable)) and (named := re.search(entry, found[0])):
             return found[0], named[1].decode()
-    raise CompileError(f"IREE's compiler gave a damaged module for `{name}`")
+    raise damaged_module(name)
+
+
+def damaged_module(name: str) -> CompileError:
+    return CompileError(f"IREE's compiler gave a damaged module for `{name}`")
 
 
 def compile_llvm_dialect(name: str, module: bytes, dump: Dump) -> bytes:

@@ -162,7 +162,7 @@ class _TracedLaunch:
         pairs = zip(self._positions, operands, marks, strict=True)
         wanted = tuple(passed[n].name for n, x, mark in pairs if mark == () and _is_float(x))
         if formula := self._formula():
-            grads = [jax.numpy.zeros(x.shape) if isinstance(x, is_zero) else x for x in cotangents]
+            grads = [_zeros(x) if isinstance(x, is_zero) else x for x in cotangents]
             call: Callable[..., Any] = self._context.copy().run
             returned = call(formula.function, tuple(values), tuple(outputs), tuple(grads))
             names = [x.name for x in passed]
@@ -202,6 +202,11 @@ def _vmapped(launcher: Launcher, names: tuple[str, ...]) -> Launcher:
 
 def _is_float(x: Any) -> bool:
     return bool(jax.numpy.issubdtype(x.dtype, jax.numpy.floating))
+
+
+def _zeros(cotangent: Any) -> Any:
+    """An integer output's cotangent has JAX's `float0`, which no array can have."""
+    return jax.numpy.zeros(cotangent.shape, cotangent.dtype if _is_float(cotangent) else None)
 
 
 def _example(scalar: Any) -> Any:

@@ -1,7 +1,7 @@
 """All that knows PyTorch. This file never imports it, and the rest is loaded only as it is needed.
 
-A plain launch on tensors needs `tensors`, `routing` and `private`. The other modules make a kernel
-an operator, for autograd, `torch.compile`, `torch.export` and `torch.func`.
+A plain launch on tensors needs `tensors`, `routing`, `native`, `offsets` and `private`. The others
+make a kernel an operator, for autograd, `torch.compile`, `torch.export` and `torch.func`.
 """
 
 from __future__ import annotations

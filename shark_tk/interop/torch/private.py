@@ -95,9 +95,9 @@ _profiler: Any = _Unknown
 # In an older PyTorch the operator would raise, and a profile is not worth that.
 if hasattr(torch.autograd.profiler, "_is_profiler_enabled") and VERSION >= LEAST_VERSION:
     _profiler = torch.autograd.profiler
-_dispatch_modes = _find("_C._len_torch_dispatch_stack") or _are_tensors_faked
+dispatch_modes = _find("_C._len_torch_dispatch_stack") or _are_tensors_faked
 _is_jit_tracing = _find("_C._is_tracing") or _find("jit.is_tracing")
-_is_transformed = _required("_C._are_functorch_transforms_active") or _are_tensors_wrapped
+is_transformed = _required("_C._are_functorch_transforms_active") or _are_tensors_wrapped
 has_storage: Callable[[torch.Tensor], bool] = _find("_C._has_storage") or _has_address
 # What `torch.compile` calls on each new frame, while a compiled function is running.
 frame_hook = _find("_C._dynamo.eval_frame.get_eval_frame_callback") or (lambda: None)
@@ -109,7 +109,7 @@ empty_strided_cpu = _find("_C._dynamo.guards._empty_strided_cpu")  # three times
 EXTENSION_PATH: str = torch._C.__file__
 
 # `is_intercepted` is false if the calls give these results, and the variables have these values.
-UNINTERCEPTED_CALLS = (_dispatch_modes, 0), (_is_transformed, False), (_is_jit_tracing, False)
+UNINTERCEPTED_CALLS = (dispatch_modes, 0), (is_transformed, False), (_is_jit_tracing, False)
 UNINTERCEPTED_VARIABLES = (
     (_forward_ad, "_current_level", -1),
     (_profiler, "_is_profiler_enabled", False),
@@ -119,8 +119,8 @@ UNINTERCEPTED_VARIABLES = (
 def is_intercepted(values: Sequence[Any]) -> bool:
     """Whether a dispatch mode, transform, tracer, forward mode or the profiler must see this."""
     return bool(
-        _dispatch_modes()
-        or _is_transformed()
+        dispatch_modes()
+        or is_transformed()
         or _is_jit_tracing()
         or (_forward_ad._current_level >= 0 and any(map(has_tangent, values)))
         or _profiler._is_profiler_enabled
@@ -137,7 +137,6 @@ def has_tangent(value: Any) -> bool:
 
 # What only operators use.
 
-is_transformed, dispatch_modes = _is_transformed, _dispatch_modes
 # A batch of gradients, as `jacobian(vectorize=True)` makes. It takes few operators.
 is_legacy_batch = _required("_C._functorch.is_legacy_batchedtensor")
 # An autograd function that records at one level of `torch.func`, as PyTorch's own operators do.
@@ -179,7 +178,7 @@ def innermost_vmap() -> int | None:
     transform = _peek_transform()
     if transform is None or transform.key() != _TransformType.Vmap:
         return None
-    is_watched = _dispatch_modes() or _is_jit_tracing() or _profiler._is_profiler_enabled
+    is_watched = dispatch_modes() or _is_jit_tracing() or _profiler._is_profiler_enabled
     return None if is_watched else transform.level()
 
 
@@ -204,7 +203,7 @@ def is_compiler_imported() -> bool:
 
 
 def apply_single_level(function: Any, *args: Any) -> Any:
-    with _allow_single_level() if _is_transformed() else contextlib.nullcontext():
+    with _allow_single_level() if is_transformed() else contextlib.nullcontext():
         return function.apply(*args)
 
 
@@ -215,7 +214,7 @@ def call_below_autograd(overload: Any, keyset: Any, args: Sequence[Any]) -> Any:
 
 def call_from_forward(overload: Any, keyset: Any, args: Sequence[Any]) -> Any:
     """A function's forward runs with both modes of AD off, but the outer transforms need them."""
-    if not _is_transformed():
+    if not is_transformed():
         return call_below_autograd(overload, keyset, args)
     with torch.enable_grad(), _set_forward_mode(True):
         return call_below_autograd(overload, keyset, args)

@@ -93,9 +93,6 @@ class TorchAdapter(ArrayAdapter):
     def is_plain(self, array: Any) -> bool:
         return not array.is_neg()
 
-    def allocate(self, shape: Sequence[int], dtype: DType, *, zeroed: bool) -> Any:
-        return _allocate("cpu", shape, dtype, zeroed)
-
     def allocator(
         self, like: Any, shape: tuple[int, ...], dtype: DType, zeroed: bool
     ) -> Callable[[], Any]:

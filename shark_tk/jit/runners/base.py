@@ -30,7 +30,7 @@ class Runner:
     """Runs the launches that share one spec. A launcher keeps it for as long as it is current."""
 
     direct_runs = 0  # the launches that the native launcher could have made
-    repeats = 0  # the keys that the native launcher has for it
+    repeat_attempts = 0  # how often a launch of it has been offered to the native launcher
 
     def __init__(self, spec: LaunchSpec) -> None:
         self.spec = spec

@@ -228,7 +228,7 @@ def _join_variable(
         if variable.name == RETURN_VALUE:
             problem = f"is {a} on one path through this function, but {b} on another"
         elif is_loop:
-            problem = f"is {a} before the loop{_here()}, but {b} after a trip round it"
+            problem = f"is {a} before the loop{_here()}, but {b} after an iteration"
         else:
             problem = f"is {a} on one side of the branch{_here()}, but {b} on the other"
         return Undefined(

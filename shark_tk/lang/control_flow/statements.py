@@ -137,10 +137,10 @@ def for_loop(
         for leaf in carry.leaves([carry.snapshot(list(init_args))]):
             if isinstance(leaf, carry.Static) and carry.as_phi(leaf) is leaf:
                 as_tile(leaf.value)  # raises the usual error for a value that is not a tile
-        step = protocols.hooks.traceable(function)
+        traced_body = protocols.hooks.traceable(function)
 
         def body(counter: Tile) -> list[Tile]:
-            result = step(counter, *(variable.get() for variable in variables))
+            result = traced_body(counter, *(variable.get() for variable in variables))
             values = _returned_values(result, len(variables), function)
             for variable, value in zip(variables, values, strict=True):
                 variable.set(value)

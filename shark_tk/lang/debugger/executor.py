@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
@@ -12,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from shark_tk import limits
-from shark_tk.errors import KernelWarning, LimitError, Location
+from shark_tk.errors import LimitError, Location, warn_at
 from shark_tk.ir import default_floats, dtypes, ops, symbolic
 from shark_tk.ir.core import Op, Region, TileType, Value
 from shark_tk.ir.dtypes import Array
@@ -44,8 +43,7 @@ class LaunchState:
         """Warn once for each source line, however many programs get there."""
         if (message, location) not in self.warned:
             self.warned.add((message, location))
-            filename, line = (location.filename, location.line) if location else ("<kernel>", 0)
-            warnings.warn_explicit(message, KernelWarning, filename, line)
+            warn_at(message, location)
 
 
 @dataclass

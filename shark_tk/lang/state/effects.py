@@ -89,13 +89,13 @@ class RegionEffects:
         self._is_listed = False
         self._locals: dict[str, Any] = {}  # the user's variables, to name state in messages
         self._globals: dict[str, Any] = {}
-        self.choice, self.location = 0, Location.of_caller()
+        self.choice, self.location = ONE_ITERATION, Location.of_caller()  # or a branch's first arm
         if recorder is not None:
             # The site uses only the line, because a location's code object is slow to hash.
             parent, line = recorder.segments[-1], self.location.line if self.location else None
             parent.regions[line] += 1
             self.site = (*parent.site, line, parent.regions[line])
-            self.choice = (recorder.choices or {}).get(self.site, 0)
+            self.choice = (recorder.choices or {}).get(self.site, ONE_ITERATION)
             self._use_variables(recorder)
 
     def repeated(self, trace: Callable[[RegionEffects], Result]) -> Result:
@@ -202,7 +202,9 @@ class RegionEffects:
         )
 
     def explain(self, conflict: Conflict) -> Error:
-        when = "the next trip reads it" if conflict.crosses_iterations else "is read afterwards"
+        when = (
+            "the next iteration reads it" if conflict.crosses_iterations else "is read afterwards"
+        )
         return self.refusal(conflict.effect, when + on_line(conflict.read_at))
 
     def _subject(self, effect: SideEffect) -> str:

@@ -150,7 +150,7 @@ class TraceBuilder:
 
     def sees(self, dims: Sequence[Dim]) -> bool:
         """Whether the data that these extents depend on is in scope."""
-        computed = filter(symbolic.is_value_symbol, symbolic.symbols_in(dims))
+        computed = symbolic.value_symbols_in(dims)
         return all(any(sym in scope.symbols for scope in self.scopes) for sym in computed)
 
     def define(self, dim: Dim) -> None:

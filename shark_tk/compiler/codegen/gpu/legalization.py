@@ -8,13 +8,6 @@ from shark_tk.ir.core import Buffer, Program, Scalar
 from shark_tk.ir.dtypes import DType
 from shark_tk.targets.gpu import Feature, GpuTarget
 
-_ATOMIC_NAMES = {
-    "add": "atomic_add",
-    "maximum": "atomic_max",
-    "minimum": "atomic_min",
-    "exchange": "atomic_xchg",
-}
-
 
 def check_support(program: Program, target: GpuTarget) -> None:
     """Raises `BadTypeError` for the first thing that the target cannot do."""
@@ -59,8 +52,7 @@ def _check_atomic(atomic: ops.Atomic, target: GpuTarget, location: Location | No
 
     if not is_possible(atomic.buffer.dtype):
         usable = [x.name for x in (dtypes.i32, dtypes.u32, dtypes.f32) if is_possible(x)]
-        is_swap = isinstance(atomic, ops.CompareAndSwap)
-        name = "atomic_cas" if is_swap else _ATOMIC_NAMES[atomic.combine]
+        name = atomic.spelling
         if not usable:
             raise BadTypeError(f"the target {target.name} has no tkl.{name}", location)
         raise BadTypeError(

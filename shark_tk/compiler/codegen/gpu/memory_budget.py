@@ -44,13 +44,13 @@ def fit_memory_budget(
     tried = []
     has_product = any(isinstance(op.primitive, ops.Dot) for op in program.body.walk())
     policies = list(_policies(target, has_product))
-    lavish = [(policies[0], True)] * has_product  # only products have a use for spare memory
-    for policy, is_lavish in [*lavish, *((x, False) for x in policies)]:
-        loop_ir = lower(policy, is_lavish)
+    spending = [(policies[0], True)] * has_product  # only products have a use for spare memory
+    for policy, spends_memory in [*spending, *((x, False) for x in policies)]:
+        loop_ir = lower(policy, spends_memory)
         memory = lay_out(loop_ir)
         if _fits(memory):
             return loop_ir, memory
-        tried += [] if is_lavish else [(loop_ir, memory)]
+        tried += [] if spends_memory else [(loop_ir, memory)]
     leanest = memory
     for loop_ir, memory in tried:
         for _ in range(2 * len(memory.places)):  # staging one tile may displace another

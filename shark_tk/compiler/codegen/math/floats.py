@@ -11,10 +11,10 @@ import numpy as np
 from shark_tk.compiler.codegen.common import mlir, simd
 from shark_tk.compiler.codegen.common.simd import SimdValue, ValueOrLiteral, fma
 from shark_tk.ir import dtypes
-from shark_tk.ir.dtypes import DType, f32, f64
+from shark_tk.ir.dtypes import FLOAT_FORMATS, DType, f32, f64
 
-MANTISSA_BITS = {f32: 23, f64: 52}
-BIAS = {f32: 127, f64: 1023}
+MANTISSA_BITS = {x: FLOAT_FORMATS[x].mantissa_bits for x in (f32, f64)}
+BIAS = {x: FLOAT_FORMATS[x].bias for x in (f32, f64)}
 LEAST_NORMAL = {dtype: 2.0 ** (1 - bias) for dtype, bias in BIAS.items()}
 
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680009")
