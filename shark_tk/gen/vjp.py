@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,6 +15,8 @@ from shark_tk.jit.backward import BackwardLauncher, backward_of
 from shark_tk.jit.derivatives import check_differentiable, is_required, may_be_float
 from shark_tk.lang.buffer_types import DTypeVar
 from shark_tk.lang.signature import dtype_variables
+
+_MOST_OPTIONAL = 4
 
 
 def vjp(kernel: Kernel, wrt: Iterable[str] | None = None) -> Kernel:
@@ -66,6 +70,12 @@ class VjpKernel(Kernel):
         ]
         self._cases: dict[tuple[str, ...], tuple[Kernel, list[bool]]] = {}
         super().__init__(self._case(())[0])
+        # `torch.compile` cannot make a kernel, so those for absent arrays are made now.
+        absent = [f"{x.name} absent" for x in self._varying if x.is_optional][:_MOST_OPTIONAL]
+        for count in range(1, len(absent) + 1):
+            for unusual in itertools.combinations(absent, count):
+                with contextlib.suppress(BadTypeError):
+                    self._add_case(unusual)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Launches the backward. It returns one gradient, or a tuple of several."""
@@ -80,7 +90,7 @@ class VjpKernel(Kernel):
         if not unusual:
             return super().__call__(*args, **kwargs)
         call = self._call_case
-        if is_traced():
+        if is_traced() and tuple(unusual) not in self._cases:
             from shark_tk.interop.torch import dynamo
 
             call = dynamo.untraced(call)
@@ -88,13 +98,16 @@ class VjpKernel(Kernel):
 
     def _call_case(self, unusual: tuple[str, ...], args: Any, kwargs: Any) -> Any:
         if unusual not in self._cases:
-            launcher, present = self._case(unusual)
-            self._cases[unusual] = Kernel(launcher), present
+            self._add_case(unusual)
         kernel, present = self._cases[unusual]
         found = kernel(*args, **kwargs)
         gradients = iter(found if sum(present) > 1 else [found])
         results = [next(gradients) if is_present else None for is_present in present]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _add_case(self, unusual: tuple[str, ...]) -> None:
+        launcher, present = self._case(unusual)
+        self._cases[unusual] = Kernel(launcher), present
 
     def _case(self, unusual: tuple[str, ...]) -> tuple[BackwardLauncher, list[bool]]:
         """The launcher, and for each result whether that gives it."""

@@ -110,7 +110,9 @@ def _minimum_vjp(g: Term, y: Term, a: Term, b: Term, tie: float = 0.5) -> tuple[
 
 
 def _angle_vjp(g: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
+    """As in PyTorch, it is zero at the origin."""
     length = a.hypot(b)
+    length = length.eq(0).where(1, length)
     return g * (b / length) / length, -g * (a / length) / length
 
 

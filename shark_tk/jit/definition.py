@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from shark_tk.compiler.analysis.materialization import implicit_constants
@@ -22,7 +22,7 @@ from shark_tk.jit import slow_forms
 from shark_tk.jit.arguments import ConstKey
 from shark_tk.jit.builds import Build
 from shark_tk.lang.buffer_types import DTypeVar
-from shark_tk.lang.signature import Signature, Specialization
+from shark_tk.lang.signature import ConstParameter, Signature, Specialization
 from shark_tk.lang.state.guards import Guards
 from shark_tk.lang.tracing.builder import no_value_message
 from shark_tk.lang.tracing.tracer import Tracer
@@ -57,7 +57,8 @@ class Definition:
         )
         self.backwards: dict[Hashable, Definition] = {}  # see derivatives.py
         self.plans: dict[Hashable, Any] = {}  # a backward has these in place of builds
-        self.guards: weakref.WeakSet[Guards] = weakref.WeakSet()  # of each trace that is in use
+        # The guards of each trace that is still in use, with a key of its Const arguments.
+        self._guards: weakref.WeakKeyDictionary[Guards, Hashable] = weakref.WeakKeyDictionary()
         self.lock = ProcessLock()
         self._traces: dict[Hashable, Trace] = {}
         self._builds: dict[str, Build] = {}
@@ -115,6 +116,14 @@ class Definition:
             self._latest = None if depends_on_sizes else (given, target, addressing, *found)
             return found
 
+    def guards_for(self, values: Sequence[Any]) -> list[Guards]:
+        """The guards of each trace that a launch with these arguments may have used."""
+        if len(known := list(self._guards.items())) < 2:
+            return [guards for guards, _ in known]
+        pairs = zip(self.signature.passed, values, strict=True)
+        fixed = {x.name: y for x, y in pairs if y is None or isinstance(x, ConstParameter)}
+        return [guards for guards, key in known if key == variant_key({}, fixed)]
+
     def trace(self, given: Specialization) -> Trace:
         """It traces unless the cached trace is current."""
         variant = variant_key(given.dtypes, given.fixed)
@@ -126,7 +135,7 @@ class Definition:
                     self._traces.clear()
                     self._builds.clear()
                 trace = self._traces[key] = Trace(*self.source(given), self._builds)
-                self.guards.add(trace.guards)
+                self._guards[trace.guards] = variant_key({}, given.fixed)
             return trace
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import shark_tk.lang as tkl
+from shark_tk.kernels import promotion
 from shark_tk.kernels.attention_blocks import BN, D, E, L, R, S, T, U, V, X, gradients_of_heads
 from shark_tk.kernels.online_softmax import (
     first_end,

@@ -9,6 +9,7 @@ import shark_tk as tk
 from shark_tk import kernels
 from tests.gradients.checking import affine, affine_reference, arrays, batched
 from tests.gradients.test_programs import run, through_bits
+from tests.gradients.test_sharing import embed
 from tests.launching import copy
 
 X, W = map(jnp.asarray, arrays((4, 3), 3))
@@ -69,6 +70,15 @@ def test_compiled_with_a_traced_scalar():
     assert_close(
         jax.grad(loss(affine), 2)(X, W, 0.5), jax.grad(loss(affine_reference), 2)(X, W, 0.5)
     )
+
+
+def test_64_bits_come_from_numpy_or_are_explained():
+    table, ids = jnp.ones((2, 3)), np.array([1, 1, 0])
+    with tk.gen.DebugLaunchContext():
+        found = jax.jit(jax.grad(lambda table: embed(table, ids).sum()))(table)
+    assert found[:, 0].tolist() == [1, 2]
+    with pytest.raises(tk.Error, match="jax_enable_x64"):
+        jax.jit(embed)(table, ids)
 
 
 def test_the_library():

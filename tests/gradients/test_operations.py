@@ -136,6 +136,7 @@ def test_compiled(table):
         (lambda x, v: tkl.max(x, 0), lambda x, v: x.amax(0)),
         (lambda x, v: tkl.min(x), lambda x, v: x.amin()),
         (tkl.maximum, torch.maximum),
+        (tkl.atan2, torch.atan2),
         (tkl.minimum, torch.minimum),
         (lambda x, v: tkl.clip(x, 0, 1), lambda x, v: x.clamp(0, 1)),
         (lambda x, v: tkl.clip(x, v, v + 1), lambda x, v: x.clamp(v, v + 1)),
@@ -177,6 +178,17 @@ def test_a_cotangent_of_zero_hides_an_infinite_slope(mode):
 
     inputs = normal((6, 3), (3, 3), dtype=torch.float32)
     assert_close(gradients(normalized, inputs), gradients(reference, inputs))
+
+
+def test_a_masked_nan_stays_out_of_a_products_gradient():
+    keys = np.float32([[1, 2], [np.nan, np.inf]])
+
+    def scores(x, v):
+        return tkl.where(tkl.arange(N) < 1, tkl.broadcast(v, (M,)) @ x.T, 0)
+
+    with tk.gen.DebugLaunchContext():
+        found = tk.vjp(apply.bind({M: 2, N: 2}), "v")(keys, keys[0], scores, np.ones_like(keys))
+    assert found.tolist() == [2, 4]
 
 
 def test_a_cotangent_of_zero_still_has_a_derivative():

@@ -104,13 +104,22 @@ def loaded_extent(x, v, y, t, i):
     y[i, 0:count] = tkl.cumsum(x[i, 0:count] * v[0:count]) ** 2
 
 
+def windows_of_one(x, v, y, t, i):
+    total = 0.0
+    for j in range(N):
+        for k in range(j, j + 1):
+            total += x[i, k] * v[k - j]
+            y[i, k - j] = x[i, k] * x[i, k]
+    y[i, 1] = total
+
+
 def many_tapes(x, v, y, t, i):
     for j in range(12):
         y[i, j % 3] = tkl.sin(y[i, (j + 1) % 3] + x[i, j % 5]) * v[j % 4]
 
 
 BODIES = running_sum, recurrence, nested_loops, until_large, branches, overwrites, reads_back
-BODIES += scatters_twice, adds_atomically, padded, loaded_extent, many_tapes
+BODIES += scatters_twice, adds_atomically, padded, loaded_extent, windows_of_one, many_tapes
 
 
 @pytest.mark.parametrize("body", BODIES)
@@ -135,6 +144,14 @@ def test_programs_that_add_to_one_output():
         tkl.atomic_add(y, bins[:], x[tkl.program_id(0), :] ** 2)
 
     gradcheck(binned, *normal((3, 4)), torch.tensor([2, 0, 7, 2]), twice=True)
+
+
+def test_a_value_that_every_program_stores_counts_once():
+    @tk.gen.kernel(M)
+    def kernel(x: Matrix, total: tkl.OutputBuffer[T]):
+        total[()] = tkl.sum(x[0, :])
+
+    check_against(kernel, lambda x: x[0].sum(), normal((3, 4)))
 
 
 def test_only_a_loop_that_does_more_than_accumulate_has_a_tape():
@@ -171,6 +188,11 @@ def through_bits(x, v, y, t, i):
     y[i, :] = tkl.bitcast(bits & ~1, tkl.f32)
 
 
+def looked_up(x, v, y, t, i):
+    bits = tkl.bitcast(x[i, :], tkl.i32)  # here
+    y[i, :] = tkl.arange(4)[bits & 3] * 0.5
+
+
 def atomic_extreme(x, v, y, t, i):
     tkl.atomic_max(y, tkl.s_[i, :], x[i, :])  # here
 
@@ -185,7 +207,7 @@ def ticket(x, v, y, t, i):
     y[i, :] = x[tkl.to_dtype(slot, tkl.index), :]
 
 
-@pytest.mark.parametrize("body", [through_bits, atomic_extreme, old_values, ticket])
+@pytest.mark.parametrize("body", [through_bits, looked_up, atomic_extreme, old_values, ticket])
 def test_a_refusal_names_its_line_when_the_gradient_is_asked_for(body):
     x, v = normal((3, 5), 5, dtype=torch.float32)
     with tk.gen.DebugLaunchContext():

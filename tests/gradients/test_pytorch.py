@@ -19,6 +19,7 @@ from tests.gradients.checking import (
     gradients,
     normal,
 )
+from tests.gradients.test_vjp import mixed
 
 
 def loss(f):
@@ -83,6 +84,13 @@ def test_one_compiled_graph_serves_every_size(kernel):
         assert_close(gradients(compiled, inputs), gradients(loss(affine_reference), inputs))
 
 
+def test_a_compiled_backward_with_an_absent_array():
+    (x,), backward = normal(3, dtype=torch.float32), tk.vjp(mixed, ["bias", "x"])
+    compiled = torch.compile(backward, backend="aot_eager", fullgraph=True)
+    with torch.no_grad():
+        assert_close(compiled(x, x, x, x[0], scale=2.0), (None, 2 * x + x[0]))
+
+
 def test_backward_inside_a_compiled_function():
     @torch.compile(backend="eager")
     def step(x, w):
@@ -103,13 +111,14 @@ def test_a_setting_that_changes_before_the_backward_is_refused():
     settings = {"factor": lambda: 2}
 
     @tk.gen.kernel(1)
-    def scaled(x: Vector, y: tkl.OutputBuffer[N, T]):
-        y[:] = x[:] * settings["factor"]()
+    def scaled(x: Vector, y: tkl.OutputBuffer[N, T], is_scaled: tkl.Const = True):
+        y[:] = x[:] * (settings["factor"]() if is_scaled else 1)
 
     (x,) = normal(3)
     with tk.gen.TestLaunchContext(run=False):
-        y = scaled(x)
+        y, unscaled = scaled(x), scaled(x, False)
         settings["factor"] = random.Random(0).random
+        unscaled.sum().backward()
         for result in y, scaled(x):
             with pytest.raises(tk.Error, match="has changed since its launch"):
                 result.sum().backward()

@@ -107,6 +107,9 @@ class AccessRules:
         if name in self._given:
             wide = ops.Cast(dtypes.arithmetic_dtype(write.buffer.dtype))
             given = b.value(wide, elements.load(self._given[name]))
+            # Many programs may store one value. That is a race, but its cotangent must count once.
+            for axis in b.footprints.repeating_axes(op) if isinstance(write, ops.Store) else ():
+                given = b.where(b.apply("eq", b.value(ops.ProgramId(axis)), 0), given, 0)
             parts.append(
                 b.where(b.apply("eq", elements.load(flags), 0), given, 0) if flags else given
             )

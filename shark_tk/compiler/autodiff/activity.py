@@ -117,6 +117,9 @@ def _continues(
 
 def _edges(op: Op) -> Iterator[tuple[_Holder, _Holder]]:
     """Where a small change can pass. Integers have edges only so that a float's bits are traced."""
+    if isinstance(access := op.primitive, ops.Access):
+        ends = [access.writes.name] if access.writes else op.results
+        yield from ((start, end) for start in op[access.starts] for end in ends)
     match primitive := op.primitive:
         case ops.Argument():
             yield primitive.name, op.result

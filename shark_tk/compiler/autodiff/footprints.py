@@ -93,6 +93,20 @@ class Footprints:
     def is_indexed_by_data(self, op: Op) -> bool:
         return not self._from_data.isdisjoint(op[_access(op).starts])
 
+    def repeating_axes(self, op: Op) -> list[int]:
+        """The grid axes along which every program is sure to make just the same access."""
+        parents = [x for x, _ in self.parents[op]]
+        if any(isinstance(x.primitive, ops.While) for x in parents):
+            return []
+        inputs = [*op.operands[:-1], *(y for x in parents for y in x.operands)]
+        inputs += [self._defined[x] for x in symbolic.value_symbols_in(_access(op).shape)]
+        sources = frozenset().union(*map(self._sources.__getitem__, inputs))
+        return [
+            axis
+            for axis, own in enumerate(self.ids)
+            if sources.isdisjoint(own) and self._ranges[own[0]][1] != 0
+        ]
+
     def sharing(self, accesses: Sequence[Op]) -> dict[int, SlidingWindow | None]:
         """The grid axes along which programs can meet, with how far they reach if that is known."""
         fixed = self._separated(accesses, [x for axis in self.ids for x in axis], frozenset())
@@ -140,7 +154,8 @@ class Footprints:
         """`fixed`, and each wanted variable that the element then determines."""
         pending = [x for x in symbolic.by_name(wanted) if x not in fixed]
         for variable in pending:
-            is_single = len(set(self._ranges.get(variable, (0, 1)))) == 1
+            least, greatest = self._ranges.get(variable, (_ZERO, sympy.S.One))
+            is_single = least == greatest and fixed >= _variables(least)
             if is_single or any(x.is_disjoint for x in self._windows(accesses, variable, fixed)):
                 return self._separated(accesses, pending, fixed | {variable})
         return fixed

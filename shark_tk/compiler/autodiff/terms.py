@@ -216,10 +216,18 @@ class Term:
 
         This does for a product what `Scale` does for an element.
         """
-        if _is_plain_data(self.value):
+        if _is_plain_data(self.value) and _is_unmasked_load(g.value):
             return self
         is_used = g.ne(0).reduce("max", (axis,))
         return (is_used | (self.abs() < math.inf)).where(self, 0)
+
+
+def _is_unmasked_load(value: Value) -> bool:
+    """Whether a cotangent is the caller's own, and so has zeros only where that or padding does."""
+    while value.op and isinstance(value.primitive, ops.Cast | ops.Rearrange):
+        (value,) = value.op.operands
+    is_load = value.op and isinstance(value.primitive, ops.Load)
+    return bool(is_load and value.op and ops.constant_of(value.op[ops.Load.mask].primitive))
 
 
 def _is_plain_data(value: Value, depth: int = 8) -> bool:

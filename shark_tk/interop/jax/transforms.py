@@ -39,7 +39,7 @@ def launch(launcher: Launcher, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 class _TracedLaunch:
-    """One call. JAX sees only its *operands*: the arrays, and the scalars that are not numbers.
+    """One call. JAX sees only its *operands*: its own arrays, and traced scalars.
 
     JAX runs a backward later, and a callback on another thread, so both are given `context`.
     """
@@ -52,9 +52,9 @@ class _TracedLaunch:
         self._positions = []
         for position, (x, value) in enumerate(zip(self._signature.passed, values, strict=True)):
             if isinstance(x, BufferParameter):
-                if hasattr(value, "shape") and hasattr(value, "dtype"):
+                if isinstance(value, jax.Array):
                     self._positions.append(position)
-                elif not (value is None and x.is_optional):
+                elif not (hasattr(value, "dtype") or (value is None and x.is_optional)):
                     raise BadTypeError(f"`{x.name}` takes an array, but got {type(value).__name__}")
             elif isinstance(value, jax.core.Tracer):
                 if not isinstance(x, ScalarParameter):
@@ -66,7 +66,12 @@ class _TracedLaunch:
 
     def run(self) -> tuple[Any, ...]:
         operands = [self._given[n] for n in self._positions]
-        self._spec = self._context.copy().run(self._checked)
+        try:
+            self._spec = self._context.copy().run(self._checked)
+        except BadTypeError as error:
+            if "64." in error.args[0] and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+                error.args = (f"{error.args[0]} JAX needs `jax_enable_x64` for that.",)
+            raise
         self._given = self._with([None] * len(operands))  # JAX keeps a callback, but no tracer
         function = jax.custom_vjp(self._call)
         function.defvjp(self._forward, self._backward, symbolic_zeros=True)
@@ -105,7 +110,7 @@ class _TracedLaunch:
         ranks = [np.ndim(x) for x in operands]
 
         def on_host(*arrays: Any) -> tuple[Any, ...]:
-            levels = np.ndim(arrays[0]) - ranks[0]
+            levels = np.ndim(arrays[0]) - ranks[0] if arrays else 0
             values = self._with(list(map(np.asarray, arrays)))
             found = self._context.copy().run(self._mapped, self._launcher, values, levels)
             return tuple(np.asarray(x, y.dtype) for x, y in zip(found, results, strict=True))

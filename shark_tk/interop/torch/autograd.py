@@ -74,7 +74,9 @@ class Gradient:
             if self._is_derived and not (
                 ctx.guards or isinstance(state.context, DebugLaunchContext)
             ):
-                ctx.guards = list(self._launcher.definition.guards)  # it changed its own settings
+                ctx.guards = self._launcher.definition.guards_for(
+                    values
+                )  # it changed its own settings
             return output
 
         def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
@@ -92,7 +94,7 @@ class Gradient:
         ctx.constants = constants
         if self._is_derived:
             ctx.set_materialize_grads(False)
-            ctx.guards = [x for x in list(self._launcher.definition.guards) if x.is_current()]
+            ctx.guards = [x for x in self._launcher.definition.guards_for(values) if x.is_current()]
         ctx.values = [None if isinstance(x, torch.Tensor) else x for x in values]
         tensors = [x if isinstance(x, torch.Tensor) else None for x in values]
         ctx.save_for_backward(*tensors, *(x if is_kept else None for x in outputs))

@@ -71,7 +71,8 @@ class TorchAdapter(ArrayAdapter):
         if array.requires_grad and torch.is_grad_enabled():
             raise BadValueError(
                 f"`{name}` requires grad, and a kernel would silently drop its gradient. Pass "
-                f"`{name}.detach()`, or launch under `torch.no_grad()`."
+                f"tensors for all its arrays, or `{name}.detach()`, or launch under "
+                "`torch.no_grad()`."
             )
         try:
             address, shape, dtype = array.data_ptr(), array.shape, array.dtype
