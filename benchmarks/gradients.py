@@ -37,15 +37,15 @@ def cross_entropy(logits: InputBuffer[M, K], labels: InputBuffer[M, i64], loss: 
 
 def cases():
     """Each is a name, the inputs, and three functions: derived, PyTorch's and the library's."""
-    rows = 2048, 1000
-    yield "Softmax", [rows], row_softmax, lambda x: x.softmax(-1), kernels.softmax
-    yield (
-        "Layernorm",
-        [rows, rows[1:], rows[1:]],
-        layernorm.layernorm,
-        lambda x, w, b: functional.layer_norm(x, w.shape, w, b),
-        kernels.layernorm,
-    )
+    for rows in (256, 1000), (2048, 1000):
+        yield "Softmax", [rows], row_softmax, lambda x: x.softmax(-1), kernels.softmax
+        yield (
+            "Layernorm",
+            [rows, rows[1:], rows[1:]],
+            layernorm.layernorm,
+            lambda x, w, b: functional.layer_norm(x, w.shape, w, b),
+            kernels.layernorm,
+        )
     yield "SwiGLU", [rows] * 2, swiglu, lambda x, y: functional.silu(x) * y, kernels.swiglu
     yield (
         "Cross-entropy",

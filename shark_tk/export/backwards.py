@@ -42,9 +42,9 @@ def export_backward(
     chosen = exporting.chosen_target(target)
     exporting.lower(launcher.forward, chosen, [variant], {})  # for its errors
     given = specialization_of(launcher, variant, chosen)
-    program, _ = launcher.definition.source(given)
+    program, guards = launcher.definition.source(given)
     if any(isinstance(x, Gauge) for x in program.buffers):
         raise refusal("the memory that it needs depends on its data")
     declared = {x.name: x.dtype for x in given.buffers if x.role is BufferRole.OUTPUT}
-    single = DispatchLauncher(single_dispatch(program, declared), given)
+    single = DispatchLauncher(single_dispatch(program, declared), given, guards)
     exporting.export_kernel(single, path, target, wanted)

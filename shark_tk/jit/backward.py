@@ -36,6 +36,7 @@ from shark_tk.lang.signature import (
 )
 from shark_tk.lang.state.guards import Guards
 from shark_tk.lang.symbols import show_dim
+from shark_tk.native.launches import MISS
 from shark_tk.runtime.devices.device import placement
 from shark_tk.targets import Target
 from shark_tk.targets.gpu import GpuTarget
@@ -53,7 +54,7 @@ BatchPattern = Mapping[str, tuple[bool, ...]]
 class DispatchLauncher(Launcher):
     """Takes a backward's arguments, and then the values of `symbols`."""
 
-    def __init__(self, program: Program, given: Specialization) -> None:
+    def __init__(self, program: Program, given: Specialization, guards: Guards) -> None:
         """The program has each buffer's batch dims written out."""
         signature, buffers = given.signature, {x.name: x for x in program.buffers}
         inputs = [x for x in program.buffers if not x.is_written]
@@ -80,7 +81,7 @@ class DispatchLauncher(Launcher):
             copy = clone_program(program)
             copy.buffers, copy.scalars = case.buffers, case.scalars
             copy.workload = symbolic.by_name(case.workload)
-            return copy, Guards()
+            return copy, guards
 
         super().__init__(Definition(own, source), ((None, given.constants),))
 
@@ -105,12 +106,15 @@ class BackwardPlan:
         self.dtypes = {x.name: x.dtype for x in given.buffers if x.role is BufferRole.OUTPUT}
         self.is_gpu = is_gpu
         program = _with_batch(program, given.signature, pattern)
-        launcher = functools.partial(DispatchLauncher, given=given)
+        launcher = functools.partial(DispatchLauncher, given=given, guards=self.guards)
         measuring = dispatches.measuring_dispatch(program)
         self.measuring = launcher(measuring) if measuring else None
         self.gauges = {x.name: x.symbol for x in program.buffers if isinstance(x, Gauge)}
         self.dispatches = dispatches.plan_dispatches(program, self.dtypes, is_gpu)
         self.launchers = [launcher(x.program) for x in self.dispatches]
+        first, *others = self.launchers
+        is_whole = not (others or self.measuring or first.symbols or self.dispatches[0].copied)
+        self.only = first if is_whole else None  # if that takes and gives just what a backward does
 
     def sizes(self, values: Mapping[Symbol, int]) -> list[tuple[int, ...]]:
         """The further arguments of each dispatch."""
@@ -176,6 +180,11 @@ class BackwardLauncher(Launcher):
                 self._sized.clear()
             sized = self._sized[key] = self._new_sized_plan(state, parts)
         plan, values, sizes = sized
+        if only := plan.only:
+            result = only.repeat(args, kwargs)
+            result = only.launch(args, kwargs) if result is MISS else result
+            self.repeat = only.repeat  # it has the forward's guards
+            return result
         gradients: dict[str, Any] = {}
         sizes = sizes or plan.sizes(values | plan.measured(arguments))
         for dispatch, launcher, own in zip(plan.dispatches, plan.launchers, sizes, strict=True):

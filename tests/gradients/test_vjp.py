@@ -102,9 +102,8 @@ def test_a_changed_setting_is_seen():
         y[:] = x[:] * settings["factor"]
 
     backward = tk.vjp(scaled)
-    for settings["factor"] in 2, 3, 2:
-        with tk.gen.DebugLaunchContext():
-            np.testing.assert_array_equal(backward(W, W), settings["factor"] * W)
+    for settings["factor"] in 2, 2, 2, 3, 2:  # the third launch is a native repeat
+        np.testing.assert_array_equal(backward(W, W), settings["factor"] * W)
 
 
 def test_it_can_be_pickled_and_differentiated_again():
