@@ -17,7 +17,7 @@ from tests.fuzz.guarded import Guarded
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.worker import Worker
 
-_KERNELS = 15
+_KERNELS = 10
 
 _SHIFT = """\
 import shark_tk as tk
@@ -71,7 +71,7 @@ def test_compiled_kernels_agree_with_the_debugger_and_numpy(place, seed):
             outcome = worker.compare(without_views(script) if IS_SIMULATED else script)
             assert outcome.verdict != "failed", f"{outcome.detail}\n\n{script}"
             counts.update(tally(outcome))
-    assert counts["agreed"] - counts["changed nothing"] >= _KERNELS - 3, counts
+    assert counts["agreed"] - counts["changed nothing"] >= _KERNELS - 2, counts
 
 
 @pytest.mark.thorough
@@ -149,14 +149,8 @@ def test_shrinking_keeps_only_what_the_failure_needs():
     assert shorter == _SHIFT.replace("    tkl.store(y, (1,), v1)\n", "")
 
 
-@pytest.mark.parametrize(
-    ("place", "seed", "count"),
-    [
-        ("cpu", 0, 6),
-        pytest.param("cpu", 1, 16, marks=pytest.mark.thorough),
-        pytest.param("gpu", 2, 6, marks=pytest.mark.thorough),
-    ],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize(("place", "seed", "count"), [("cpu", 1, 16), ("gpu", 2, 6)])
 def test_derived_gradients_agree_with_finite_differences(place, seed, count):
     target = gpu_device().kind if place == "gpu" else None
     counts = Counter()

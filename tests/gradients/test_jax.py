@@ -62,6 +62,7 @@ def test_transforms(transform, kernel):
         assert_close(transform(kernel)(X, W), transform(affine_reference)(X, W))
 
 
+@pytest.mark.thorough
 def test_compiled_with_a_traced_scalar():
     def transform(f):
         return jax.jit(jax.vmap(jax.grad(loss(f), (0, 1, 2)), (None, None, 0)))(X, W, W)

@@ -62,6 +62,9 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.parametrize(
+    "mode", ["debugger", pytest.param("compiled", marks=pytest.mark.thorough), "gpu"], indirect=True
+)
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_examples_give_pytorchs_gradients(name, mode):
     kernel, reference, shapes, rest = EXAMPLES[name]

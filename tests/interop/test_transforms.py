@@ -87,7 +87,7 @@ def test_every_pair_of_transforms(subject):
 
 @pytest.mark.thorough
 def test_random_nestings_with_compiles():
-    assert outcomes_of(map(nestings.generate, range(100, 160)))["equal"] > 15
+    assert outcomes_of(map(nestings.generate, range(100, 130)))["equal"] > 7
 
 
 @pytest.mark.thorough

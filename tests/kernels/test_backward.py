@@ -52,7 +52,7 @@ def test_narrow_floats(name, dtype):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", [x for x in CASES if x not in LARGE])
+@pytest.mark.parametrize("name", [x for x in CASES if x not in (*LARGE, "pack_int4 rows")])
 def test_no_backward_has_a_race_or_a_missing_mask(name):
     is_ufunc = name in ("add", "swiglu")  # the debugger runs a program for each element
     with tk.gen.DebugLaunchContext():

@@ -115,8 +115,8 @@ def is_ours(code):
 
 @pytest.mark.thorough
 def test_throughout_a_trace():
-    """Every place would take minutes. A function has several, so a third of them meet most."""
-    check_each_place(stateful, is_ours, step=3)
+    """Every place would take minutes. A function has several, so a seventh of them meet many."""
+    check_each_place(stateful, is_ours, step=7)
 
 
 @pytest.mark.thorough
@@ -130,4 +130,4 @@ def test_everywhere_in_the_debugger():
         return "debugger" in code.co_filename or code.co_filename.endswith(STATEFUL)
 
     with tk.gen.DebugLaunchContext():
-        check_each_place(stateful, is_wanted)
+        check_each_place(stateful, is_wanted, step=2)

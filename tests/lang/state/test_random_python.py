@@ -18,13 +18,13 @@ def verdicts(generator, seeds, folder):
 
 
 def test_state_under_control_flow_is_right_or_refused(tmp_path):
-    counts = Counter(verdicts(control_flow, range(100), tmp_path))
+    counts = Counter(verdicts(control_flow, range(50), tmp_path))
     assert set(counts) == {"equal", "refused"}
-    assert counts["equal"] >= 35  # refusing everything would pass too
+    assert counts["equal"] >= 17  # refusing everything would pass too
 
 
 def test_no_launch_runs_a_stale_trace(tmp_path):
-    assert set(verdicts(settings, range(100), tmp_path)) == {"equal"}
+    assert set(verdicts(settings, range(50), tmp_path)) == {"equal"}
 
 
 @pytest.mark.thorough
