@@ -45,11 +45,8 @@ class Gradient:
         """`call` launches a derived backward."""
         self._launcher, self._formula, self._call = launcher, formula, call
         self._signature = signature = launcher.signature
-        self._name, self._passed, self._decoder = (
-            signature.name,
-            signature.passed,
-            Decoder(signature),
-        )
+        self._name, self._passed = signature.name, signature.passed
+        self._decoder = Decoder(signature)
         self._is_derived = formula is None and launcher.definition.can_compile
 
     def function(self, overload: Any) -> type:
@@ -71,12 +68,10 @@ class Gradient:
         def forward(ctx: Any, *values: Any) -> Any:
             output, state = self._launcher.run(values), entered.get()
             self._save(ctx, values, state.spelled, output)
-            if self._is_derived and not (
-                ctx.guards or isinstance(state.context, DebugLaunchContext)
-            ):
-                ctx.guards = self._launcher.definition.guards_for(
-                    values
-                )  # it changed its own settings
+            is_traced = not isinstance(state.context, DebugLaunchContext)
+            # If no trace is current, the kernel has changed its own settings.
+            if self._is_derived and is_traced and not ctx.guards:
+                ctx.guards = self._launcher.definition.guards_for(values)
             return output
 
         def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:

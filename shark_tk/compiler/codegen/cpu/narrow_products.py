@@ -84,7 +84,8 @@ def _fill(
 ) -> st.Nest | None:
     """The nest that fills an operand, if nothing but the product needs the operand as it is."""
     in_start = any(x.memory.storage is slot for x in scheduling.elements_read([product.start]))
-    match [x for x in users[slot] if x not in checks]:
+    # A slot that is an alias of a carried value has no users of its own.
+    match [x for x in users.get(slot, ()) if x not in checks]:
         case [st.Nest(steps=[st.Assign(target, value, None)]) as nest, reader]:
             is_whole = target == Element(slot, nest.axes, ())
             is_private = reader is product and product.left is not product.right and not in_start

@@ -207,3 +207,16 @@ def test_an_exported_kernel_needs_a_new_instruction_only_if_its_target_is_named(
         loaded = tk.load(tmp_path / "matmul.vmfb")
         check(loaded, np.int8, np.int8)
         assert f" for {expected}, " in repr(loaded)
+
+
+def test_an_operand_that_a_loop_also_carries():
+    @tk.gen.kernel(1)
+    def kernel(x: tkl.InputBuffer[3, 4, 4], y: tkl.OutputBuffer[4, 4]):
+        total = last = tkl.zeros((4, 4))
+        for i in tkl.range(3):
+            last = x[i] + 1
+            total += last @ x[0]
+        y[:, :] = total + last
+
+    x = np.arange(48, dtype=np.float32).reshape(3, 4, 4)
+    np.testing.assert_array_equal(kernel(x), ((x + 1) @ x[0]).sum(0) + x[2] + 1)
