@@ -22,7 +22,7 @@ _STEP = 2.0**-17
 _TOLERANCE = 1e-6  # as a share of the terms' magnitudes
 # Vulkan has no f64 atomics, which a gather by data needs.
 _TOO_MANY = "buffers; the limit is"
-_REFUSALS = *REFUSALS, "atomics"
+_REFUSALS = *REFUSALS, "no tkl.atomic_add on f64"
 
 _SCRIPT = """\
 import shark_tk as tk
