@@ -20,8 +20,8 @@ from tests.fuzz.writer import Extent, Writer, static
 
 _STEP = 2.0**-17
 _TOLERANCE = 1e-6  # as a share of the terms' magnitudes
-# Vulkan has no f64 atomics, which a gather by data needs.
 _TOO_MANY = "buffers; the limit is"
+# Vulkan has no f64 atomics, which a gather by data needs.
 _REFUSALS = *REFUSALS, "no tkl.atomic_add on f64"
 
 _SCRIPT = """\
