@@ -7,6 +7,7 @@ from torch.testing import assert_close
 import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.compiler import dump
+from shark_tk.gen.kernels import launcher_of
 
 M, N, K, B = tkl.sym.M, tkl.sym.N, tkl.sym.K, tkl.sym.B
 T = tkl.DTypeVar("T")
@@ -62,6 +63,7 @@ def gradcheck(function, *inputs, twice=False):
 
 def backward_ir(kernel, *args, **kwargs):
     """The tile IR of the first dispatch, and the launch records of them all."""
+    launcher_of(kernel).definition.backwards.clear()  # a cached backward would dump nothing
     with dump.capturing() as captured, tk.gen.TestLaunchContext(run=False) as context:
         tk.vjp(kernel.bind({}))(*args, **kwargs)
     return next(iter(captured.values()))["simplified.tile"], context.launches
