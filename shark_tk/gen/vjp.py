@@ -6,15 +6,17 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shark_tk.errors import BadTypeError, BadValueError
 from shark_tk.gen.kernels import Kernel, launcher_of
 from shark_tk.interop.torch import is_traced
-from shark_tk.jit.backward import BackwardLauncher, backward_of
-from shark_tk.jit.derivatives import check_differentiable, is_required, may_be_float
 from shark_tk.lang.buffer_types import DTypeVar
 from shark_tk.lang.signature import dtype_variables
+
+# The derivation is imported only when a backward is made, which keeps start-up quick.
+if TYPE_CHECKING:
+    from shark_tk.jit.backward import BackwardLauncher
 
 _MOST_OPTIONAL = 4
 
@@ -51,6 +53,8 @@ class VjpKernel(Kernel):
     _launcher: BackwardLauncher
 
     def __init__(self, forward: Kernel, wrt: tuple[str, ...] | None) -> None:
+        from shark_tk.jit.derivatives import check_differentiable, is_required, may_be_float
+
         self._forward, self._wrt, launcher = forward, wrt, launcher_of(forward)
         self._signature = signature = launcher.signature
         check_differentiable(launcher.definition)
@@ -111,6 +115,9 @@ class VjpKernel(Kernel):
 
     def _case(self, unusual: tuple[str, ...]) -> tuple[BackwardLauncher, list[bool]]:
         """The launcher, and for each result whether that gives it."""
+        from shark_tk.jit.backward import backward_of
+        from shark_tk.jit.derivatives import may_be_float
+
         signature = self._signature
         integers = dtype_variables(x for x in self._varying if f"{x.name} integer" in unusual)
         floats = {

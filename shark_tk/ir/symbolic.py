@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from typing import Any, TypeAlias
@@ -127,6 +128,20 @@ class Greatest(IntegerFunction):
 
     def _eval_is_nonnegative(self) -> bool | None:
         return any(arg.is_nonnegative for arg in self.args) or None
+
+
+# The expression for each integer operation, by its name.
+ALGEBRA: dict[str, Callable[..., sympy.Expr]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "floordiv": FloorDiv,
+    "mod": FloorMod,
+    "cdiv": CeilDiv,
+    "minimum": Least,
+    "maximum": Greatest,
+}
 
 
 def is_nonnegative(expr: sympy.Expr) -> bool:

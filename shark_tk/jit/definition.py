@@ -122,7 +122,8 @@ class Definition:
             return [guards for guards, _ in known]
         pairs = zip(self.signature.passed, values, strict=True)
         fixed = {x.name: y for x, y in pairs if y is None or isinstance(x, ConstParameter)}
-        return [guards for guards, key in known if key == variant_key({}, fixed)]
+        wanted = variant_key({}, fixed)
+        return [guards for guards, key in known if key == wanted]
 
     def trace(self, given: Specialization) -> Trace:
         """It traces unless the cached trace is current."""

@@ -17,17 +17,6 @@ from shark_tk.ir.symbolic import Dim, Symbol
 from shark_tk.lang.operators import SymbolicValue
 from shark_tk.lang.tracing.builder import active_builder
 
-_ALGEBRA: dict[str, Callable[..., sympy.Expr]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "floordiv": symbolic.FloorDiv,
-    "mod": symbolic.FloorMod,
-    "cdiv": symbolic.CeilDiv,
-    "minimum": symbolic.Least,
-    "maximum": symbolic.Greatest,
-}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _MAX_POWER = 8  # a higher power is not kept symbolic
 
@@ -131,8 +120,8 @@ def algebra(name: str, *operands: Any) -> Any:
     args = [sympy.S(as_dim(x)) for x in operands]
     if builder := active_builder():
         builder.count_operation()
-    if name in _ALGEBRA:
-        return Expr(_ALGEBRA[name](*args))
+    if name in symbolic.ALGEBRA:
+        return Expr(symbolic.ALGEBRA[name](*args))
     if name == "pow" and args[1].is_Integer and 0 <= args[1] <= _MAX_POWER:
         return Expr(args[0] ** args[1])
     if builder:

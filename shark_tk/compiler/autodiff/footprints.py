@@ -9,29 +9,18 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 
 from shark_tk.ir import ops, symbolic, use_def
 from shark_tk.ir.core import Op, Program, Region, Value
-from shark_tk.ir.symbolic import Dim, Symbol
+from shark_tk.ir.symbolic import ALGEBRA, Dim, Symbol
 
 _Point: TypeAlias = tuple[sympy.Expr, ...]  # a position along each axis of a tile
 _Variables: TypeAlias = frozenset[Symbol]
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "floordiv": symbolic.FloorDiv,
-    "mod": symbolic.FloorMod,
-    "minimum": symbolic.Least,
-    "maximum": symbolic.Greatest,
-}
 _MAX_DEPTH = 40  # a longer chain of arithmetic is opaque
 _MAX_NODES = 40  # and so is a larger expression
 _MAX_BOUNDS = 4
@@ -336,10 +325,10 @@ class Footprints:
                 return self._index(op[primitive.source], at, depth)
             case ops.Cast() if op[primitive.source].dtype.bits <= primitive.dtype.bits:
                 return self._index(op[primitive.source], point, depth)
-            case ops.Elementwise(name=name) if name in _FUNCTIONS and op.result.dtype.bits == 64:
+            case ops.Elementwise(name=name) if name in ALGEBRA and op.result.dtype.bits == 64:
                 args = [self._index(x, point, depth) for x in op.operands]
                 part = self._parts.get((name, op.operands[0].primitive, args[-1]))
-                return sympy.expand(_FUNCTIONS[name](*args)) if part is None else part
+                return sympy.expand(ALGEBRA[name](*args)) if part is None else part
         return None
 
 
