@@ -15,7 +15,7 @@ M, N, K, H, L, BM, BN = (getattr(tkl.sym, x) for x in ("M", "N", "K", "H", "L", 
 # These examples write to an argument, so their bodies are declared again.
 row_softmax = tk.gen.kernel(M)(softmax.softmax.__wrapped__)
 blocked_matmul = tk.gen.kernel(
-    tkl.cdiv(M, BM), tkl.cdiv(N, BN), constants={BM: 256, BN: 256, tkl.sym.BK: 128}
+    tkl.cdiv(M, BM), tkl.cdiv(N, BN), constants={BM: 256, BN: 256, tkl.sym.BK: 256}
 )(matmul.matmul.__wrapped__)
 fused_attention = tk.gen.kernel(tkl.cdiv(L, BM), H, constants={BM: 64, BN: 64})(
     attention.attention.__wrapped__

@@ -9,7 +9,7 @@ M, N, K = tkl.sym.M, tkl.sym.N, tkl.sym.K
 BM, BN, BK = tkl.sym.BM, tkl.sym.BN, tkl.sym.BK
 
 
-@tk.gen.thread(tkl.cdiv(M, BM), tkl.cdiv(N, BN), constants={BM: 256, BN: 256, BK: 128})
+@tk.gen.thread(tkl.cdiv(M, BM), tkl.cdiv(N, BN), constants={BM: 256, BN: 256, BK: 256})
 def matmul(
     a: tkl.InputBuffer[M, K, tkl.f32],
     b: tkl.InputBuffer[K, N, tkl.f32],

@@ -25,7 +25,7 @@ from shark_tk.compiler.loop_ir.nodes import Axis, Element, Node, Read, Slot
 from shark_tk.ir import dtypes
 
 _Steps = tuple[SimdValue, int]  # a loop's stop and step
-_PREFETCH_STEPS = 16  # of the micro-kernel, from one turn of its prefetches to the next
+_PREFETCH_STEPS = 32  # of the micro-kernel, from one turn of its prefetches to the next
 _MAX_STREAMS = 3  # of one operand
 
 
@@ -256,23 +256,27 @@ class _BlockedGemmEmitter:
         scalars = product.matrix(product.operands[0], zero if self._form.strip else row, zero)
         vectors = product.matrix(product.operands[1], zero, column)
 
+        is_whole = (height, width) == (self._form.rows, self._form.vectors)
+        unrolling = self._form.unrolling if is_whole else 1
+
         def step(k: SimdValue, sums: Values) -> Values:
             left, right = scalars.moved(0, k), vectors.moved(k, 0)
-            loaded = [right.load(0, v * lanes, lanes) for v in range(width)]
-            following: Values = []
-            for r in range(height):
-                scalar = left.load(r, 0).broadcast(lanes)
-                following += map(product.multiply_add, [scalar] * width, loaded, sums[r * width :])
-            return following
+            for n in range(unrolling):
+                loaded = [right.load(n, v * lanes, lanes) for v in range(width)]
+                earlier, sums = sums, []
+                for r in range(height):
+                    scalar = [left.load(r, n).broadcast(lanes)] * width
+                    sums += map(product.multiply_add, scalar, loaded, earlier[r * width :])
+            return sums
 
         depth = select((row < self._live[0]) & (column < self._live[1]), self._depth, 0)
 
         def turn(k: SimdValue, sums: Values) -> Values:
             for stream in streams:
                 self._advance(stream, k)
-            return control.loop(k, lesser(k + _PREFETCH_STEPS, depth), 1, sums, step)
+            return control.loop(k, lesser(k + _PREFETCH_STEPS, depth), unrolling, sums, step)
 
-        steps, body = (_PREFETCH_STEPS, turn) if streams else (1, step)
+        steps, body = (_PREFETCH_STEPS, turn) if streams else (unrolling, step)
         sums = control.loop(0, depth, steps, self._start_values(row, column, cells), body)
         results = product.matrix(product.result, row, column)
         for total, cell in zip(sums, cells, strict=True):
@@ -283,7 +287,10 @@ class _BlockedGemmEmitter:
         turns = -(-self._product.schedule.product.left.capacity[1] // _PREFETCH_STEPS)
         each = -(-len(stream.lines) // turns)
         line = self._product.layout.cache_line(stream.start.dtype)
-        first = lesser(k / _PREFETCH_STEPS * each, len(stream.lines) - each) * line
+        if each * turns == len(stream.lines) and each * line % _PREFETCH_STEPS == 0:
+            first = k * (each * line // _PREFETCH_STEPS)
+        else:
+            first = lesser(k / _PREFETCH_STEPS * each, len(stream.lines) - each) * line
         for offset in stream.lines[:each]:
             stream.start.moved(first + offset).prefetch(is_imminent=False)
 

@@ -35,7 +35,7 @@ class Panels(NamedTuple):
 
     axis: int
     width: int
-    size: int  # the elements in one panel
+    size: int  # the elements from one panel to the next
 
 
 class ScratchLayout:
@@ -182,7 +182,9 @@ def _pack_in_panels(layout: ScratchLayout) -> None:
         slot, axis = layout.operands(product)[1].storage, 0 if layout.is_transposed else 1
         width = layout.micro_tile_width(slot.dtype)
         if slot not in strided and slot.capacity[axis] > width:
-            layout.panels[slot] = Panels(axis, width, width * slot.capacity[1 - axis])
+            # Without the extra line, the pieces of a row would all be packed into one cache set.
+            size = width * slot.capacity[1 - axis] + layout.cache_line(slot.dtype)
+            layout.panels[slot] = Panels(axis, width, size)
 
 
 def _weighted(block: Sequence[Statement], weight: int) -> Iterator[_Weighted]:

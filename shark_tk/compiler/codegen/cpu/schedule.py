@@ -203,6 +203,7 @@ class BlockedGemm(NamedTuple):
 
     rows: int  # of the micro-tile
     vectors: int  # in each of its rows
+    unrolling: int  # of a whole micro-tile's loop along the depth
     prologue: Sequence[NestSchedule | TransposeSchedule]  # packs operands and fills the result
     strip: StripPacking | None
     start: Node  # the accumulators' first value

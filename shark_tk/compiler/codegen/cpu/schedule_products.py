@@ -27,6 +27,7 @@ _LOOK_BACK = 8  # statements, which keeps the search for an operand's source lin
 
 # The register-blocked GEMM.
 _MAX_TILE_ROWS = 12
+_SMALL_TILE = 12  # registers. Without more unrolling, its loop's own instructions cost a tenth.
 _MAX_START_NODES = 10
 _LARGE_OPERAND = 8192  # elements. For fewer, strips and prefetches only lengthen the compile.
 
@@ -144,6 +145,8 @@ class _ProductScheduler:
         # The registers hold the micro-tile, one row of the vector operand, and a broadcast scalar.
         room = (layout.target.registers - vectors - 1) // vectors
         rows = min(room, _MAX_TILE_ROWS, self._shape[0])
+        wanted = 4 if rows * vectors <= _SMALL_TILE else 2
+        unrolling = math.gcd(wanted, nodes.static_value(product.left.extents[1]) or 1)
 
         strip = self._strip_packing()
         whole = [x for x in self._sources if x and not (strip and x is strip.source)]
@@ -161,7 +164,9 @@ class _ProductScheduler:
         ahead += prefetch.destination(layout, epilogue.nest, self._axes, rows) if epilogue else []
         # Along an axis that has a limit, all is computed up to the limit, whether padding or not.
         live = list(map(self._limits.get, self._axes, layout.oriented(product.live[:2])))
-        return sch.BlockedGemm(rows, vectors, prologue, strip, start, live, ahead, loop, epilogue)
+        return sch.BlockedGemm(
+            rows, vectors, unrolling, prologue, strip, start, live, ahead, loop, epilogue
+        )
 
     def _epilogue(self, loop: st.ForLoop | None) -> sch.Epilogue | None:
         """Stores a large result while it is in the first-level cache, and overlaps the misses."""
