@@ -12,6 +12,7 @@ import shark_tk.lang as tkl
 _PAUSE_SECONDS = 0.12  # lets the previous contender's threads stop spinning
 _PHASE_SECONDS = 0.06
 _LEAST_CALLS = 4
+_LONG_SECONDS = 0.3
 
 
 def spare_allocation_cost():
@@ -29,7 +30,13 @@ def race(contenders, rounds, summary=statistics.median):
     for _ in range(rounds):
         for name, call in contenders.items():
             time.sleep(_PAUSE_SECONDS)
+            start = time.perf_counter()
             call()
+            # A call that is long every time gains nothing from a warm-up, and is its whole phase.
+            spent = time.perf_counter() - start
+            if seen[name] and min(spent, *seen[name]) > _LONG_SECONDS:
+                seen[name].append(spent)
+                continue
             deadline, calls = time.perf_counter() + _PHASE_SECONDS, 0
             while calls < _LEAST_CALLS or time.perf_counter() < deadline:
                 start = time.perf_counter()

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from shark_tk.compiler.codegen.common.simd import SimdValue
+from shark_tk.compiler.codegen.common.simd import SimdValue, iota
+from shark_tk.compiler.codegen.cpu.vectorization import divisor_along
 from shark_tk.compiler.codegen.math import intrinsics
-from shark_tk.compiler.loop_ir.nodes import Apply, Node
+from shark_tk.compiler.loop_ir import indices, nodes
+from shark_tk.compiler.loop_ir.nodes import Apply, Axis, Node
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType
+
+PER_WORD = 8
 
 
 def source_of(node: Node) -> Node | None:
@@ -20,8 +24,36 @@ def source_of(node: Node) -> Node | None:
     return None
 
 
+def bytes_in_order(words: Node, axis: Axis) -> Node | None:
+    """The bytes, if `words` has the low and the high half of each in turn along the axis."""
+    match words:
+        case Apply(name="shr", args=(Apply(name="cast", args=(source,)), Apply(name="cast") as by)):
+            factors, offset = indices.terms(by.args[0])
+        case _:
+            return None
+    match list(factors.items()):
+        case [(Apply(name="mod") as half, 4)] if not offset and divisor_along(half, axis) == 2:
+            pair, _ = indices.divide(half.args[0], 2)
+            others = nodes.walk([source], lambda x: () if x is pair else x.args)
+            is_byte = source.dtype is dtypes.u8 and axis not in set(others)
+            return source if is_byte else None
+    return None
+
+
+def bytes_to_f32(repeated: SimdValue, dtype: DType) -> SimdValue:
+    """`repeated` has each byte twice. Taken as words, they need only a broadcast to reach lanes."""
+    lanes = repeated.lanes
+    words = repeated.shuffle(range(0, lanes, 2)).regrouped(dtypes.u32)
+    spread = words.shuffle([lane // PER_WORD for lane in range(lanes)])
+    return _top_to_f32(spread << 28 - 4 * (iota(lanes, dtypes.u32) % PER_WORD), dtype)
+
+
 def to_f32(words: SimdValue, dtype: DType) -> SimdValue:
     if intrinsics.has_avx512(words):
         return intrinsics.avx512_look_up(np.arange(16).astype(dtype.numpy).tolist(), words)
+    return _top_to_f32(words << 28, dtype)
+
+
+def _top_to_f32(words: SimdValue, dtype: DType) -> SimdValue:
     wide = dtypes.i32 if dtype.kind == "signed" else dtypes.u32
-    return (words.bitcast(wide) << 28 >> 28).bitcast(dtypes.i32).to(dtypes.f32)
+    return (words.bitcast(wide) >> 28).bitcast(dtypes.i32).to(dtypes.f32)

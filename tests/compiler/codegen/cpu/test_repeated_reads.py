@@ -51,7 +51,9 @@ def test_each_divisor_offset_and_edge(target):
 
 
 @targets
-@pytest.mark.parametrize(("storage", "dtype"), [(np.int8, tkl.i4), (np.int32, tkl.u4)], ids=str)
+@pytest.mark.parametrize(
+    ("storage", "dtype"), [(np.int8, tkl.i4), (np.uint8, tkl.u4), (np.int32, tkl.u4)], ids=str
+)
 def test_a_row_of_packed_weights_with_scales(target, storage, dtype):
     each = 2 * np.dtype(storage).itemsize
 
