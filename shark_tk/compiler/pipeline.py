@@ -117,7 +117,7 @@ def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
     copies = schedule_loops.place_private_copies(loop_ir, layout)
     grid = schedule_loops.chunk_grid(loop_ir, has_merges=bool(copies))
     bounds = InferredBounds(loop_ir)
-    scheduler = schedule_loops.NestScheduler(layout, bounds, Prefetcher(loop_ir, grid))
+    scheduler = schedule_loops.NestScheduler(layout, bounds, Prefetcher(loop_ir, grid, target))
     # Products go first, because they take over the nests that load their operands.
     products = schedule_products.schedule_products(loop_ir, scheduler)
     nests = scheduler.schedule_rest(loop_ir, done=products)

@@ -25,9 +25,7 @@ from shark_tk.ir.symbolic import Dim
 
 FACTOR = 1024  # the scalar programs in each new one
 _TILE_FACTOR = 128  # the same for programs with tiles, which may be materialised
-# And for those with loops, by the bytes in a register. More lanes diverge more, but without
-# AVX-512 a mask takes so long to pass through scratch that it pays to have them.
-_LOOP_FACTORS = {16: 32, 32: 64, 64: 32}
+_LOOP_FACTOR = 32  # and for those with loops, since more lanes diverge more
 _FEWEST_PROGRAMS = 16  # coarsening must leave this many, to keep the threads busy
 _MAX_OPERATIONS = 400
 _MAX_STORES = 16  # each becomes a loop nest
@@ -77,7 +75,7 @@ def coarsen_programs(program: Program, costs: LaneCosts, notes: list[str]) -> Pr
     in_lanes = costs.in_lanes(hoisted.body, uniformity)
     if not lane_costs.may_gain(alone, in_lanes):
         return program
-    factor = _LOOP_FACTORS[costs.vector_bytes] if has_loop else _TILE_FACTOR
+    factor = _LOOP_FACTOR if has_loop else _TILE_FACTOR
     # Each of these is positive if it favours lanes. Most lanes are idle along a short axis.
     used = symbolic.Least(program.grid[axis], factor)
     gain = alone * used - in_lanes * (factor if has_loop else used)

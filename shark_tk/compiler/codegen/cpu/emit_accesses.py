@@ -57,13 +57,21 @@ class VectorPosition:
 
     @contextlib.contextmanager
     def at(
-        self, axis: Axis, start: SimdValue, lanes: int = 0, *, is_masked: bool = False
+        self,
+        axis: Axis,
+        start: SimdValue,
+        lanes: int = 0,
+        *,
+        is_masked: bool = False,
+        is_aligned: bool = True,
     ) -> Iterator[None]:
         """Enters one iteration: a single step of the axis, or with `lanes` a vector of steps."""
         outer = self.vector
         with self.evaluator.scope():
             if lanes:
-                mask = self._mask(axis, start, lanes) if is_masked else None
+                known = nodes.static_value(axis.extent)
+                is_whole = is_aligned and known is not None and known % lanes == 0
+                mask = self._mask(axis, start, lanes) if is_masked and not is_whole else None
                 self.vector = _CurrentVector(axis, lanes, start, mask)
             with self.evaluator.iteration(axis, start + iota(lanes) if lanes else start):
                 yield
@@ -113,9 +121,6 @@ class VectorPosition:
         return self.evaluator.neutral_unless(self.vector.mask, values, monoid)
 
     def _mask(self, axis: Axis, start: SimdValue, lanes: int) -> Mask:
-        known = nodes.static_value(axis.extent)
-        if known is not None and known % lanes == 0:
-            return None
         dtype = dtypes.i32 if lanes <= 16 else dtypes.i8  # so that the comparison is one register
         numbers, left = iota(lanes, dtype), self.evaluator.value(axis.extent) - start
         return numbers < simd.lesser(left, lanes).to(dtype)

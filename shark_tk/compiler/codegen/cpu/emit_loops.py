@@ -135,12 +135,18 @@ class CpuNestEmitter:
             index = counter + evaluator.value(loop.main_length)
             if loop.main_start is not indices.ZERO:
                 index = select(counter < evaluator.value(loop.main_start), counter, index)
-            with position.at(loop.axis, index, loop.lanes, is_masked=True):
+            with position.at(
+                loop.axis, index, loop.lanes, is_masked=True, is_aligned=not loop.overlaps
+            ):
                 return position.masked(inner(loop.remainder.body), monoid)
 
         if main:
 
+            end = indices.add(loop.main_start, loop.main_length)
+            last = evaluator.value(end) - main.lanes if loop.overlaps else None
+
             def main_iteration(counter: SimdValue) -> Values:
+                counter = counter if last is None else simd.lesser(counter, last)
                 with evaluator.assuming(loop.proved), position.at(loop.axis, counter, main.lanes):
                     return inner(main.body)
 

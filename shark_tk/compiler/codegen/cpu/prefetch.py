@@ -6,6 +6,7 @@ The hardware's prefetcher stops at each page, and knows nothing of what the next
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from shark_tk.compiler.codegen.common import scheduling
@@ -25,6 +26,7 @@ from shark_tk.compiler.loop_ir.statements import (
     innermost_loops,
 )
 from shark_tk.ir import dtypes
+from shark_tk.targets.cpu import CpuTarget
 
 # For nests.
 _MAX_PREFETCHES = 6
@@ -44,7 +46,8 @@ _Matrix = tuple[Element, Axis, Axis]  # with the axis that counts its rows, and 
 class Prefetcher:
     """Chooses each nest's prefetches. A nest does not prefetch what an earlier one has read."""
 
-    def __init__(self, loop_ir: LoopProgram, grid: sch.GridSchedule) -> None:
+    def __init__(self, loop_ir: LoopProgram, grid: sch.GridSchedule, target: CpuTarget) -> None:
+        self._has_narrow_loads, self._program_ids = not target.has_avx512, loop_ir.program_ids
         self._program_id = loop_ir.program_ids[grid.order[0]]
         self._while_busy = _while_busy(loop_ir.body, self._program_id)
         self._first_reader: dict[Element, Nest] = {}
@@ -63,6 +66,10 @@ class Prefetcher:
         fresh = [x for x in elements_read(nest.roots()) if self._first_reader.get(x, nest) is nest]
         rows = _rows(fresh + elements_written(nest), vector_axis, nest.axes)
         others = [axis for axis in nest.axes if axis is not vector_axis]
+        neighbours = itertools.product(rows, rows, self._program_ids)
+        # With narrow loads a stencil is bound by those, and prefetches slow it by a tenth.
+        if self._has_narrow_loads and any(itertools.starmap(_trails, neighbours)):
+            return []
         rows = [x for x in rows if not any(_trails(x, y, self._program_id) for y in rows)]
         if (nodes.static_value(vector_axis.extent) or _LONG_ROW) >= _LONG_ROW:
             found = [

@@ -96,6 +96,9 @@ class VectorLoop(NamedTuple):
     The main loop has no masks. It is unrolled by taking vectors that are several registers wide,
     which LLVM splits. The remainder loop is masked, and covers what lies on both sides of the main
     loop: when its counter reaches `main_start`, it jumps over `main_length` elements.
+
+    If it `overlaps`, the main loop's last step is moved back to end where the guards do, and so
+    repeats some stores. Its vectors and the remainder's may then start at any element.
     """
 
     axis: Axis
@@ -105,6 +108,7 @@ class VectorLoop(NamedTuple):
     main_start: Node
     main_length: Node
     proved: frozenset[Node]  # the guards that hold throughout the main loop
+    overlaps: bool
 
 
 class ScanLoop(NamedTuple):
@@ -341,6 +345,7 @@ class _SchedulePrinter:
                 if main:
                     unrolling, dropped = main.lanes // loop.lanes, len(loop.proved)
                     heading = f"main loop: unrolling {unrolling}, guards dropped {dropped}"
+                    heading += ", last step overlaps" * loop.overlaps
                     yield from _indented(self._counted_loop(heading, main))
                 yield from _indented(self._counted_loop("remainder loop", loop.remainder))
             case _:

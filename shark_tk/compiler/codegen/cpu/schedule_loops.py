@@ -81,6 +81,7 @@ class _Computation(NamedTuple):
     reduced: Sequence[Axis]
     monoid: Monoid
     vector_axis: Axis | None
+    is_idempotent: bool = False  # whether doing some iterations twice changes nothing
 
     def ordered(self, axes: Sequence[Axis]) -> list[Axis]:
         return scheduling.loop_order(axes, self.roots, lambda axis: axis is self.vector_axis)
@@ -145,7 +146,8 @@ class NestScheduler:
         """One loop for each axis, inside loops over `outer_axes` that the caller provides."""
         vector_axis = self.vectorizer.for_nest(nest).axis
         written, monoid = scheduling.elements_written(nest), scheduling.monoid_of(nest)
-        work = _Computation(nest.roots(), written, nest.reduced, monoid, vector_axis)
+        roots = nest.roots()
+        work = _Computation(roots, written, nest.reduced, monoid, vector_axis, _is_idempotent(nest))
         kept = [axis for axis in nest.axes if axis not in nest.reduced]
         preconditions = _preconditions(nest)
         enclosing = _Enclosing(limits, outer_axes, frozenset(preconditions))
@@ -202,7 +204,11 @@ class NestScheduler:
         safe = _in_bounds_range(axis, [x for x in guards if x not in outer.assumed], outer.axes)
         step = lanes * vectorization.unroll_factor(varying, lanes, axis)
         start = _round_down(indices.add(indices.minimum(safe.start, axis.extent), lanes - 1), lanes)
-        length = _round_down(indices.maximum(indices.sub(safe.stop, start), 0), step)
+        room = indices.maximum(indices.sub(safe.stop, start), 0)
+        length = _round_down(room, step)
+        overlaps = bool(step) and length is not room and self._may_overlap(axes, work)
+        if overlaps:
+            length = nodes.where(indices.in_range(room, nodes.const(step)), ZERO, room)
 
         main = None
         if step:
@@ -220,7 +226,24 @@ class NestScheduler:
             bounds = bounds.blocked_for(monoid)
         body = self._body(axes[1:], work, outer.inside(axis, lanes))
         remainder = sch.CountedLoop(axis, lanes, bounds, body)
-        return sch.VectorLoop(axis, lanes, main, remainder, start, length, safe.guards)
+        return sch.VectorLoop(axis, lanes, main, remainder, start, length, safe.guards, overlaps)
+
+    def _may_overlap(self, axes: Sequence[Axis], work: _Computation) -> bool:
+        """Without AVX-512, a masked vector can cost as much as a whole step of the main loop."""
+        if self.layout.target.has_avx512 or len(axes) > 1 or not work.is_idempotent:
+            return False
+        # Products' panels, and elements that neighbouring lanes share, need aligned vectors.
+        divisions = (vectorization.divisor_along(x, axes[0]) for x in nodes.walk(work.roots))
+        return not (self.layout.products or any(divisions))
+
+
+def _is_idempotent(nest: st.Nest) -> bool:
+    """Whether each step only stores, to memory that nothing else in the nest touches."""
+    if nest.reduced or nest.is_atomic or scheduling.has_inner_loop(nest.roots()):
+        return False
+    effects = st.effects_of(nest)
+    is_apart = len(effects.writes) == len(nest.steps) and not effects.reads.keys() & effects.writes
+    return is_apart and all(isinstance(x, Element) for x in nest.targets())
 
 
 def tile_axis(axis: Axis, stop: Node, step: int, elements: Iterable[Element]) -> sch.TiledAxis:

@@ -11,6 +11,7 @@ from examples.matmul import BK, BM, BN, matmul
 from examples.softmax import softmax
 from shark_tk.compiler import dump
 from tests.compiler.codegen.cpu.support import AVX2, integers, rng, runnable
+from tests.fuzz.guarded import Guarded
 from tests.schedules import schedule_of
 
 M, N, K = tkl.sym.M, tkl.sym.N, tkl.sym.K
@@ -47,9 +48,42 @@ def test_the_main_loop_is_unrolled_and_has_no_bounds_checks():
         x = integers(length)
         padded = np.pad(x, (2, 3))
         np.testing.assert_array_equal(differences(x), padded[5:] - padded[:-5])
-    loops = "for d0: 8 lanes\n    main loop: unrolling {}, guards dropped 2\n    remainder loop\n"
+    loops = "for d0: 8 lanes\n    main loop: unrolling {}, guards dropped 2, last step overlaps\n"
     assert loops.format(4) in schedule_of(differences, x, target=AVX2)
     assert loops.format(2) in schedule_of(differences, x.astype(np.float64), target=AVX2)
+
+
+@tk.gen.thread(1)
+def stores(
+    x: tkl.InputBuffer[N],
+    places: tkl.InputBuffer[N, tkl.i32],
+    shifted: tkl.OutputBuffer[N],
+    scattered: tkl.OutputBuffer[8],
+    block: tkl.OutputBuffer[64],
+    updated: tkl.KernelBuffer[N],
+):
+    shifted[:] = tkl.load(x, (-3,), (N,), pad=-1.0) * 2
+    scattered[places[:]] = tkl.to_dtype(places[:], tkl.f32)
+    block[:] = tkl.load(x, (1,), (64,), pad=9.0)
+    updated[:] += 1
+
+
+def test_only_stores_that_can_be_repeated_overlap():
+    with runnable(AVX2):
+        for length in (4, 31, 33, 39, 45, 64, 65, 107):
+            x, places = integers(length), rng.integers(0, 8, length, np.int32)
+            outputs = [Guarded(np.zeros(n, np.float32), at_end=True) for n in (length, 8, 64)]
+            shifted, scattered, block = (output.array for output in outputs)
+            source = Guarded(x, at_end=True)
+            stores(source.array, places, shifted, scattered, block, updated := x.copy())
+            np.testing.assert_array_equal(shifted, np.pad(x, 3, constant_values=-1)[:length] * 2)
+            np.testing.assert_array_equal(scattered, np.arange(8) * np.isin(range(8), places))
+            np.testing.assert_array_equal(block, np.pad(x, (0, 64), constant_values=9)[1:65])
+            np.testing.assert_array_equal(updated, x + 1)
+    schedule = schedule_of(stores, x, places, shifted, scattered, block, updated, target=AVX2)
+    others, update = schedule.split("nest updated")
+    assert others.count("last step overlaps") == 3
+    assert "overlaps" not in update
 
 
 @tk.gen.kernel(1)
@@ -169,7 +203,8 @@ def test_only_the_rows_that_no_earlier_program_has_read_are_prefetched(step, pre
 
     x = rng.standard_normal((12, 600), np.float32)
     np.testing.assert_array_equal(window_sums(x), (x[:-2] + x[1:-1] + x[2:])[::step][:4])
-    assert schedule_of(window_sums, x).count("prefetch x") == prefetched
+    assert schedule_of(window_sums, x, target="cpu:x86-64-v4").count("prefetch x") == prefetched
+    assert ("prefetch x" in schedule_of(window_sums, x, target=AVX2)) == (step == 3)
 
 
 @pytest.mark.parametrize("is_turned", [False, True])
