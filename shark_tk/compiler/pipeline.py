@@ -127,7 +127,9 @@ def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
     return ScheduledProgram(loop_ir, CpuCodeGenerator(schedule), lambda: print_schedule(schedule))
 
 
-def _lower_for_gpu(program: Program, target: GpuTarget) -> ScheduledProgram:
+def _lower_for_gpu(
+    program: Program, target: GpuTarget, paddings: Mapping[Symbol, Padding]
+) -> ScheduledProgram:
     from shark_tk.compiler.codegen.gpu import legalization, software_pipelining, thread_layout
     from shark_tk.compiler.codegen.gpu.async_pipelining import pipeline_async_copies
     from shark_tk.compiler.codegen.gpu.barriers import place_barriers
@@ -169,7 +171,8 @@ def _lower_for_gpu(program: Program, target: GpuTarget) -> ScheduledProgram:
     forms = choose_product_forms(memory.threads)
     barriers = place_barriers(loop_ir, memory)
     schedule = GpuSchedule(loop_ir, memory, forms, barriers)
-    return ScheduledProgram(loop_ir, GpuCodeGenerator(schedule), lambda: print_schedule(schedule))
+    generator = GpuCodeGenerator(schedule, paddings)
+    return ScheduledProgram(loop_ir, generator, lambda: print_schedule(schedule))
 
 
 class Compilation:
@@ -181,14 +184,15 @@ class Compilation:
         constants: Mapping[Symbol, int],
         target: Target,
         traced_text: str = "",
+        paddings: Mapping[Symbol, Padding] | None = None,
     ) -> None:
         """`program` is simplified already. `traced_text` shows it before that, for the dump."""
         self.program = specialize(program, constants)
-        self.target = target
+        self.target, self._paddings = target, paddings or {}
         self._explicit = program.constants  # the constants that do not come from the arguments
         verify(self.program)
         check_dispatch_limits(self.program, target)
-        facts = print_program(self.program), repr(target), compiler_identity()
+        facts = print_program(self.program), repr((target, paddings)), compiler_identity()
         self.key = hashlib.sha256("\n".join(facts).encode()).hexdigest()
         self._lowered: ScheduledProgram | None = None
         self._dump = Dump(self.program.name, self.key)
@@ -198,7 +202,7 @@ class Compilation:
     def with_padded_rows(self, paddings: Mapping[Symbol, Padding]) -> Compilation:
         padded = pad_rows(self.program, paddings)
         eliminate_common_subexpressions(padded)
-        result = Compilation(padded, {}, self.target)
+        result = Compilation(padded, {}, self.target, paddings=paddings)
         result._explicit = self._explicit
         return result
 
@@ -219,7 +223,8 @@ class Compilation:
             return _lower_for_cpu(program, self.target)
         assert isinstance(self.target, GpuTarget)
         # An error about memory advises a smaller constant, which must be one that the user sets.
-        return _lower_for_gpu(replace(program, constants=self._explicit), self.target)
+        program = replace(program, constants=self._explicit)
+        return _lower_for_gpu(program, self.target, self._paddings)
 
     def emit(self, emit_entry_points: EmitEntryPoints, stage: str, header: str = "") -> str:
         """A module with the executable, and the host functions that `emit_entry_points` adds."""

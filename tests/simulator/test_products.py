@@ -91,7 +91,7 @@ def test_a_tile_may_use_more_than_48_kib_of_shared_memory():
     assert "f32[32768] in shared memory" in schedule_of(flip, x, target="cuda:sm_80")
 
 
-@pytest.mark.parametrize("length", [1, 127, 128, 1000, 16385])
+@pytest.mark.parametrize("length", [1, 127, 128, 136, 513, 1000, 16385])
 def test_a_row_that_fits_in_registers_is_read_once(simulator, length):
     x = rng.standard_normal((1, length)).astype(np.float32) - 100
     with simulator.counting() as counts:

@@ -140,6 +140,13 @@ def address_in(array: ArrayBinding, indices: Sequence[Index]) -> Node:
     return add(origin_of(array), *map(mul, indices, array.strides))
 
 
+def address_parts(array: ArrayBinding, indices: Sequence[Node]) -> tuple[Node, Node]:
+    """The same as a sum: the address of a tile's corner, and the element's distance from that."""
+    inner = [weighted_sum(x for x in terms(index)[0].items() if x[0].axes) for index in indices]
+    corner = address_in(array, list(map(sub, indices, inner)))
+    return corner, sub(address_in(array, inner), origin_of(array))
+
+
 def origin_of(array: ArrayBinding) -> Node:
     """The address of the first element, which comes last along each dim that runs backward."""
     return sub(0, add(*(reach for reach, is_backward in _reaches(array) if is_backward)))

@@ -17,6 +17,7 @@ from shark_tk.ir.core import Op, Program, Value
 from shark_tk.ir.symbolic import Shape, Symbol
 
 _SHORTEST, _LONGEST = 128, 16384
+_VECTOR = 8  # elements: 16 bytes of the narrowest float
 _PADDABLE = ops.Pointwise, ops.Rearrange, ops.Arange, ops.Load, ops.Store, ops.Reduce
 
 
@@ -36,14 +37,26 @@ def row_lengths(program: Program) -> list[Symbol]:
 
 
 class Padding(NamedTuple):
+    """It serves the multiples of `step` that are above `shorter` and at most `length`."""
+
     length: int
-    is_exact: bool  # whether the row has just that length, and so needs no mask
+    shorter: int
+    step: int
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the row has just that length, and so needs no mask."""
+        return self.step == self.length
 
 
 def padding_for(length: int) -> Padding | None:
-    """None if such a row is too long for registers."""
+    """None if such a row is empty, or too long for registers."""
     padded = max(1 << (length - 1).bit_length(), _SHORTEST)
-    return Padding(padded, padded == length) if padded <= _LONGEST else None
+    step = 1 if length % _VECTOR else _VECTOR
+    shorter = padded // 2 if padded > _SHORTEST else 0
+    if length == padded:
+        shorter, step = 0, length
+    return Padding(padded, shorter, step) if 0 < length <= _LONGEST else None
 
 
 def pad_rows(program: Program, paddings: Mapping[Symbol, Padding]) -> Program:
@@ -64,13 +77,13 @@ def pad_rows(program: Program, paddings: Mapping[Symbol, Padding]) -> Program:
             primitive = dataclasses.replace(primitive, shape=shape)
         if isinstance(primitive, ops.Store) and lengths.keys() & _own_shape(op):
             mask = op[ops.Store.mask]
-            inside = _is_inside(builder, _own_shape(op), lengths, dtypes.index)
+            inside = _is_inside(builder, _own_shape(op), paddings, dtypes.index)
             op[ops.Store.mask] = builder.apply("and", inside, copies.get(mask, mask))
         elif isinstance(primitive, ops.Reduce):
             source = op[primitive.source]
             if any(source.shape[axis] in lengths for axis in primitive.axes):
                 identity = functions.identity(primitive.reduction, source.dtype)
-                inside = _is_inside(builder, source.shape, lengths, dtypes.i32)
+                inside = _is_inside(builder, source.shape, paddings, dtypes.i32)
                 op[primitive.source] = builder.where(inside, copies[source], identity)
         builder.clone(op, copies, primitive=primitive)
         return builder.region.ops
@@ -84,12 +97,15 @@ def _own_shape(op: Op) -> Shape:
 
 
 def _is_inside(
-    builder: OpBuilder, shape: Shape, lengths: Mapping[Symbol, int], dtype: dtypes.DType
+    builder: OpBuilder, shape: Shape, paddings: Mapping[Symbol, Padding], dtype: dtypes.DType
 ) -> Value:
     """A comparison of indices can become a bounds check, and one of i32 is cheaper."""
     ((axis, length),) = ((axis, dim) for axis, dim in enumerate(shape) if dim != 1)
-    sides = [builder.value(ops.Arange((lengths[length],))), builder.size(length)]
+    padding = paddings[length]
+    sides = [builder.value(ops.Arange((padding.length,))), builder.size(length)]
     if dtype is not dtypes.index:
         sides = [builder.value(ops.Cast(dtype), x) for x in sides]
-    padded = tuple(lengths.get(dim, dim) for dim in shape)
+        # A vector's lanes then share one comparison.
+        sides[0] = builder.apply("and", sides[0], builder.constant(-padding.step, dtype))
+    padded = tuple(1 if dim == 1 else padding.length for dim in shape)
     return builder.value(ops.Rearrange(padded, (axis,)), builder.apply("lt", *sides))

@@ -9,7 +9,7 @@ import torch
 
 from shark_tk.errors import BadTypeError, BadValueError, GradientError
 from shark_tk.interop.torch import private
-from shark_tk.interop.torch.schema import Decoder, with_constants
+from shark_tk.interop.torch.schema import Decoder, with_settings
 from shark_tk.jit.backward import backward_of
 from shark_tk.jit.contexts import DebugLaunchContext, entered
 from shark_tk.jit.derivatives import backward_arguments, one_per_input
@@ -86,7 +86,7 @@ class Gradient:
     def _save(self, ctx: Any, values: Sequence[Any], constants: str, output: Any) -> None:
         outputs = output if isinstance(output, tuple) else (output,)
         is_kept = self._formula is not None and self._formula.keeps_outputs
-        ctx.constants = constants
+        ctx.settings = constants, entered.get().tensor_cores
         if self._is_derived:
             ctx.set_materialize_grads(False)
             ctx.guards = [x for x in self._launcher.definition.guards_for(values) if x.is_current()]
@@ -98,11 +98,11 @@ class Gradient:
         saved, count = ctx.saved_tensors, self._decoder.count
         inputs = tuple(x if t is None else t for x, t in zip(ctx.values, saved, strict=False))
         if self._is_derived:
-            with with_constants(ctx.constants):
+            with with_settings(*ctx.settings):
                 return self._derived(ctx, needed, inputs, grads)
         gradients: Sequence[Any] = [None] * count
         if self._formula:
-            with with_constants(ctx.constants):
+            with with_settings(*ctx.settings):
                 returned = self._formula.function(inputs, tuple(saved[count:]), grads)
             gradients = one_per_input(self._signature, returned)
         results = [None] * len(needed)

@@ -130,7 +130,7 @@ class Operator:
         for position in self._decoder.stand_ins:
             if isinstance(values[position], torch.Tensor):
                 values[position] = values[position].detach()
-        with schema.with_constants(constants):
+        with schema.with_settings(constants):
             launch = _untraced_launch() if private.is_compiler_imported() else Launcher.run
             return launch(self.launcher.unchecked, values)
 

@@ -210,19 +210,23 @@ def read_constants(text: str) -> dict[Symbol, int]:
     return {symbol(name): int(value) for name, _, value in pairs}
 
 
-def with_constants(text: str) -> contextlib.AbstractContextManager[None]:
-    """Launches inside it get these constants, and are complete on return, as PyTorch expects."""
-    is_new = text and text != contexts.entered.get().spelled
-    return _changed_context(text) if is_new or placement.get().stream else _UNCHANGED
+def with_settings(
+    text: str, tensor_cores: bool | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """Launches inside it get these settings, and are complete on return, as PyTorch expects."""
+    is_new = tensor_cores is not None or (text and text != contexts.entered.get().spelled)
+    return _changed_context(text, tensor_cores) if is_new or placement.get().stream else _UNCHANGED
 
 
 @contextlib.contextmanager
-def _changed_context(text: str) -> Iterator[None]:
+def _changed_context(text: str, tensor_cores: bool | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         entered, placed = contexts.entered.get(), placement.get()
         if text and text != entered.spelled:
-            changed = entered.with_constants(read_constants(text))
-            stack.callback(contexts.entered.reset, contexts.entered.set(changed))
+            entered = entered.with_constants(read_constants(text))
+        if tensor_cores not in (None, entered.tensor_cores):
+            entered = entered._replace(tensor_cores=tensor_cores, key=(entered.key, tensor_cores))
+        stack.callback(contexts.entered.reset, contexts.entered.set(entered))
         if placed.stream:
             placed.stream.sync()
             stack.callback(placement.reset, placement.set(placed._replace(stream=None)))

@@ -147,8 +147,9 @@ class ThreadAccesses:
             return False
         arena, array = self.arena(element.memory), self._arrays[source.memory]
         guards, conditions = self.evaluator.values(source.guards), self.position.store_conditions()
+        parts = self.evaluator.values(indices.address_parts(source.memory, source.indices))
         for lane in range(count):
-            to, start = (self._address(x).lane(lane) for x in (element, source))
+            to, start = self._address(element).lane(lane), [x.lane(lane) for x in parts]
             mask = _all_in(guards, lane)
             copy = functools.partial(arena.copy_async, to, array, start, size, mask)
             control.when(_all_in(conditions, lane), copy)

@@ -22,6 +22,7 @@ from shark_tk.targets.gpu import GpuTarget
 _MOST_STAGES = 3
 _SHARE = 2  # of the shared memory, so that a second workgroup fits beside this one
 _MOST_STEP = 1 << 20  # so that a few steps cannot wrap
+_LEAST, _ = dtypes.integer_range(dtypes.index)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -98,14 +99,10 @@ def _pipeline(loop: ForLoop, fills: dict[Slot, Nest], stages: int) -> list[State
         return StageChange(location, (), [Assign(stage, to)], pending=pending)
 
     def copy_ahead(counter: Node, iterations: int) -> Statement:
-        """The tests amount to `counter + distance < stop`, but cannot wrap."""
-        distance, room = indices.mul(step, iterations), indices.sub(stop, counter)
-        is_reached = indices.all_of(
-            [
-                nodes.apply("lt", dtypes.bool, counter, stop),
-                nodes.apply("lt", dtypes.bool, *map(_unsigned, (distance, room))),
-            ]
-        )
+        """The test amounts to `counter + distance < stop`, but cannot wrap."""
+        distance = indices.mul(step, iterations)
+        limit = indices.sub(indices.maximum(stop, indices.add(_LEAST, distance)), distance)
+        is_reached = nodes.apply("lt", dtypes.bool, counter, limit)
         copies = [_copy_to(rings[slot], nest) for slot, nest in fills.items()]
         return load_at(loop, is_reached, indices.add(counter, distance), copies)
 
@@ -131,10 +128,6 @@ def _pipeline(loop: ForLoop, fills: dict[Slot, Nest], stages: int) -> list[State
         *rest,
     ]
     return first
-
-
-def _unsigned(node: Node) -> Node:
-    return nodes.apply("cast", dtypes.u64, node)
 
 
 def _copy_to(ring: RingBuffer, fill: Nest) -> AsyncCopy:

@@ -23,7 +23,9 @@ from shark_tk.compiler.codegen.gpu.workgroup import Workgroup
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Fold, Monoid, Node, Var
 from shark_tk.compiler.loop_ir.statements import Nest, effects_of, fastest_first
+from shark_tk.compiler.passes.row_padding import Padding
 from shark_tk.ir import dtypes
+from shark_tk.ir.symbolic import Symbol
 from shark_tk.targets.gpu import spread_workgroups
 
 # A tile stays in real registers only if its loops are unrolled. Other loops are left to the driver.
@@ -38,8 +40,8 @@ class GpuCodeGenerator:
 
     scratch_bytes = 0  # shared memory is part of the executable
 
-    def __init__(self, schedule: GpuSchedule) -> None:
-        self.schedule, self._threads = schedule, schedule.memory.threads
+    def __init__(self, schedule: GpuSchedule, paddings: Mapping[Symbol, Padding]) -> None:
+        self.schedule, self._threads, self._paddings = schedule, schedule.memory.threads, paddings
         self.target = self._threads.target
         self._programs = functools.reduce(indices.mul, schedule.loop_ir.grid)
         lanes = self.target.subgroup_size
@@ -59,6 +61,9 @@ class GpuCodeGenerator:
     def emit(self, variables: dict[Node, SimdValue], memrefs: Mapping[ArrayBinding, Any]) -> None:
         loop_ir, memory, products, barriers = self.schedule
         workgroup = Workgroup(memory, [memrefs[x] for x in memrefs if x.buffer.is_written])
+        for symbol, padding in self._paddings.items():
+            if (var := loop_ir.symbols.get(symbol)) in variables:
+                variables[var] = _with_known_bits(variables[var], padding)
         evaluator = Evaluator(variables)
         accesses = ThreadAccesses(ThreadPosition(evaluator, workgroup), memory, memrefs)
         nests = GpuNestEmitter(accesses)
@@ -107,6 +112,12 @@ class GpuCodeGenerator:
             function.attributes["nvvm.minctasm"] = mlir.int32(1)
         if self.target.understates_spirv_version:  # a scalar that selects vectors needs 1.4
             control.keep_alive(select(thread == 0, iota(2, dtypes.i32), 0))
+
+
+def _with_known_bits(length: SimdValue, padding: Padding) -> SimdValue:
+    """The same length, in a form that lets LLVM drop the checks of its range and its alignment."""
+    least = padding.shorter + padding.step
+    return ((length - least) & (padding.length - least)) + least
 
 
 class _ThreadLoops(NamedTuple):

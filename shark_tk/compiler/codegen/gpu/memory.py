@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from iree.compiler import ir
 
 from shark_tk.compiler.codegen.common import atomics, control, conversions, mlir, simd
-from shark_tk.compiler.codegen.common.simd import Mask, SimdValue, constant, from_index, from_lanes
+from shark_tk.compiler.codegen.common.simd import Mask, SimdValue, Values, constant, from_index, from_lanes
 from shark_tk.compiler.codegen.gpu.thread_layout import ACCESS_BYTES
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType
@@ -130,12 +130,15 @@ class SharedArray:
             mlir.create(name, operands, **self._alignment(piece.lanes))
 
     def copy_async(
-        self, address: SimdValue, array: GlobalArray, source: SimdValue, size: int, mask: Mask
+        self, address: SimdValue, array: GlobalArray, source: Values, size: int, mask: Mask
     ) -> None:
-        """Starts a copy of this many bytes from an array, or of zeros where the mask is false."""
+        """Starts a copy of this many bytes from an array, or of zeros where the mask is false.
+
+        The parts of `source` are added in turn, so that LLVM can hoist those that a loop keeps.
+        """
         to, start = (
-            simd.base_address(memref) + at * self._dtype.itemsize
-            for memref, at in ((self.memref, address), (array.memref, source))
+            sum((x * self._dtype.itemsize for x in parts), simd.base_address(memref))
+            for memref, parts in ((self.memref, [address]), (array.memref, source))
         )
         is_ignored = constant(False, dtypes.bool) if mask is None else ~mask
         cache = "cg" if size == ACCESS_BYTES else "ca"  # only the widest may skip the first level

@@ -50,13 +50,10 @@ def exp(x: SimdValue, low: SimdValue | None = None) -> SimdValue:
 def _exp_by_instruction(x: SimdValue) -> SimdValue:
     """2**(x log2 e). The rounding error of that product is put back as a factor near 1."""
     log2_e, log2_e_low = floats.split(1 / LN2, f32, 2)
-    limit = floats.like(x, 2.0 * BIAS[f32])
-    if mlir.current_target().has_nan_extremes:  # each is then one instruction
-        x = call("arith.minimumf", call("arith.maximumf", x, -limit), limit)
-    else:
-        x = floats.clamp(x, 2.0 * BIAS[f32])
     exponent, lost = exact_product(x, log2_e)
-    return intrinsics.ptx_exp2(exponent) * fma(fma(x, log2_e_low, lost), float(LN2), 1.0)
+    factor = fma(fma(x, log2_e_low, lost), float(LN2), 1.0)
+    # For a huge x the factor is anything but zero, even NaN, and must leave 0 and infinity alone.
+    return intrinsics.ptx_exp2(exponent) * call("arith.minnumf", abs(factor), 2.0)
 
 
 @floats.implements("exp2")
