@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import fnmatch
-from collections.abc import Sequence
 from typing import Any
 
 from shark_tk.cli.options import KernelOptions, add_kernel_command
@@ -13,9 +12,8 @@ from shark_tk.errors import BadValueError
 from shark_tk.export.backwards import specialization_of
 from shark_tk.jit.backward import backward_of
 from shark_tk.jit.builds import with_compiler
-from shark_tk.jit.derivatives import check_differentiable, may_be_float
+from shark_tk.jit.derivatives import check_differentiable, float_names
 from shark_tk.jit.launcher import Launcher
-from shark_tk.lang.signature import Parameter, dtype_variables
 from shark_tk.targets import find_target
 
 # Each stage's file in a dump, in order. Those from "launch" on need IREE's compiler to run.
@@ -56,14 +54,9 @@ def _backward_dispatches(given: KernelOptions) -> list[Launcher]:
     check_differentiable(given.launcher.definition)
     given.lower()  # for its errors
     variant, signature = given.variants[0], given.signature
-
-    def floats(parameters: Sequence[Parameter]) -> tuple[str, ...]:
-        present = (x for x in parameters if may_be_float(x) and x.name not in variant.fixed)
-        return tuple(
-            x.name for x in present if all(variant.dtypes[t].is_float for t in dtype_variables([x]))
-        )
-
-    if not ((wanted := floats(signature.passed)) and (outputs := floats(signature.returned))):
+    integers = [variable for variable, dtype in variant.dtypes.items() if not dtype.is_float]
+    wanted = float_names((x for x in signature.passed if x.name not in variant.fixed), integers)
+    if not (wanted and (outputs := float_names(signature.returned, integers))):
         raise BadValueError(f"`{given.name}` needs a float input and a float output for --grad")
     backward = backward_of(given.launcher, wanted, outputs)
     plan = backward.plan(specialization_of(backward, variant, given.target), given.target, {})

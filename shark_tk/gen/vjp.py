@@ -53,12 +53,12 @@ class VjpKernel(Kernel):
     _launcher: BackwardLauncher
 
     def __init__(self, forward: Kernel, wrt: tuple[str, ...] | None) -> None:
-        from shark_tk.jit.derivatives import check_differentiable, is_required, may_be_float
+        from shark_tk.jit.derivatives import check_differentiable, float_names, is_required
 
         self._forward, self._wrt, launcher = forward, wrt, launcher_of(forward)
         self._signature = signature = launcher.signature
         check_differentiable(launcher.definition)
-        floats = [x.name for x in signature.passed if may_be_float(x)]
+        floats = float_names(signature.passed)
         for name in wrt or ():
             if name not in floats:
                 raise BadValueError(
@@ -67,7 +67,7 @@ class VjpKernel(Kernel):
                 )
         if wrt is not None and not 0 < len(wrt) == len(set(wrt)):
             raise BadValueError(f"`wrt` must name some inputs, each once, but got {list(wrt)}")
-        self._wanted = wrt or tuple(floats)
+        self._wanted = wrt or floats
         self._required = [x.name for x in signature.passed if is_required(x)]
         self._varying = [
             x for x in signature.passed_buffers if x.is_optional or isinstance(x.dtype, DTypeVar)
@@ -116,15 +116,11 @@ class VjpKernel(Kernel):
     def _case(self, unusual: tuple[str, ...]) -> tuple[BackwardLauncher, list[bool]]:
         """The launcher, and for each result whether that gives it."""
         from shark_tk.jit.backward import backward_of
-        from shark_tk.jit.derivatives import may_be_float
+        from shark_tk.jit.derivatives import float_names
 
         signature = self._signature
         integers = dtype_variables(x for x in self._varying if f"{x.name} integer" in unusual)
-        floats = {
-            x.name
-            for x in signature.parameters
-            if may_be_float(x) and not set(integers) & set(dtype_variables([x]))
-        }
+        floats = float_names(signature.parameters, integers)
         if self._wrt and (others := [x for x in self._wrt if x not in floats]):
             raise BadTypeError(f"`{others[0]}` is not a float in this call, so it has no gradient")
         listed = [x for x in self._wanted if x in floats]

@@ -118,12 +118,12 @@ class Definition:
 
     def guards_for(self, values: Sequence[Any]) -> list[Guards]:
         """The guards of each trace that a launch with these arguments may have used."""
-        if len(known := list(self._guards.items())) < 2:
-            return [guards for guards, _ in known]
+        if len(references := self._guards.keyrefs()) < 2:  # `items` would cost more than a launch
+            return [guards for x in references if (guards := x()) is not None]
         pairs = zip(self.signature.passed, values, strict=True)
         fixed = {x.name: y for x, y in pairs if y is None or isinstance(x, ConstParameter)}
         wanted = variant_key({}, fixed)
-        return [guards for guards, key in known if key == wanted]
+        return [guards for guards, key in list(self._guards.items()) if key == wanted]
 
     def trace(self, given: Specialization) -> Trace:
         """It traces unless the cached trace is current."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from shark_tk.compiler.autodiff.reverse import differentiate
@@ -32,10 +32,16 @@ from shark_tk.lang.state.guards import Guards
 _POSITIONAL, _KEYWORD = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
 
 
-def may_be_float(parameter: Parameter) -> bool:
-    if not isinstance(parameter, BufferParameter | ScalarParameter):
-        return False
-    return isinstance(parameter.dtype, DTypeVar) or parameter.dtype.is_float
+def float_names(
+    parameters: Iterable[Parameter], integers: Collection[DTypeVar] = ()
+) -> tuple[str, ...]:
+    """The arrays and scalars that are floats, if every DTypeVar but these is one."""
+    typed = (x for x in parameters if isinstance(x, BufferParameter | ScalarParameter))
+    return tuple(
+        x.name
+        for x in typed
+        if (x.dtype not in integers if isinstance(x.dtype, DTypeVar) else x.dtype.is_float)
+    )
 
 
 def is_required(parameter: Parameter) -> bool:

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import shark_tk as tk
@@ -78,6 +79,16 @@ def test_tensor_cores_can_be_turned_off(simulator):
     with simulator.counting() as counts, tk.gen.LaunchContext(tensor_cores=False):
         product(a, a, None, c)
     assert_array_equal(c, a @ a)
+    assert counts.launches and not counts.matrix_instructions
+
+
+def test_a_backward_keeps_the_choice_of_its_forward(simulator):
+    a = torch.ones(64, 64, dtype=torch.float16, requires_grad=True)
+    with tk.gen.LaunchContext(tensor_cores=False):
+        c = kernels.matmul(a, a.detach())
+    with simulator.counting() as counts:
+        c.backward(torch.ones_like(c))
+    assert_array_equal(a.grad, 64)
     assert counts.launches and not counts.matrix_instructions
 
 

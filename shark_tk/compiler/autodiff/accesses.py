@@ -18,8 +18,6 @@ from shark_tk.compiler.autodiff.terms import Term, cotangent_type
 from shark_tk.ir import dtypes, ops
 from shark_tk.ir.core import Buffer, Op, Program, Region, TileType, Value
 
-_MOST_COMPARED = 64  # more writes than this are taken to overlap, since each pair costs time
-
 
 @dataclasses.dataclass
 class _Elements:
@@ -77,9 +75,7 @@ class AccessRules:
             repeating = [op for op in stores if not footprints.has_distinct_lanes(op)]
             self._repeating.update(repeating)
             is_given = stores and name in given
-            if repeating or (
-                is_given and (len(writes) > _MOST_COMPARED or not footprints.are_distinct(writes))
-            ):
+            if repeating or (is_given and not footprints.are_distinct(writes)):
                 flags = builder.temporary(f"{name}_overwritten", dtypes.i32, buffer.shape, kind)
                 self._overwritten[name] = flags
 

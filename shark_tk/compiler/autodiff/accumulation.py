@@ -12,8 +12,6 @@ from shark_tk.ir import dtypes, ops, symbolic
 from shark_tk.ir.builder import OpBuilder
 from shark_tk.ir.core import Buffer, Op, Program, Region, Value
 
-_MOST_COMPARED = 32  # more additions than this are taken to overlap, since each pair costs time
-
 
 def additions_to(program: Program, name: str) -> list[Op]:
     pairs = ((op, op.primitive) for op in program.body.walk())
@@ -28,7 +26,7 @@ def store_first_terms(program: Program, footprints: Footprints, owned: Collectio
     top = program.body.ops
     for name in owned:
         terms = additions_to(program, name)
-        if len(terms) > _MOST_COMPARED or not footprints.are_distinct(terms):
+        if not footprints.are_distinct(terms):
             terms = _moved_first(top, terms, footprints)
         for op in terms:
             add = op.primitive

@@ -24,6 +24,7 @@ _Variables: TypeAlias = frozenset[Symbol]
 _MAX_DEPTH = 40  # a longer chain of arithmetic is opaque
 _MAX_NODES = 40  # and so is a larger expression
 _MAX_BOUNDS = 4
+_MAX_COMPARED = 64  # more accesses than this are taken to overlap, since each pair costs time
 _MAX_CONSTANT = 1 << 31  # indices wrap, so a huge constant proves nothing
 _ZERO = sympy.S.Zero
 
@@ -113,6 +114,8 @@ class Footprints:
 
     def are_distinct(self, accesses: Sequence[Op]) -> bool:
         """Whether they name no element twice in the whole of one program."""
+        if len(accesses) > _MAX_COMPARED:
+            return False
         for op in accesses:
             own = _variables(
                 *self._positions(op)[0], *map(self._counters.get, self.loops_around(op))

@@ -19,8 +19,7 @@ class LoopIrPrinter:
     """Prints a program into `text`. Other dumps can then use the same names."""
 
     def __init__(self, loop_ir: st.LoopProgram) -> None:
-        given = [*loop_ir.symbols.values(), *loop_ir.scalars.values(), *loop_ir.program_ids]
-        self._names: dict[object, str] = {var: var.name for var in given}
+        self._names: dict[object, str] = {var: var.name for var in loop_ir.given}
         self._counts: Counter[str] = Counter()
         self._lines = [f"loop IR {loop_ir.program.name}"]
         for slot in lifetimes(loop_ir):

@@ -168,6 +168,11 @@ class LoopProgram:
     # The scans that start again for each element that is read, unless they fit a slot.
     rescanned: set[Op] = field(default_factory=set)
 
+    @property
+    def given(self) -> tuple[Var, ...]:
+        """The variables that have values before the body starts."""
+        return (*self.symbols.values(), *self.scalars.values(), *self.program_ids)
+
 
 def flattened(block: Sequence[Statement]) -> Iterator[Statement]:
     """Every statement in program order, each before those nested in it."""

@@ -19,8 +19,7 @@ from shark_tk.ir.functions import FUNCTIONS
 
 def verify_loop_ir(loop_ir: st.LoopProgram) -> None:
     """Raise CompileError at the first fault."""
-    given = {*loop_ir.symbols.values(), *loop_ir.scalars.values(), *loop_ir.program_ids}
-    _LoopIrVerifier(loop_ir).block(loop_ir.body, given)
+    _LoopIrVerifier(loop_ir).block(loop_ir.body, set(loop_ir.given))
 
 
 class _LoopIrVerifier:

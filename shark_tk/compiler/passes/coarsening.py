@@ -14,7 +14,12 @@ from shark_tk.compiler.analysis import lane_costs, materialization
 from shark_tk.compiler.analysis.lane_costs import LaneCosts
 from shark_tk.compiler.analysis.uniformity import Uniformity
 from shark_tk.compiler.passes.dead_code import remove_dead_code
-from shark_tk.compiler.passes.loop_vectorization import LoopPlanner, has_only_small_tiles
+from shark_tk.compiler.passes.loop_vectorization import (
+    MAX_OPERATIONS,
+    MAX_STORES,
+    LoopPlanner,
+    has_only_small_tiles,
+)
 from shark_tk.compiler.passes.predication import LaneCopier
 from shark_tk.compiler.passes.row_hoisting import hoist_rows
 from shark_tk.compiler.passes.specialize import clone_program
@@ -27,8 +32,6 @@ FACTOR = 1024  # the scalar programs in each new one
 _TILE_FACTOR = 128  # the same for programs with tiles, which may be materialised
 _LOOP_FACTOR = 32  # and for those with loops, since more lanes diverge more
 _FEWEST_PROGRAMS = 16  # coarsening must leave this many, to keep the threads busy
-_MAX_OPERATIONS = 400
-_MAX_STORES = 16  # each becomes a loop nest
 _LEAVES = ops.Constant, ops.Symbolic, ops.Argument, ops.ProgramId
 
 
@@ -40,7 +43,7 @@ def coarsen_scalar_programs(program: Program) -> Program:
     is_scalar = all(
         isinstance(op.primitive, allowed) and not getattr(op.primitive, "shape", ()) for op in every
     )
-    if not is_scalar or not 0 < len(stores) <= _MAX_STORES:
+    if not is_scalar or not 0 < len(stores) <= MAX_STORES:
         return program
     axis = _axis_followed(stores[0][ops.Store.starts][-1:])
     if axis is None or program.grid[axis] == 1:
@@ -58,8 +61,8 @@ def coarsen_programs(program: Program, costs: LaneCosts, notes: list[str]) -> Pr
     every = list(program.body.walk())
     stores = [op for op in every if isinstance(op.primitive, ops.Store)]
     if (
-        not 0 < len(stores) <= _MAX_STORES
-        or len(every) > _MAX_OPERATIONS
+        not 0 < len(stores) <= MAX_STORES
+        or len(every) > MAX_OPERATIONS
         or not has_only_small_tiles(every)
     ):
         return program

@@ -32,7 +32,7 @@ from shark_tk.ir.functions import REDUCTIONS
 from shark_tk.ir.symbolic import Dim
 
 _STRIP = 256  # the iterations that run at a time, if their tiles may have to be materialised
-_MAX_OPERATIONS, _MAX_STORES = 400, 16  # each store becomes a nest, with its own copy of the code
+MAX_OPERATIONS, MAX_STORES = 400, 16  # each store becomes a nest, with its own copy of the code
 _WIDE = 32  # a tile with an axis this long fills the lanes itself
 _LONGEST = 1 << 40  # beyond this many iterations, the tests' arithmetic could wrap
 
@@ -65,7 +65,7 @@ class LoopPlanner:
             return None
         (body,), every = loop.regions, list(loop.regions[0].walk())
         stores = sum(bool(op.primitive.writes) for op in every)
-        if len(every) > _MAX_OPERATIONS or stores > _MAX_STORES or not has_only_small_tiles(every):
+        if len(every) > MAX_OPERATIONS or stores > MAX_STORES or not has_only_small_tiles(every):
             return None
         uniformity = Uniformity(body, {loop.primitive.counter(loop): step_of(loop)})
         # A sum of equal terms is left in its order, so that it rounds as it does in Python.

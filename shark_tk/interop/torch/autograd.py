@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from shark_tk.jit.launcher import Formula, Launcher
 from shark_tk.lang.signature import ScalarParameter, Signature
 
 Caller = Callable[[Launcher, Sequence[Any]], Any]  # launches, with a value for each parameter
+_Backward = tuple[Launcher | None, list[int]]  # with the argument that each of its results is for
 
 # An operator, so that a compiled graph raises when its backward runs and not when it is traced.
 _LIBRARY = torch.library.Library("shark_tk", "FRAGMENT")
@@ -48,6 +50,7 @@ class Gradient:
         self._name, self._passed = signature.name, signature.passed
         self._decoder = Decoder(signature)
         self._is_derived = formula is None and launcher.definition.can_compile
+        self._backwards: dict[Hashable, _Backward] = {}
 
     def function(self, overload: Any) -> type:
         """The autograd function. It takes the dispatcher's key set and the operator's arguments."""
@@ -123,19 +126,23 @@ class Gradient:
                 "backward would be that of another function. Pass the value as an argument.",
                 self._signature.location,
             )
-        slots = {x.name: self._decoder.stand_ins.get(n, n) for n, x in enumerate(self._passed)}
-        wanted = tuple(name for name, slot in slots.items() if slot < len(needed) and needed[slot])
-        pairs = zip(self._signature.returned, grads, strict=True)
-        used = {x.name: g for x, g in pairs if g is not None and g.is_floating_point()}
-        results = [None] * len(needed)
-        if wanted and used:
-            backward = backward_of(self._launcher, wanted, tuple(used))
-            found = self._call(
-                backward, backward_arguments(self._signature, inputs, [*used.values()])
-            )
-            for name, gradient in zip(wanted, found if len(wanted) > 1 else [found], strict=True):
-                results[slots[name]] = gradient
+        is_used = tuple([x is not None and x.is_floating_point() for x in grads])
+        if (key := (tuple(needed), is_used)) not in self._backwards:
+            self._backwards[key] = self._backward_for(needed, is_used)
+        (backward, slots), results = self._backwards[key], [None] * len(needed)
+        if backward:
+            cotangents = list(itertools.compress(grads, is_used))
+            found = self._call(backward, backward_arguments(self._signature, inputs, cotangents))
+            for slot, gradient in zip(slots, found if len(slots) > 1 else [found], strict=True):
+                results[slot] = gradient
         return results
+
+    def _backward_for(self, needed: Sequence[bool], is_used: Sequence[bool]) -> _Backward:
+        slots = {x.name: self._decoder.stand_ins.get(n, n) for n, x in enumerate(self._passed)}
+        wanted = {name: slot for name, slot in slots.items() if slot < len(needed) and needed[slot]}
+        used = tuple(x.name for x in itertools.compress(self._signature.returned, is_used))
+        backward = backward_of(self._launcher, tuple(wanted), used) if wanted and used else None
+        return backward, list(wanted.values())
 
     def _checked(self, position: int, value: Any, gradient: Any, grads: Sequence[Any]) -> Any:
         parameter = self._passed[position]

@@ -131,6 +131,12 @@ def number(literal: Number, dtype: DType) -> Any:
     return integer(dtypes.wrap_integer(int(literal), dtypes.SIGNED[dtype.bits]), type)
 
 
+def call_intrinsic(name: str, operands: Sequence[Any], type: Any) -> Any:
+    """The result of one of LLVM's intrinsics."""
+    sizes = {"operandSegmentSizes": segments(len(operands), 0), "op_bundle_sizes": segments()}
+    return value("llvm.call_intrinsic", operands, type, intrin=text(name), **sizes)
+
+
 def segments(*sizes: int) -> Any:
     return ir.DenseI32ArrayAttr.get(list(sizes))
 

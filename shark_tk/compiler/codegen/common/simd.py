@@ -272,15 +272,8 @@ def _unfenced(name: str, *operands: ValueOrLiteral) -> SimdValue:
 
 def intrinsic(name: str, *operands: SimdValue) -> SimdValue:
     """A call of an LLVM intrinsic whose result has the type of its first operand."""
-    return make(
-        "llvm.call_intrinsic",
-        operands,
-        operands[0].dtype,
-        operands[0].lanes,
-        intrin=mlir.text(name),
-        operandSegmentSizes=mlir.segments(len(operands), 0),
-        op_bundle_sizes=mlir.segments(),
-    )
+    first, values = operands[0], [x.value for x in operands]
+    return SimdValue(mlir.call_intrinsic(name, values, first.type), first.dtype, first.lanes)
 
 
 def inline_assembly(code: str, constraints: str, x: SimdValue) -> SimdValue:

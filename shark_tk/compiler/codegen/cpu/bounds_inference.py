@@ -34,8 +34,7 @@ class InferredBounds:
         self._assigning: dict[Node, st.Nest] = {}  # the nest that sets each variable
         # The nests that only check whether a product may skip the padding along one axis.
         self._padding_checks: dict[Leaf, tuple[st.Contraction, Axis]] = {}
-        given = *loop_ir.symbols.values(), *loop_ir.scalars.values(), *loop_ir.program_ids
-        self._collect(loop_ir.body, frozenset(given))
+        self._collect(loop_ir.body, frozenset(loop_ir.given))
         before = None
         while before != self._needs:  # to a fixed point, since loops carry tiles backwards
             before = dict(self._needs)

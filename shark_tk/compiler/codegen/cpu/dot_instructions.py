@@ -25,14 +25,7 @@ def emit(instruction: DotInstruction, a: SimdValue, b: SimdValue, total: SimdVal
         _as_parts(x, dtype) for x, dtype in zip((a, b), operand_dtypes(instruction), strict=True)
     ]
     operands = [total.value, *parts] if instruction.accumulates else parts
-    result = mlir.value(
-        "llvm.call_intrinsic",
-        operands,
-        total.type,
-        intrin=mlir.text(instruction.intrinsic),
-        operandSegmentSizes=mlir.segments(len(operands), 0),
-        op_bundle_sizes=mlir.segments(),
-    )
+    result = mlir.call_intrinsic(instruction.intrinsic, operands, total.type)
     products = SimdValue(result, total.dtype, total.lanes)
     return products if instruction.accumulates else total + products
 

@@ -141,7 +141,6 @@ class CpuNestEmitter:
                 return position.masked(inner(loop.remainder.body), monoid)
 
         if main:
-
             end = indices.add(loop.main_start, loop.main_length)
             last = evaluator.value(end) - main.lanes if loop.overlaps else None
 

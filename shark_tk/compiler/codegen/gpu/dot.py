@@ -249,14 +249,8 @@ def _mma_on_bytes(a: Values, b: Values, c: Values) -> Values:
     word, kind = mlir.register_type(dtypes.i32), "s8" if a[0].dtype is dtypes.i8 else "u8"
     words = [mlir.value("llvm.bitcast", [x.value], word) for x in (*a, *b)]
     words += [lane.value for pair in c for lane in pair.each_lane()]
-    sums = mlir.value(
-        "llvm.call_intrinsic",
-        words,
-        ir.Type.parse("!llvm.struct<(i32, i32, i32, i32)>"),
-        intrin=mlir.text(f"llvm.nvvm.mma.m16n8k32.row.col.{kind}"),
-        operandSegmentSizes=mlir.segments(len(words), 0),
-        op_bundle_sizes=mlir.segments(),
-    )
+    four_words = ir.Type.parse("!llvm.struct<(i32, i32, i32, i32)>")
+    sums = mlir.call_intrinsic(f"llvm.nvvm.mma.m16n8k32.row.col.{kind}", words, four_words)
     places = (ir.DenseI64ArrayAttr.get([n]) for n in range(4))
     lanes = [
         SimdValue(mlir.value("llvm.extractvalue", [sums], word, position=x), dtypes.i32)

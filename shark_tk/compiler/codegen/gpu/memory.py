@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 from iree.compiler import ir
 
 from shark_tk.compiler.codegen.common import atomics, control, conversions, mlir, simd
-from shark_tk.compiler.codegen.common.simd import Mask, SimdValue, Values, constant, from_index, from_lanes
+from shark_tk.compiler.codegen.common.simd import (
+    Mask,
+    SimdValue,
+    Values,
+    constant,
+    from_index,
+    from_lanes,
+)
 from shark_tk.compiler.codegen.gpu.thread_layout import ACCESS_BYTES
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType
