@@ -18,8 +18,10 @@ test-thorough: $(VENV)/.installed-test $(VENV)/.installed-aarch64
 	$(PYTEST) -m thorough
 
 # tests/simulator has the library's backward, so its other tests are left to Vulkan.
+# `make test` has run its quick tests on CUDA.
 test-simulator: $(VENV)/.installed-test $(VENV)/.installed-triton
-	SHARK_TK_TEST_GPU=simulated-cuda $(PYTEST) -m gpu --ignore tests/kernels/test_backward.py
+	SHARK_TK_TEST_GPU=simulated-cuda $(PYTEST) -m "gpu and (thorough or not simulator)" \
+		--ignore tests/kernels/test_backward.py
 	SHARK_TK_TEST_GPU=simulated-hip $(PYTEST) tests/simulator
 
 test-gpu: $(VENV)/.installed-test

@@ -46,7 +46,7 @@ def time_library(only, threads, rounds):
     results = []
     print("Times are in milliseconds.", report.HEADER, sep="\n")
     for case in chosen:
-        results.append(contest.run(case, contest.PEERS, rounds))
+        results.append(contest.run(case, rounds))
         print(report.row(results[-1], machine), flush=True)
     print(report.summary(results, machine))
     if only is None:
@@ -74,28 +74,12 @@ def time_drafts(threads, rounds):
     page.rewrite("drafts", text)
 
 
-def time_gradients(threads, rounds):
-    from benchmarks import gradients
-
-    machine = describe_machine(threads, "torch")
-    print(text := f"{machine}. Times are in milliseconds.\n\n{gradients.table(rounds)}")
-    page.rewrite("gradients", text)
-
-
-def time_gpt2(threads, rounds):
-    from benchmarks import gpt2
-
-    machine = describe_machine(threads, "torch", "transformers")
-    print(text := f"{machine}. Times are in milliseconds.\n\n{gpt2.table(rounds)}")
-    page.rewrite("gpt2", text)
-
-
-def time_llama(threads, rounds):
-    from benchmarks import llama
-
-    machine = describe_machine(threads, "torch", "transformers")
-    print(text := f"{machine}. {llama.table(rounds)}")
-    page.rewrite("llama", text)
+def time_section(name, threads, rounds):
+    """For a section whose module has a `table`."""
+    module = importlib.import_module(f"benchmarks.{name}")
+    machine = describe_machine(threads, "torch", *["transformers"] * (name != "gradients"))
+    print(text := f"{machine}. Times are in milliseconds.\n\n{module.table(rounds)}")
+    page.rewrite(name, text)
 
 
 def main():
@@ -117,12 +101,9 @@ def main():
         time_programs(None, threads, rounds)
     if only in (None, "drafts"):
         time_drafts(threads, rounds)
-    if only in (None, "gradients"):
-        time_gradients(threads, rounds)
-    if only in (None, "gpt2"):
-        time_gpt2(threads, rounds)
-    if only in (None, "llama"):
-        time_llama(threads, rounds)
+    for name in "gradients", "gpt2", "llama":
+        if only in (None, name):
+            time_section(name, threads, rounds)
     if only not in (None, *SECTIONS):
         time_programs(only, threads, rounds)
         time_library(only, threads, rounds)

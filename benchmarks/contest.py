@@ -27,14 +27,14 @@ class Result(NamedTuple):
         return self.seconds[peer] / self.seconds[OURS]
 
 
-def run(case, chosen_peers, rounds):
+def run(case, rounds):
     torch.manual_seed(0)
     inputs = case.inputs()
     exact = _as_tuple(
         case.peers.torch(*(x.double() if x.is_floating_point() else x for x in inputs))
     )
     outputs = tuple(torch.empty(x.shape) for x in exact)
-    contenders = _contenders(case, inputs, outputs, chosen_peers)
+    contenders = _contenders(case, inputs, outputs)
     for name, call in contenders.items():
         for output in outputs:
             output.fill_(torch.nan)
@@ -48,24 +48,21 @@ def run(case, chosen_peers, rounds):
     return Result(case, timing.race(contenders, rounds), moved)
 
 
-def _contenders(case, inputs, outputs, chosen):
+def _contenders(case, inputs, outputs):
     """All that can do so write to the same outputs, and all but JAX read the same inputs."""
     out, peers = outputs if len(outputs) > 1 else outputs[0], case.peers
     contenders = {OURS: lambda: case.ours(*inputs, out=out)}
-    if "PyTorch" in chosen:
-        eager, options = (peers.torch_out, {"out": out}) if peers.torch_out else (peers.torch, {})
-        contenders["PyTorch"] = lambda: eager(*inputs, **options)
-    if "torch.compile" in chosen:
-        torch.compiler.reset()
-        compiled = torch.compile(peers.torch, dynamic=False)
-        contenders["torch.compile"] = lambda: compiled(*inputs)
-    if "JAX" in chosen:
-        jitted, arrays = jax.jit(peers.jax), [jnp.array(x.numpy()) for x in inputs]
-        contenders["JAX"] = lambda: jax.block_until_ready(jitted(*arrays))
-    if "Numba" in chosen and peers.numba:
+    eager, options = (peers.torch_out, {"out": out}) if peers.torch_out else (peers.torch, {})
+    contenders["PyTorch"] = lambda: eager(*inputs, **options)
+    torch.compiler.reset()
+    compiled = torch.compile(peers.torch, dynamic=False)
+    contenders["torch.compile"] = lambda: compiled(*inputs)
+    jitted, arrays = jax.jit(peers.jax), [jnp.array(x.numpy()) for x in inputs]
+    contenders["JAX"] = lambda: jax.block_until_ready(jitted(*arrays))
+    if peers.numba:
         views = [x.numpy() for x in (*inputs, *outputs)]
         contenders["Numba"] = lambda: peers.numba(*views)
-    if "NumPy" in chosen and peers.numpy:
+    if peers.numpy:
         *operands, result = (x.numpy() for x in (*inputs, *outputs))
         contenders["NumPy"] = lambda: peers.numpy(*operands, out=result)
     return contenders

@@ -65,7 +65,10 @@ def cases():
 
 
 def table(rounds):
-    lines = ["| Kernel | Size | Derived | PyTorch | Ratio | Written |", "|---|---|--:|--:|--:|--:|"]
+    lines = [
+        "| Kernel | Size | Derived | PyTorch | Ratio | The library's ratio |",
+        "|---|---|--:|--:|--:|--:|",
+    ]
     for name, shapes, *functions in cases():
         inputs = [torch.randn(x, requires_grad=True) if type(x) is tuple else x for x in shapes]
         grad = torch.randn_like(functions[1](*inputs))

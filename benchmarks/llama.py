@@ -64,7 +64,7 @@ def table(rounds):
         for work in (_prefill, _decode)
     )
     bandwidth, weights = timing.read_bandwidth(rounds), models["f32", "peer"].weights
-    rows = [f"Read bandwidth {bandwidth / 1e9:.1f} GB/s. Times are in milliseconds.", "", _HEADER]
+    rows = [_HEADER]
     for form in llama.FORMS:
         first, step = prefill[form, "ours"], decode[form, "ours"] / _STEPS
         against = [
@@ -76,4 +76,4 @@ def table(rounds):
             f"| {decode['bf16', 'ours'] / decode[form, 'ours']:.2f} "
             f"| {weights * _BYTES[form] / bandwidth / step:.2f} | {perplexities[form]:.2f} |"
         )
-    return "\n".join(rows)
+    return "\n".join([*rows, "", f"The read bandwidth was {bandwidth / 1e9:.1f} GB/s."])

@@ -43,13 +43,13 @@ def contests():
     ):
         # Small whole numbers, so that every order of summing gives the same result.
         a, b = torch.randint(-8, 8, (2, 1024, 1024)).to(dtype)
-        ours, theirs = torch.empty(2, 1024, 1024, dtype=result)
         for right, label in (b, ""), (b.T, ", `b` transposed"):
+            ours, also, theirs = torch.zeros(3, 1024, 1024, dtype=result)
             name = f"{str(dtype).removeprefix('torch.')}, 1024 cubed{label}"
             against = f"`torch.{peer.__name__}`", functools.partial(peer, a, right, out=theirs)
             mine = lambda a=a, b=right, out=ours: matmul(a, b, out) or out  # noqa: E731
             yield f"A blocked kernel's product of {name}", mine, *against
-            library = functools.partial(kernels.matmul, a, b, transpose_b=bool(label), out=ours)
+            library = functools.partial(kernels.matmul, a, b, transpose_b=bool(label), out=also)
             yield f"`kernels.matmul` of {name}", library, *against
     q, x = torch.randint(-128, 128, (4096, 2048), dtype=torch.int8), torch.randn(4096)
     yield (

@@ -106,6 +106,7 @@ def launches(rounds):
         ("functional, on tensors", lambda: add(a, b), new),
         ("`kernels.add(out=)` on tensors", lambda: kernels.add(a, b, out=out), into),
     ]:
+        out.fill_(torch.nan)
         yield _compare(f"Add of 64 elements: {case}", ours, *peer, rounds, _CALLS)
 
     # More shapes than a kernel remembers, so that each is new when its turn comes again.
@@ -238,6 +239,9 @@ def scans(rounds):
     """A ratio near 1 or above means that the time is linear in the length."""
     for name, kernel in ordering.SCANS.items():
         long, short = (np.ones((16, length), np.float32) for length in (400_000, 40_000))
+        with tk.gen.DebugLaunchContext():
+            expected = kernel(short[:, :1000])
+        np.testing.assert_array_equal(kernel(short[:, :1000].copy()), expected)
         calls = {n: functools.partial(kernel, x) for n, x in enumerate((long, short))}
         long, short = timing.race(calls, rounds).values()
         yield Comparison(f"A scan of 400,000, {name}", long, "ten of 40,000", 10 * short)

@@ -3,6 +3,7 @@
 As a script it prints its times as JSON. It imports PyTorch only if it is given `torch`.
 """
 
+import functools
 import importlib
 import json
 import sys
@@ -25,10 +26,10 @@ def relax(old: Read, new: tkl.OutputBuffer[M, N, tkl.f64]):
     new[i, 1:-1] = 0.2 * (across + old[i - 1, 1:-1] + old[i + 1, 1:-1])
 
 
-def jacobi(start, steps):
+def stepping(kernel, start, steps):
     old, new = start.copy(), start.copy()
     for _ in range(steps):
-        relax(old, new)
+        kernel(old, new)
         old, new = new, old
     return old
 
@@ -98,6 +99,7 @@ def main(rounds, *imports):
     for name in imports:
         importlib.import_module(name)
     random = np.random.default_rng(0).random
+    jacobi = functools.partial(stepping, relax)
     solvers = {
         "Jacobi, 100 steps of 150x150": (jacobi, jacobi_loops, random((150, 150)), 100),
         "FDTD, 60 steps of 400x450": (fdtd, fdtd_loops, random((3, 400, 450)), random(60)),

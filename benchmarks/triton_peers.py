@@ -1,4 +1,4 @@
-"""The Triton kernels that `make bench-gpu` times, written as a Triton user would write them."""
+"""The Triton kernels that `make bench-gpu` times, with fixed blocks and no autotuning."""
 
 import math
 

@@ -44,6 +44,8 @@ def pytest_collection_modifyitems(items):
         places = [name for name, x in chosen.items() if isinstance(x, str) and x == "gpu"]
         if places or {"gpu", "simulator"} & set(item.fixturenames):
             item.add_marker(pytest.mark.gpu)
+        if item.path.parent.name == "simulator":
+            item.add_marker(pytest.mark.simulator)
         is_repeat = {"mode", "path", "device"} & set(places)
         if is_repeat and item.path.name != "test_edge_values.py":
             item.add_marker(pytest.mark.thorough)

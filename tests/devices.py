@@ -7,6 +7,7 @@ import pytest
 import shark_tk as tk
 from shark_tk.runtime.arrays import device_arrays
 from shark_tk.runtime.layouts import ArrayLayout
+from shark_tk.targets import cpu
 from tests import simulator
 from tests.simulator import building
 
@@ -20,11 +21,21 @@ if IS_SIMULATED and not building.why_unavailable():
     simulator.install(GPU)
 
 
+unless_the_host_is_avx2 = pytest.mark.skipif(
+    cpu.host().vector_bytes == 32, reason="the test of the host's target covers it"
+)
+
+
+def unavailable(why):
+    """Fails the test in CI, which installs all that it needs, and skips it elsewhere."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+
+
 def gpu_device():
     if GPU == "vulkan":
         return vulkan_device()
     if IS_SIMULATED and (why := building.why_unavailable()):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+        unavailable(why)
     device = tk.Device(GPU)
     assert device.exist, f"SHARK_TK_TEST_GPU names {GPU}, but there is no such device"
     return device

@@ -1,7 +1,6 @@
 """The GPT-2 example against `transformers`, on the published weights."""
 
 import itertools
-import os
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ import torch
 import transformers
 
 from examples import gpt2
+from tests.devices import unavailable
 from tests.launching import count_compiles, run_python
 
 PROMPT = "In a distant future, the city of"
@@ -23,8 +23,7 @@ def published():
         for file in ("config.json", "tokenizer.json", "model.safetensors"):
             gpt2.fetch(gpt2.MODEL, file)
     except OSError as error:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"{gpt2.MODEL} is not in the Hugging Face cache, and did not download: {error}")
+        unavailable(f"{gpt2.MODEL} is not in the Hugging Face cache, and did not download: {error}")
     return gpt2.MODEL
 
 

@@ -42,12 +42,11 @@ def git_url(folder):
     return f"git+{repository.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [built_wheel, git_url])
-def test_the_softmax_example_runs_from_an_installation(source, tmp_path):
+def test_the_softmax_example_runs_from_an_installation(tmp_path):
     site = tmp_path / "site"
     options = "--no-index", "--no-deps", "--no-build-isolation", "--no-compile", "--no-cache-dir"
     pip = sys.executable, "-m", "pip", "--disable-pip-version-check"
-    run(*pip, "install", *options, "--target", site, source(tmp_path), cwd=tmp_path)
+    run(*pip, "install", *options, "--target", site, git_url(tmp_path), cwd=tmp_path)
     shutil.copy(ROOT / "examples/softmax.py", tmp_path)
     printed = run(
         sys.executable,

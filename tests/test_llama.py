@@ -1,13 +1,12 @@
 """The Llama example against `transformers`, on the published weights."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
 import transformers
 
 from examples import llama
+from tests.devices import unavailable
 from tests.launching import count_compiles
 
 QUESTION = "Why is the sky blue?"
@@ -21,8 +20,9 @@ def published():
         for file in "config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors":
             llama.fetch(llama.MODEL, file)
     except OSError as error:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"{llama.MODEL} is not in the Hugging Face cache, and did not download: {error}")
+        unavailable(
+            f"{llama.MODEL} is not in the Hugging Face cache, and did not download: {error}"
+        )
     return llama.MODEL
 
 

@@ -13,14 +13,6 @@ from shark_tk.lang import InputBuffer, OutputBuffer, f64, u8
 M, N = tkl.sym.M, tkl.sym.N
 
 
-def stepping(kernel, start, steps):
-    old, new = start.copy(), start.copy()
-    for _ in range(steps):
-        kernel(old, new)
-        old, new = new, old
-    return old
-
-
 def _neighbours(a, i, j):
     return a[i, j] + a[i, j - 1] + a[i, j + 1] + a[i - 1, j] + a[i + 1, j]
 
@@ -136,7 +128,7 @@ DRAFTS = [
         (
             f"Jacobi, 700x700, {form}",
             lambda random: (random.random((700, 700)), 100),
-            functools.partial(stepping, kernel),
+            functools.partial(time_steps.stepping, kernel),
             time_steps.jacobi_loops,
         )
         for form, kernel in {
@@ -154,7 +146,7 @@ DRAFTS = [
     (
         "Heat in 3-D, 48 cubed",
         lambda random: (random.random((48, 48, 48)), 50),
-        functools.partial(stepping, diffuse),
+        functools.partial(time_steps.stepping, diffuse),
         diffuse_loops,
     ),
     (

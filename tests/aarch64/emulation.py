@@ -1,6 +1,5 @@
 """A launch context that runs each kernel's aarch64 code, in IREE's own tool under QEMU."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -8,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import shark_tk as tk
 from shark_tk.compiler.codegen.host import arguments, commands
@@ -18,6 +16,7 @@ from shark_tk.ir import dtypes
 from shark_tk.ir.core import BufferRole
 from shark_tk.jit.runners.base import CompiledRunner
 from shark_tk.runtime.launch import staging
+from tests.devices import unavailable
 
 _TOOL = Path(sys.prefix, "aarch64/iree/_runtime_libs/iree-run-module")  # see the Makefile
 _QEMU = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"
@@ -30,8 +29,9 @@ class Emulated(tk.gen.TestLaunchContext):
 
     def __init__(self, target="cpu:aarch64"):
         if not (shutil.which(_QEMU[0]) and _TOOL.exists()):
-            leave = pytest.fail if os.environ.get("CI") else pytest.skip
-            leave("no emulator: install the packages in .ci/run, and use `make test-thorough`")
+            unavailable(
+                "no emulator: install the packages in .ci/run, and use `make test-thorough`"
+            )
         super().__init__(target=target, run=False)
 
     def _mode(self):

@@ -11,13 +11,10 @@ from numpy.testing import assert_allclose
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from examples.matmul import BK, BM, BN, matmul
 from examples.softmax import reference, softmax
-from shark_tk.targets import find_target
 from tests.launching import B, K, M, N, ramp
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
-small_matmul = matmul.bind({BM: 8, BN: 16, BK: 4})
 
 
 def run_tool(name, *args):
@@ -110,28 +107,7 @@ def test_bool_half_and_unsigned(tmp_path):
     assert [kept.tolist(), is_large.tolist(), wide.view(np.uint32).tolist()] == expected
 
 
-def test_it_compiles_for_aarch64(tmp_path):
-    with tk.gen.TestLaunchContext(run=False, target="cpu:aarch64") as ctx:
-        softmax(ramp(2, 2), ramp(2, 2))
-        small_matmul(ramp(2, 2), ramp(2, 2), ramp(2, 2))
-    for launch in ctx.launches:
-        module = compile_launch(tmp_path, launch).read_bytes()
-        machine = module[module.index(b"\x7fELF") + 18]
-        assert machine == 183  # EM_AARCH64
-
-
 def test_another_architecture_cannot_run():
     foreign = "cpu:aarch64" if platform.machine() == "x86_64" else "cpu:x86-64-v3"
     with pytest.raises(tk.Error, match="Pass `run=False`"):
         tk.gen.TestLaunchContext(target=foreign)
-
-
-@pytest.mark.skipif(not find_target("cpu:x86-64-v3").runs_here(), reason="needs AVX2")
-def test_it_runs_for_avx2():
-    x, y, c = np.sin(ramp(9, 37)), ramp(9, 37), ramp(9, 19)
-    with tk.gen.TestLaunchContext(target="cpu:x86-64-v3") as ctx:
-        softmax(x, y)
-        small_matmul(x, b := np.cos(ramp(37, 19)), c)
-    assert_allclose(y, reference(x), rtol=1e-5)
-    assert_allclose(c, x @ b, atol=1e-5)
-    assert "vector<8xf32>" in ctx.launches[0].mlir

@@ -22,7 +22,7 @@ from tests.schedules import vectorizing_always
 
 _VARIED_LAUNCHES = 2
 _HUGE = [2**63 - 1, -(2**63), 2**63 - 4, 2**32, 2**32 + 1, 2**31, -(2**31), -(2**32), 2**62]
-# The refusals that the language allows a kernel which the debugger runs. The second is a GPU's.
+# The refusals that the language allows a kernel which the debugger runs. The last two are a GPU's.
 REFUSALS = "needs a constant shape", "must be held in shared memory", "the threads' own memory"
 
 
@@ -84,7 +84,7 @@ def first_launch(script):
     module["kernel"](**draw_arguments(script, module["SIZES"][0], np.random.default_rng(0)))
 
 
-def replay(path):
+def replay(path, compare):
     outcome = compare(Path(path).read_text())
     print(outcome.verdict, outcome.detail)
     raise SystemExit(outcome.verdict != "agreed")

@@ -17,31 +17,6 @@ _LONG_ROWS = [16_384, 16_385, 32_767, 32_768, 32_769, 33_000, 40_000]
 # The steps that show a wrong rule of arithmetic. Half of the kernels end with one.
 _NUMBER_STEPS = rounding.STEPS | identities.STEPS
 
-_SCRIPT = """\
-import shark_tk as tk
-import shark_tk.lang as tkl
-
-G, K, N = tkl.sym.G, tkl.sym.K, tkl.sym.N
-
-
-@tk.gen.thread({grid})
-def kernel(
-    {parameters},
-):
-{body}
-
-
-SIZES = {sizes}
-SEED = {seed}
-TARGET = {target!r}
-ALWAYS_IN_LANES = {always_in_lanes}
-
-if __name__ == "__main__":
-    from tests.fuzz.comparing import replay
-
-    replay(__file__)
-"""
-
 
 def scripts(target=None, write=None):
     # Hypothesis draws only the seed. Its shrinker would need thousands of compiles, so
@@ -66,10 +41,6 @@ def write_script(seed, target=None):
     grid = ["G", *(chooser.choice(axes) for _ in range(chooser.choice([0, 0, 0, 1, 2])))]
     chooser.shuffle(grid)
     w = Writer(chooser, grid, extents, target)
-    w.parameters += ["g: G", "k: K", "n: N", "s: tkl.index", "d: tkl.InputBuffer[8, tkl.index]"]
-    w.scope.offsets.append("s")
-    for axis, name in enumerate(w.ids):
-        w.line(f"{name} = tkl.program_id({axis})")
     kind = chooser.random() + is_long
     is_scalar = kind < 0.2
     if is_scalar:
@@ -91,15 +62,8 @@ def write_script(seed, target=None):
     has_loops = any(line.lstrip().startswith(("for ", "while ")) for line in w.lines)
     if is_scalar and set(grid) <= {"G", "1"} and grid.count("G") == 1:
         sizes[0]["G"] = chooser.choice([17, 33, 70] if has_loops else [17, 64, 70, 130, 130, 1030])
-    return _SCRIPT.format(
-        grid=", ".join(grid),
-        parameters=",\n    ".join(w.parameters),
-        body="\n".join(w.lines),
-        sizes=sizes,
-        always_in_lanes=chooser.random() < (0.8 if kind < 0.35 else 0.4),
-        seed=chooser.randrange(1 << 32),
-        target=target or ("cpu:x86-64-v3" if chooser.random() < 0.2 else None),
-    )
+    in_lanes, seed = chooser.random() < (0.8 if kind < 0.35 else 0.4), chooser.randrange(1 << 32)
+    return w.script("thread", "comparing", SIZES=sizes, SEED=seed, ALWAYS_IN_LANES=in_lanes)
 
 
 def _write_body(w, dims, is_matrices):

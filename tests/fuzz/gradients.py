@@ -24,30 +24,6 @@ _TOO_MANY = "buffers; the limit is"
 # Vulkan has no f64 atomics, which a gather by data needs.
 _REFUSALS = *REFUSALS, "no tkl.atomic_add on f64"
 
-_SCRIPT = """\
-import shark_tk as tk
-import shark_tk.lang as tkl
-
-G, K, N = tkl.sym.G, tkl.sym.K, tkl.sym.N
-
-
-@tk.gen.kernel({grid})
-def kernel(
-    {parameters},
-):
-{body}
-
-
-SIZES = {sizes}
-SEED = {seed}
-TARGET = {target!r}
-
-if __name__ == "__main__":
-    from tests.fuzz.gradients import compare
-
-    print(compare(open(__file__).read()))
-"""
-
 
 def write_script(seed, target=None):
     chooser = random.Random(seed)
@@ -59,10 +35,6 @@ def write_script(seed, target=None):
     ]
     w = Writer(chooser, grid, chooser.choice([fixed, [*fixed, columns, rows]]), target)
     w.dtype = lambda: tkl.f64 if w.chance(0.9) else tkl.i32
-    w.parameters += ["g: G", "k: K", "n: N", "s: tkl.index", "d: tkl.InputBuffer[8, tkl.index]"]
-    w.scope.offsets.append("s")
-    for axis, name in enumerate(w.ids):
-        w.line(f"{name} = tkl.program_id({axis})")
     if (kind := chooser.random()) < 0.12:
         scalars.write_body(w, rows)
     elif kind < 0.24:
@@ -73,14 +45,7 @@ def write_script(seed, target=None):
     sizes = {"G": w.pick([1, 2, 3, 3, 4, 11]), "K": w.between(1, 7), "N": w.between(5, 24)}
     is_slow = len(grid) > 1 or any(x.lstrip().startswith(("for ", "while ", "@")) for x in w.lines)
     sizes["G"] = min(sizes["G"], 3 if len(grid) == 1 else 2) if is_slow else sizes["G"]
-    script = _SCRIPT.format(
-        grid=", ".join(grid),
-        parameters=",\n    ".join(w.parameters),
-        body="\n".join(w.lines),
-        sizes=sizes,
-        seed=chooser.randrange(1 << 32),
-        target=target,
-    )
+    script = w.script("kernel", "gradients", SIZES=sizes, SEED=chooser.randrange(1 << 32))
     return re.sub(r"tkl\.b?f\d\w*", "tkl.f64", script).replace("KernelBuffer", "OutputBuffer")
 
 

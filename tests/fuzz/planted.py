@@ -1,6 +1,6 @@
 """Faults to plant in a worker, which the harness must then report."""
 
-from shark_tk.compiler.analysis import dependence, materialization
+from shark_tk.compiler.analysis import dependence
 from shark_tk.compiler.autodiff.footprints import Footprints
 from shark_tk.compiler.codegen.common import simd
 from shark_tk.compiler.loop_ir import indices
@@ -21,14 +21,6 @@ def take_every_view_for_dense():
     addressing._strided = lambda buffer, kinds: right(
         buffer, [addressing.Stride.DENSE] * len(kinds)
     )
-
-
-def never_finish_lowering():
-    def spin(*_):
-        while True:
-            pass
-
-    materialization.choose_materialized = spin
 
 
 def fuse_every_product():

@@ -38,27 +38,6 @@ SEED = 0
 TARGET = None
 """
 
-_NUMBERS = """\
-import shark_tk as tk
-import shark_tk.lang as tkl
-
-N = tkl.sym.N
-
-
-@tk.gen.thread(1)
-def kernel(x: tkl.InputBuffer[N, tkl.i8], y: tkl.OutputBuffer[4, N, tkl.f64]):
-    r = tkl.to_dtype(x[:], tkl.f32) * 0.1
-    y[0] = r * r - 0.3
-    y[1] = tkl.max(x[:] % 5 - 9)
-    y[2] = x[:] * tkl.constant((), tkl.i32, 100)
-    y[3] = 1 / N
-
-
-SIZES = [{"N": 50}]
-SEED = 0
-TARGET = None
-"""
-
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(("place", "seed"), [("cpu", 0), ("gpu", 2)])
@@ -76,32 +55,21 @@ def test_compiled_kernels_agree_with_the_debugger_and_numpy(place, seed):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("plant", "seconds", "kind"),
-    [
-        (None, 60, ("agreed", "")),
-        (planted.ignore_dependences, 60, ("failed", "wrong values")),
-        (planted.trust_every_index, 60, ("failed", "crash: SIGSEGV")),
-        (planted.never_finish_lowering, 1, ("failed", "hang")),
-    ],
-)
-def test_a_planted_fault_is_reported(plant, seconds, kind):
-    with Worker(plant, seconds) as worker:
-        assert kind_of(worker.compare(_SHIFT)) == kind
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize(
     ("plant", "kind"),
     [
         (None, ("agreed", "")),
-        (planted.start_maxima_at_zero, ("failed", "unlike NumPy")),
-        (planted.promote_to_the_narrower, ("failed", "unlike NumPy")),
-        (planted.keep_default_floats_in_f32, ("failed", "unlike NumPy")),
+        (planted.ignore_dependences, ("failed", "wrong values")),
+        (planted.trust_every_index, ("failed", "crash: SIGSEGV")),
     ],
 )
-def test_the_oracle_notices_a_fault_that_the_debugger_shares(plant, kind):
+def test_a_planted_fault_is_reported(plant, kind):
     with Worker(plant) as worker:
-        assert kind_of(worker.compare(_NUMBERS)) == kind
+        assert kind_of(worker.compare(_SHIFT)) == kind
+
+
+def test_a_hang_is_reported():
+    with Worker(cpu_seconds=1) as worker:
+        assert kind_of(worker.compare("while True: pass")) == ("failed", "hang")
 
 
 @pytest.mark.thorough
@@ -123,13 +91,8 @@ def test_random_kernels_soon_meet_a_wrong_rule_of_arithmetic(plant, detail):
 @pytest.mark.thorough
 def test_random_kernels_soon_meet_a_view():
     with Worker(planted.take_every_view_for_dense) as worker:
-        verdicts = (worker.compare(script).verdict for script in distinct_scripts(5, 0))
-        assert "failed" in verdicts
-
-
-def test_a_fused_multiply_add_is_reported():
-    with Worker(planted.fuse_every_product) as worker:
-        assert kind_of(worker.compare(_NUMBERS)) == ("failed", "wrong values")
+        details = (kind_of(worker.compare(script))[1] for script in distinct_scripts(5, 0))
+        assert any(x in ("wrong values", "stray write", "crash: SIGSEGV") for x in details)
 
 
 def test_the_oracle_imports_nothing_of_ours():

@@ -21,6 +21,29 @@ INTEGERS = [tkl.i32] * 6 + [tkl.index] * 3
 INTEGERS += [tkl.i8, tkl.i16, tkl.i64, tkl.u8, tkl.u16, tkl.u32, tkl.u64]
 DTYPES = [*FLOATS, *INTEGERS, tkl.bool]
 
+_SCRIPT = """\
+import shark_tk as tk
+import shark_tk.lang as tkl
+
+G, K, N = tkl.sym.G, tkl.sym.K, tkl.sym.N
+
+
+@tk.gen.{decorator}({grid})
+def kernel(
+    {parameters},
+):
+{body}
+
+
+{settings}
+
+if __name__ == "__main__":
+    from tests.fuzz.comparing import replay
+    from tests.fuzz.{checker} import compare
+
+    replay(__file__, compare)
+"""
+
 
 class Extent(NamedTuple):
     text: str
@@ -95,11 +118,32 @@ class Writer:
     def __init__(self, random, grid, extents, target):
         self.random, self.grid, self.target = random, grid, target
         self.ids = tuple(f"p{axis}" for axis in range(len(grid)))
-        self.lines, self.parameters = [], []
+        self.lines = []
+        self.parameters = [
+            "g: G",
+            "k: K",
+            "n: N",
+            "s: tkl.index",
+            "d: tkl.InputBuffer[8, tkl.index]",
+        ]
         self.inputs, self.states = [], []
-        self.scope = Scope(extents=list(extents), offsets=list(self.ids))
+        self.scope = Scope(extents=list(extents), offsets=[*self.ids, "s"])
         self.dtypes = [self.pick(DTYPES) for _ in range(2)]
         self._names = 0
+        for axis, name in enumerate(self.ids):
+            self.line(f"{name} = tkl.program_id({axis})")
+
+    def script(self, decorator, checker, **settings):
+        """The whole file. Run by itself, it calls `compare` in the module `checker`."""
+        settings["TARGET"] = self.target
+        return _SCRIPT.format(
+            decorator=decorator,
+            grid=", ".join(self.grid),
+            parameters=",\n    ".join(self.parameters),
+            body="\n".join(self.lines),
+            settings="\n".join(f"{name} = {value!r}" for name, value in settings.items()),
+            checker=checker,
+        )
 
     def chance(self, probability):
         return self.random.random() < probability

@@ -56,9 +56,10 @@ def check_against(kernel, reference, inputs, tolerance=2e-5):
 
 
 def gradcheck(function, *inputs, twice=False):
+    options = {"fast_mode": True, "atol": 1e-7, "rtol": 1e-6}
     with tk.gen.DebugLaunchContext():
-        assert torch.autograd.gradcheck(function, inputs, fast_mode=True, atol=1e-7, rtol=1e-6)
-        assert not twice or torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+        assert torch.autograd.gradcheck(function, inputs, **options)
+        assert not twice or torch.autograd.gradgradcheck(function, inputs, **options)
 
 
 def backward_ir(kernel, *args, **kwargs):

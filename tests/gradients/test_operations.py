@@ -126,7 +126,7 @@ def test_structural(name):
 def test_compiled(table):
     kernel, functions = apply_each.bind({M: 3, N: 5}), tuple(table.values())
     assert torch.autograd.gradcheck(
-        lambda x, v: kernel(x, v, functions), fractions(), fast_mode=True
+        lambda x, v: kernel(x, v, functions), fractions(), fast_mode=True, atol=1e-7, rtol=1e-6
     )
 
 

@@ -219,6 +219,7 @@ def square(
 def test_constants_and_implicit_constants(tmp_path, target):
     if target == "vulkan":
         vulkan_device()
+    # The IR for other constants must not be reused.
     ir_of(square.bind({B: 4}), ramp(2, 2), 2, 4, 3, target=target)
     module = Module(tmp_path, ir_of(square.bind({B: 5}), ramp(2, 2), 2, 5, 3, target=target))
     assert module.results() == ["2x2xf32=[2 2][2 2]"]

@@ -213,13 +213,13 @@ def test_candidates_compile_at_the_same_time(timed, monkeypatch):
 
     def meeting(self, *remote):
         if threading.current_thread() is not caller:
-            together.wait()
+            met.append(together.wait())
         load(self, *remote)
 
-    caller = threading.current_thread()
+    caller, met = threading.current_thread(), []
     monkeypatch.setattr(search, "available_cpus", lambda: 3)
     monkeypatch.setattr(CompiledRunner, "load", meeting)
-    assert block_used(tuned_sum()) == 4
+    assert (block_used(tuned_sum()), len(met)) == (4, 3)
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

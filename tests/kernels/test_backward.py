@@ -8,20 +8,19 @@ import shark_tk as tk
 from shark_tk import kernels
 from tests.kernels import references
 from tests.kernels.cases import CASES, FUNCTIONS, plain, with_gradients
-
-# Of the largest element. A narrow backward reads what the forward has rounded, and rounds again.
-TOLERANCE = {torch.float32: 4e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+from tests.kernels.comparing import TOLERANCE
 
 LARGE = "matmul large", "attention 128", "attention 256"
 
 
-def check(case, dtype=torch.float32, inputs=None):
-    inputs = inputs or case.inputs(dtype)
+def check(case, dtype=torch.float32, floor=0):
+    """`floor` is the least scale of the tolerance, for results that should cancel to zero."""
+    inputs = case.inputs(dtype)
     outputs, gradients = case.evaluate(kernels, inputs)
     assert [x.dtype for x in gradients] == [x.dtype for x in inputs]
     exact = case.evaluate(references, [x.detach().double().requires_grad_() for x in inputs])
     for got, want in zip(outputs + gradients, exact[0] + exact[1], strict=True):
-        scale = max(1, want.abs().max().item() if want.numel() else 0)
+        scale = max(floor, want.abs().max().item() if want.numel() else 0)
         assert_close(got.double(), want, rtol=0, atol=TOLERANCE[dtype] * scale)
 
 
@@ -62,7 +61,7 @@ def test_no_backward_has_a_race_or_a_missing_mask(name):
 @pytest.mark.parametrize("shape", [(0, 5), (4, 0), (1, 1), (2, 40000)], ids=str)
 def test_odd_rows(shape, device):
     check(plain("softmax", shape))
-    check(plain("layernorm", shape, shape[1:], shape[1:], eps=0.1))
+    check(plain("layernorm", shape, shape[1:], shape[1:], eps=0.1), floor=1)
     check(plain("sum", shape))
 
 
@@ -74,7 +73,9 @@ def test_odd_products(sizes, device):
 @pytest.mark.parametrize("lengths", [(128, 128), (1, 77), (150, 3), (5, 0), (0, 5)], ids=str)
 def test_odd_lengths_of_attention(lengths, device):
     for size, causal in (24, False), (64, True):
-        check(plain("attention", *((2, lengths[n], size) for n in (0, 1, 1)), causal=causal))
+        check(
+            plain("attention", *((2, lengths[n], size) for n in (0, 1, 1)), causal=causal), floor=1
+        )
 
 
 def test_attention_with_scores_far_from_zero():

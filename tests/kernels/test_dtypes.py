@@ -188,19 +188,19 @@ def test_an_elementwise_result_is_converted_to_out(debugger):
 
 
 @pytest.mark.parametrize(
-    "call",
+    ("call", "message"),
     [
-        lambda x: kernels.swiglu(x.int(), x),
-        lambda x: kernels.layernorm(x, x[0].int()),
-        lambda x: kernels.add_rmsnorm(x.int(), x.long(), x[0]),
-        lambda x: kernels.attention(x, x.int(), x),
-        lambda x: kernels.matmul(x.int(), x, x[0]),
-        lambda x: kernels.layernorm(x, out=x.double()),
-        lambda x: kernels.add(x, x.cfloat()),
+        (lambda x: kernels.swiglu(x.int(), x), "takes floats .* got i32"),
+        (lambda x: kernels.layernorm(x, x[0].int()), "takes floats .* got i32"),
+        (lambda x: kernels.add_rmsnorm(x.int(), x.long(), x[0]), "takes floats .* got i64"),
+        (lambda x: kernels.attention(x, x.int(), x), "takes floats .* got i32"),
+        (lambda x: kernels.matmul(x.int(), x, x[0]), "takes floats .* got i32"),
+        (lambda x: kernels.layernorm(x, out=x.double()), "`out` .* dtype is float64"),
+        (lambda x: kernels.add(x, x.cfloat()), "no complex dtypes"),
     ],
 )
-def test_what_pytorch_refuses_is_refused(call):
-    with pytest.raises(tk.Error, match=r"float|dtype"):
+def test_what_pytorch_refuses_is_refused(call, message):
+    with pytest.raises(tk.Error, match=message):
         call(torch.ones(3, 3))
 
 

@@ -15,7 +15,7 @@ from tests.kernels.references import normal
 INF, NAN = math.inf, math.nan
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 thorough = pytest.mark.thorough
-LAYERNORM, RMSNORM, ATTENTION = (
+LAYERNORM, ADD_RMSNORM, ATTENTION = (
     function("layernorm"),
     function("add_rmsnorm"),
     function("attention"),
@@ -69,12 +69,13 @@ def test_norms_of_awkward_rows(length, eps):
     x, (weight, bias) = awkward_rows(length), normal(F32, length, length)
     compare(function("layernorm", eps=eps), x, weight, bias, by_row=True)
     compare(function("add_rmsnorm", eps=eps), x, x / 4, weight, by_row=True)
+    compare(function("rmsnorm", eps=eps), x, weight, by_row=True)
 
 
 def test_norms_of_rows_that_span_the_whole_range():
     x, weight, bias = tensors([[3e38, -3e38, 3e38, 3e38, 1.0]], [1.0, 2, 3, 4, 5], [0.5] * 5)
     compare(LAYERNORM, x, weight, bias)
-    compare(RMSNORM, x, 0 * x, weight)
+    compare(ADD_RMSNORM, x, 0 * x, weight)
 
 
 def test_layernorm_of_a_row_that_varies_by_one_ulp():
@@ -97,7 +98,7 @@ def test_a_value_that_is_not_finite_spoils_only_its_row(value):
     x, weight, bias = normal(F32, (3, 37), 37, 37)
     x[1, 4] = value
     compare(LAYERNORM, x, weight, bias)
-    compare(RMSNORM, x, x, weight)
+    compare(ADD_RMSNORM, x, x, weight)
     compare(function("softmax"), x)
     compare(function("cross_entropy"), x, torch.tensor([0, 1, 2]))
     compare(function("stencil"), x)
@@ -107,7 +108,7 @@ def test_a_value_that_is_not_finite_spoils_only_its_row(value):
 @thorough
 def test_rmsnorm_of_a_sum_that_overflows_f16():
     x, weight = tensors([[40000.0, -40000, 3], [1, 2, 3]], [1.0, 2, 3], dtype=F16)
-    assert compare(RMSNORM, x, x, weight)[0].isfinite().all()
+    assert compare(ADD_RMSNORM, x, x, weight)[0].isfinite().all()
 
 
 def test_softmax_and_cross_entropy_of_masked_and_distant_logits():

@@ -17,7 +17,7 @@ from tests.kernels.references import normal
 def integers(dtype, shape):
     limits = np.iinfo(dtype)
     values = np.random.default_rng(0).integers(limits.min, limits.max + 1, shape)
-    values[..., 0, :] = limits.min or limits.max  # sums that f32 could not hold exactly
+    values[..., 0, :] = limits.max  # sums that f32 could not hold exactly
     return values.astype(dtype)
 
 

@@ -223,7 +223,8 @@ def test_what_pytorch_must_see_is_not_repeated():
         assert not repeated(lambda: scaled(weight)).requires_grad
     assert scaled(weight).requires_grad and scaled(x.clone().requires_grad_()).requires_grad
     assert scaled(torch._neg_view(x)).eq(-2).all()
-    assert scaled(torch._efficientzerotensor((2, 3)).clone()).eq(0).all()
+    with pytest.raises(tk.Error, match="it has no storage"):
+        scaled(torch._efficientzerotensor((2, 3)))
     with Recording():
         scaled(x)
     assert any("shark_tk.scaled" in name for name in seen)

@@ -11,7 +11,8 @@ import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk import targets
 from shark_tk.compiler.codegen.math import exponentials, intrinsics
-from tests.devices import gpu_device
+from tests.compiler.codegen.gpu import tools
+from tests.devices import gpu_device, unless_the_host_is_avx2
 from tests.numerics.checking import Case, check, evaluate, special_values, ulp
 
 COUNT = 1001  # for each range of arguments
@@ -57,7 +58,10 @@ REFERENCES |= {
 }
 
 
-@pytest.fixture(params=["vectors", "scalars", "avx2", "debugger", "gpu"])
+ON_AVX2 = pytest.param("avx2", marks=unless_the_host_is_avx2)
+
+
+@pytest.fixture(params=["vectors", "scalars", ON_AVX2, "debugger", "gpu"])
 def path(request):
     if request.param == "avx2" and not targets.find_target("cpu:x86-64-v3").runs_here():
         pytest.skip("this CPU has no AVX2")
@@ -158,7 +162,7 @@ def test_functions_are_within_4_ulp(path, dtype):
         assert (abs(results[name][np.isfinite(inputs[0])]) <= 1).all(), name
 
 
-@pytest.mark.parametrize("path", ["vectors", "avx2", "debugger", "gpu"], indirect=True)
+@pytest.mark.parametrize("path", ["vectors", ON_AVX2, "debugger", "gpu"], indirect=True)
 @pytest.mark.parametrize("dtype", [tkl.f32, tkl.f64], ids=str)
 def test_exact_values(path, dtype):
     info = np.finfo(dtype.numpy)
@@ -224,3 +228,16 @@ def test_cudas_exp_adds_little_to_the_error_of_its_instruction(monkeypatch, tmp_
     found = evaluate([x], {"exp": Case(tkl.exp, x)})["exp"]
     errors = errors_in_ulps(found, *reference("exp", tkl.f32))
     assert errors.max() <= 2, x[errors.argmax()]
+
+
+def test_avx512_has_instructions_of_its_own(tmp_path):
+    """The other tests run them only on a CPU that has them."""
+
+    @tk.gen.kernel(1)
+    def mixed(x: tkl.InputBuffer[64], y: tkl.OutputBuffer[64]):
+        y[:] = tkl.exp(x[:]) + x[:] ** -1.5
+
+    with tk.gen.TestLaunchContext(target="cpu:x86-64-v4", run=False) as context:
+        mixed(np.ones(64, np.float32))
+    code = tools.assembly(context.launches[0], tmp_path)
+    assert "vscalefps" in code and "vrsqrt14ps" in code

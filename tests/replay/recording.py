@@ -23,7 +23,7 @@ from tests.fuzz.generator import write_script
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # These compare their results with PyTorch's, download a model, or only call other examples.
-_SKIPPED_EXAMPLES = "custom_op_*", "demo", "gpt2"
+_SKIPPED_EXAMPLES = "custom_op_*", "demo", "gpt2", "llama"
 # Each target, with the dtype of the library's arguments there.
 TARGETS = {
     "cpu:x86-64-v3": "float32",

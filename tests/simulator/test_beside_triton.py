@@ -1,11 +1,10 @@
 """Triton's PTX gives right values on the simulator, and ours costs about as much."""
 
 import json
-import os
 
 import pytest
 
-from tests.devices import GPU
+from tests.devices import GPU, unavailable
 from tests.launching import run_python
 from tests.simulator.beside_triton import CASES, TRITON, Measures
 
@@ -18,7 +17,7 @@ LONGER = {"layernorm 4000": 1.4}
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_values_and_counts(simulator, architecture, tmp_path):
     if not TRITON.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("`make test-simulator` gets Triton")
+        unavailable("`make test-simulator` gets Triton")
     source = "from tests.simulator.beside_triton import main; main()"
     printed = run_python(tmp_path, source, SIMULATED_CUDA=architecture, TRITON_HOME=tmp_path)
     found = json.loads(printed)

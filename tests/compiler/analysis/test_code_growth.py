@@ -74,7 +74,7 @@ def test_fifty_reuses_stay_small_and_keep_the_workload(step, dims):
 
 
 @pytest.mark.parametrize("step", ["center rows", "alternate axes", "shuffle"])
-def test_a_chain_that_would_double_at_each_step_is_held(step):
+def test_a_chain_that_would_double_at_each_step_is_materialized(step):
     assert not record(chain(step, 2, (N, N)), 2).constants
     launch = record(chain(step, 50, (N, N)), 2)
     assert size(launch) < 50 * 300

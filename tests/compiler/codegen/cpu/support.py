@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import shark_tk as tk
+from tests.devices import unless_the_host_is_avx2
 
 AVX2 = "cpu:x86-64-v3"  # 8 lanes and 16 registers, so that a schedule is the same on every machine
+ALSO_AVX2 = pytest.param(AVX2, marks=[unless_the_host_is_avx2, pytest.mark.thorough])
 rng = np.random.default_rng(0)
 
 

@@ -10,7 +10,7 @@ import shark_tk as tk
 import shark_tk.lang as tkl
 from examples.attention import attention, reference
 from examples.matmul import matmul
-from tests.compiler.codegen.cpu.support import AVX2, integers, rng, runnable
+from tests.compiler.codegen.cpu.support import ALSO_AVX2, AVX2, integers, rng, runnable
 from tests.fuzz.guarded import Guarded
 from tests.schedules import schedule_of
 
@@ -49,7 +49,7 @@ def test_the_micro_tile_comes_from_the_target(target, lanes, vectors):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("target", ["cpu", AVX2])
+@pytest.mark.parametrize("target", ["cpu", ALSO_AVX2])
 @pytest.mark.parametrize(
     ("blocks", "paths"),
     [

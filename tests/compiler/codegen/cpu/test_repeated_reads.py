@@ -7,12 +7,12 @@ from numpy.testing import assert_array_equal
 import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.lang import InputBuffer, OutputBuffer
-from tests.compiler.codegen.cpu.support import AVX2, integers, rng, runnable
+from tests.compiler.codegen.cpu.support import ALSO_AVX2, integers, rng, runnable
 from tests.fuzz.guarded import Guarded
 from tests.launching import K, M, N, T
 from tests.schedules import schedule_of
 
-targets = pytest.mark.parametrize("target", ["cpu", pytest.param(AVX2, marks=pytest.mark.thorough)])
+targets = pytest.mark.parametrize("target", ["cpu", ALSO_AVX2])
 LENGTHS = 1, 7, 16, 100, 333
 
 
@@ -75,7 +75,9 @@ def test_a_row_of_packed_weights_with_scales(target, storage, dtype):
             weights = nibbles(q, dtype) * scales.repeat(32, 1)[:, : len(x)]
             guarded = (Guarded(array, at_end=True).array for array in (q, scales, x))
             assert_array_equal(matvec(*guarded), weights @ x)
-    assert "main loop: unrolling 4, guards dropped 2" in schedule_of(matvec, q, scales, x)
+    assert "main loop: unrolling 4, guards dropped 2" in schedule_of(
+        matvec, q, scales, x, target=target
+    )
 
 
 @pytest.mark.thorough

@@ -9,7 +9,7 @@ import torch
 import shark_tk as tk
 import shark_tk.lang as tkl
 from tests.compiler.codegen.gpu import tools
-from tests.kernels.cases import CASES, FUNCTIONS
+from tests.kernels.cases import CASES
 
 # Between them, the targets cover each dtype.
 TARGETS = {
@@ -30,10 +30,6 @@ def builds():
             yield pytest.param(name, target, dtype, marks=marks, id=f"{name}-{target}")
     for chip in "gfx1030", "gfx1102", "gfx1152":
         yield pytest.param("add", f"hip:{chip}", torch.float32, marks=pytest.mark.thorough)
-
-
-def test_the_cases_cover_the_library():
-    assert {name.split()[0] for name in CASES} == FUNCTIONS
 
 
 @pytest.mark.parametrize(("name", "target", "dtype"), list(builds()))

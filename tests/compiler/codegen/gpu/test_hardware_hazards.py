@@ -47,8 +47,8 @@ def test_all_threads_branch_on_the_same_reading_of_an_array_that_programs_share(
         tkl.atomic_add(flags, 0, 1)
 
     arrays = np.zeros(8, np.int32), np.zeros((4, 1024), np.int32)
-    after_the_sum = launch_for("cuda:sm_80", poll, *arrays).mlir.rpartition("gpu.shuffle")[2]
-    before_the_branch = after_the_sum.partition("arith.cmpi sgt")[0]
+    _, after_the_sum = launch_for("cuda:sm_80", poll, *arrays).mlir.rsplit("gpu.shuffle", 1)
+    before_the_branch, _ = after_the_sum.split("arith.cmpi sgt", 1)
     assert re.search(r"memref.load .*address_space<workgroup>", before_the_branch)
     assert ", broadcast" in last_schedule()
 
