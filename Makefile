@@ -2,7 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 GPU ?= cuda
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal -rfEs
+# Every core has a process of tests, so a library's idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
+	$(BIN)/python -m pytest -n auto --dist worksteal -rfEs
+# The tests start hundreds of processes, and each would otherwise compile the package's source.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-thorough test-simulator test-gpu lint fuzz fuzz-python replay bench bench-gpu clean
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -31,6 +32,12 @@ def _recovered():
     yield
     if not building.why_unavailable():
         simulator.install(devices.GPU).library.simulator_recover()
+
+
+def pytest_collection_finish():
+    """The garbage collector would otherwise walk all of PyTorch and JAX again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -59,6 +59,11 @@ def _in_f64(function: Callable[..., Any]) -> Callable[..., Array]:
     return lambda *xs: np.asarray(function(*(x.astype(np.float64) for x in xs))).astype(xs[0].dtype)
 
 
+def _cube_root(x: Array) -> Array:
+    """The C library's can miss an exact root, so it runs in the widest float."""
+    return np.asarray(np.cbrt(x.astype(np.longdouble)))
+
+
 def _power(base: Array, exponent: Array) -> Array:
     if base.dtype.kind == "f":
         return _in_f64(np.power)(base, exponent)
@@ -201,7 +206,7 @@ FUNCTIONS = _OperationTable[ScalarFunction]({
     "sinh": _math("sinh", np.sinh, 35, lambda g, y, x: g * x.cosh()),
     "cosh": _math("cosh", np.cosh, 30, lambda g, y, x: g * x.sinh()),
     "log10": _math("log10", np.log10, 70, lambda g, y, x: g * (1 / math.log(10) / x)),
-    "cbrt": _math("cbrt", np.cbrt, 55, lambda g, y, x: g / (y * y * 3)),
+    "cbrt": _math("cbrt", _cube_root, 55, lambda g, y, x: g / (y * y * 3)),
     "hypot": _math(
         "hypot", np.hypot, 25, lambda g, y, a, b: (g * (a / y), g * (b / y)), arity=2
     ),

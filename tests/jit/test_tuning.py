@@ -11,7 +11,7 @@ import torch
 import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.jit import search
-from shark_tk.jit.runners.base import CompiledRunner
+from shark_tk.jit.runners.cpu import NativeRunner
 from shark_tk.native.launches import NativeDispatch
 from shark_tk.runtime import cache
 from shark_tk.runtime.devices import threads
@@ -209,7 +209,7 @@ def test_a_spent_budget_takes_the_first_that_fits(timed, monkeypatch):
 
 
 def test_candidates_compile_at_the_same_time(timed, monkeypatch):
-    together, load = threading.Barrier(3, timeout=120), CompiledRunner.load
+    together, load = threading.Barrier(3, timeout=120), NativeRunner.load
 
     def meeting(self, *remote):
         if threading.current_thread() is not caller:
@@ -218,7 +218,7 @@ def test_candidates_compile_at_the_same_time(timed, monkeypatch):
 
     caller, met = threading.current_thread(), []
     monkeypatch.setattr(search, "available_cpus", lambda: 3)
-    monkeypatch.setattr(CompiledRunner, "load", meeting)
+    monkeypatch.setattr(NativeRunner, "load", meeting)
     assert (block_used(tuned_sum()), len(met)) == (4, 3)
 
 
