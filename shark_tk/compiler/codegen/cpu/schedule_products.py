@@ -145,7 +145,8 @@ class _ProductScheduler:
         # The registers hold the micro-tile, one row of the vector operand, and a broadcast scalar.
         room = (layout.target.registers - vectors - 1) // vectors
         rows = min(room, _MAX_TILE_ROWS, self._shape[0])
-        wanted = 4 if rows * vectors <= _SMALL_TILE else 2
+        # LLVM reorders longer sums of integers, and then spills them.
+        wanted = 4 if rows * vectors <= _SMALL_TILE and product.left.dtype.is_float else 2
         unrolling = math.gcd(wanted, nodes.static_value(product.left.extents[1]) or 1)
 
         strip = self._strip_packing()
