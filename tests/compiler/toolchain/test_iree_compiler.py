@@ -1,5 +1,6 @@
 """IREE's compiler as a child process: odd paths, signals, and a lack of memory."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -142,6 +143,11 @@ FORKING = """
 """
 
 
+def is_fork(process, parent):
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline() == parent.cmdline()
+
+
 @pytest.mark.parametrize(
     ("source", "number"),
     [
@@ -157,15 +163,15 @@ def test_the_parent_is_killed(tmp_path, temporary, source, number):
         started = [compiler.parent(), compiler, *compiler.children(recursive=True)]
         if source is FORKING:
             child.send_signal(signal.SIGUSR1)
-            forks = eventually(lambda: set(parent.children()) - set(started))
+            forks = eventually(lambda: [x for x in parent.children() if is_fork(x, parent)])
         assert list(temporary.iterdir())
         child.send_signal(number)
         try:
-            eventually(lambda: not any(map(is_alive, started)))
+            # The native launcher may be compiling too, in a folder of its own.
+            eventually(lambda: not any(map(is_alive, started)) and not list(temporary.iterdir()))
         finally:
             for fork in forks:
                 fork.kill()
-    assert not list(temporary.iterdir())
 
 
 def launch_a_new_kernel():
