@@ -42,7 +42,7 @@ def _reading(read):
 
 @tk.gen.kernel(1)
 def _in_a_loop(x: InputBuffer[16, N], y: OutputBuffer[N]):
-    sums = tkl.cumsum(x[0])
+    sums, y[0] = tkl.cumsum(x[0]), 0
     for i in range(1, N):
         y[i] = 0.5 * y[i - 1] + sums[i]
 

@@ -107,14 +107,12 @@ class _Sorter:
             return apply("or", apply("lt", key, best), apply("lt", order, 0))
 
         def visit(first: Value, *carried: Value) -> Sequence[Value]:
-            block = self._window(keys, first, _BLOCK)
-
-            def has_more(left: Value, *best: Value) -> Value:
+            def has_more(left: Value, block: Value, *best: Value) -> Value:
                 last = (self._window(x, final, 1) for x in best)
                 return builder.reduce("max", apply("and", left, is_ahead(block, *last)))
 
-            def insert(left: Value, *best: Value) -> Sequence[Value]:
-                key = self._least(builder.where(left, block, greatest))
+            def insert(left: Value, block: Value, *best: Value) -> Sequence[Value]:
+                key = self._least(block)
                 is_found = apply("and", left, apply("eq", block, key))
                 lane = self._least(builder.where(is_found, lanes, _BLOCK))
                 news = key, apply("add", first, self._cast(lane, dtypes.index))
@@ -126,12 +124,15 @@ class _Sorter:
                     )
                     for old, new in zip(best, news, strict=True)
                 )
-                left = apply("and", left, apply("ne", lanes, lane))
-                return has_more(left, *best), left, *best
+                stays = apply("ne", lanes, lane)
+                state = apply("and", left, stays), builder.where(stays, block, greatest), *best
+                return has_more(*state), *state
 
             rest = self._cast(apply("minimum", apply("sub", length, first), _BLOCK), dtypes.i32)
-            left = builder.broadcast(apply("lt", lanes, rest), block.shape)
-            return builder.loop_while(has_more(left, *carried), [left, *carried], insert)[1:]
+            left = builder.broadcast(apply("lt", lanes, rest), (*self._rows, _BLOCK))
+            # The loop carries the block's keys, so that they are computed only once.
+            state = left, builder.where(left, self._window(keys, first, _BLOCK), greatest), *carried
+            return builder.loop_while(has_more(*state), list(state), insert)[2:]
 
         shape = (*self._rows, count)
         empty = (
