@@ -20,7 +20,8 @@ from shark_tk.ir.symbolic import Dim
 
 _MOST_COUNTED = 32
 _COLUMNS = 8  # of the network. Only its few longest comparisons cross them, and so need a gather.
-_BLOCK = 256  # the elements that a selection looks at together
+_BLOCK = 128  # the elements that a selection looks at together
+_SHORT = 256  # an axis of up to this length is always sorted whole
 _MOST_INSERTED = 256  # to select more than this, blocks are sorted
 
 
@@ -42,7 +43,7 @@ def _expanded(op: Op) -> list[Op]:
     keys = sorter.keys(source, sort.descending)
     if not count or length == 0:
         order = sorter.builder.constant(-1)
-    elif isinstance(length, int) and length <= max(_BLOCK, 8 * count):
+    elif isinstance(length, int) and length <= max(_SHORT, 8 * count):
         order = sorter.sort_whole(keys, count)
     elif count <= _MOST_INSERTED:
         order = sorter.select_by_insertion(keys, count)
