@@ -69,6 +69,7 @@ SCRIPT = """
     ],
     ids=["old", "hooks"],
 )
+@pytest.mark.thorough
 def test_launches_work_and_operators_say_what_they_lack(tmp_path, fault, message):
     printed = run_python(tmp_path, SCRIPT, fault, KINETO_LOG_LEVEL=6)  # the profiler is noisy
     first, second, *errors, last = printed.splitlines()

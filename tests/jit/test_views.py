@@ -89,6 +89,7 @@ def peak_bytes(call):
         tracemalloc.stop()
 
 
+@pytest.mark.thorough
 def test_the_library_copies_no_view():
     random = np.random.default_rng(0)
     wide, cache = (random.random(x, np.float32) for x in [(4, 100, 1024), (2, 2, 4, 900, 32)])

@@ -32,7 +32,8 @@ def test_heads_are_grouped_as_in_pytorch(length, groups):
 
 
 @few_and_many
-@pytest.mark.parametrize("is_bool", [True, pytest.param(False, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("is_bool", [True, False])
+@pytest.mark.thorough
 def test_a_mask_broadcasts_and_may_hide_every_key(length, is_bool):
     for shape in (300,), (length, 300), (2, 1, 1, 300), (6, length, 300):
         (noise,) = normal(torch.float32, shape)

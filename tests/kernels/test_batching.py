@@ -39,6 +39,7 @@ def flattened(tree):
 
 
 @every_function
+@pytest.mark.thorough
 def test_backward_through_vmap(name):
     call, shapes = SMALL[name]
     for dims in choices_of_dims(len(shapes)):

@@ -168,6 +168,7 @@ def test_the_gradients_of_scales_do_not_pass_through_f16(a, b, scale, gelu):
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.thorough
 def test_padded_queries_do_not_meet_an_infinite_key(causal):
     results = compare(function("attention", causal=causal), *columns([1], [-INF, 1], [1, 1]))
     assert results[3][0, 0].eq(0).all() and results[3].isfinite().all()

@@ -84,6 +84,7 @@ def test_an_exported_sum_of_a_view_serves_every_size():
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.thorough
 def test_an_exported_model_serves_every_size(strict):
     sizes = [{0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=4096)}]
     program = torch.export.export(

@@ -295,6 +295,7 @@ def test_the_library_does_not_repeat_what_only_its_operator_took():
 
 
 @libraries
+@pytest.mark.thorough
 def test_a_million_launches_leave_memory_and_reference_counts_as_they_were(convert):
     @tk.gen.kernel(1)
     def both(
@@ -326,6 +327,7 @@ def test_a_million_launches_leave_memory_and_reference_counts_as_they_were(conve
     assert sys.getrefcount(result) == 2
 
 
+@pytest.mark.thorough
 def test_many_shapes_leave_memory_flat():
     x = ramp(1, 6000, dtype=ml_dtypes.bfloat16)
 

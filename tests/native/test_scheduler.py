@@ -12,7 +12,9 @@ pytestmark = [
     pytest.mark.skipif(not loader.is_supported(), reason="has no native path"),
     pytest.mark.skipif(threads.available_cpus() < 2, reason="needs two CPUs"),
 ]
-each_pool = pytest.mark.parametrize("pool", ["ours", "openmp"])
+each_pool = pytest.mark.parametrize(
+    "pool", ["ours", pytest.param("openmp", marks=pytest.mark.thorough)]
+)
 
 # `visit(programs, steps)` checks that each program runs once. Their lengths are uneven.
 _TOOLS = """
@@ -113,6 +115,7 @@ def test_concurrent_callers_and_a_fork(tmp_path, pool):
     assert run(tmp_path, pool, body, PYTHONWARNINGS="ignore::DeprecationWarning") == "0 True"
 
 
+@pytest.mark.thorough
 def test_a_child_that_imports_us_after_the_fork_keeps_out_of_openmp(tmp_path):
     source = """
         import os, signal, torch

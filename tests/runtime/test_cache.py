@@ -133,6 +133,7 @@ STORES_A_GLOBAL = """
 """
 
 
+@pytest.mark.thorough
 def test_an_edit_anywhere_in_the_package_is_a_miss(folder, tmp_path):
     package = shutil.copytree(ROOT / "shark_tk", tmp_path / "copy" / "shark_tk")
 

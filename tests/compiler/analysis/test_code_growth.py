@@ -91,6 +91,7 @@ def test_many_slices_of_one_tile_are_not_a_chain():
 
 
 @pytest.mark.parametrize(("step", "dims"), [("square", (N,)), ("normalise", (8,))], ids=str)
+@pytest.mark.thorough
 def test_ten_times_the_operations_give_ten_times_the_code(step, dims):
     short, long = (size(record(chain(step, ops // 2, dims), 1, length=8)) for ops in (200, 2000))
     assert long < 11 * short

@@ -17,6 +17,7 @@ def verdicts(generator, seeds, folder):
         yield verdict(path)
 
 
+@pytest.mark.thorough
 def test_state_under_control_flow_is_right_or_refused(tmp_path):
     counts = Counter(verdicts(control_flow, range(50), tmp_path))
     assert set(counts) == {"equal", "refused"}
