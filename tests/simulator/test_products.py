@@ -124,3 +124,16 @@ def test_idle_threads_do_not_read_a_tile_that_is_updated_in_place(width):
 
     x = rng.integers(0, 3, (5, width)).astype(np.float32)
     assert_array_equal(count(x, 3), x + 7 * x[4, 1])
+
+
+def test_idle_threads_do_not_read_an_accumulator_in_shared_memory():
+    @tk.gen.kernel(1)
+    def grow(a: InputBuffer[9, 128], b: InputBuffer[128, 3], n: tkl.index, y: OutputBuffer[9, 3]):
+        total = b[0:9, :]
+        for i in range(n):
+            y[0, :] = total[i, :]
+            total = tkl.dot(a[:, :], b[:, :], total)
+        y[:, :] = total
+
+    a, b = (rng.integers(0, 3, shape).astype(np.float32) for shape in ((9, 128), (128, 3)))
+    assert_array_equal(grow(a, b, 3), b[:9] + 3 * a @ b)
