@@ -5,7 +5,7 @@ import tempfile
 import pytest
 
 import shark_tk as tk
-from tests import devices, simulator
+from tests import devices, launching, simulator
 from tests.devices import gpu_device
 from tests.simulator import building
 
@@ -24,6 +24,26 @@ def mode(request):
         context = tk.gen.LaunchContext(device=gpu_device() if request.param == "gpu" else None)
     with context:
         yield request.param
+
+
+@pytest.fixture
+def disguise(monkeypatch):
+    """Gives a function after which every tensor says that it is on the named device.
+
+    The native launcher sees through that, so the shared kernels forget their launches at each end.
+    """
+    import torch
+
+    from shark_tk.interop.torch import native
+
+    def put_on(device):
+        native.connect()  # it studies real tensors
+        launching.forget_launches()
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+        monkeypatch.setattr(torch.Tensor, "device", torch.device(device), raising=False)
+
+    yield put_on
+    launching.forget_launches()
 
 
 @pytest.fixture(autouse=devices.IS_SIMULATED)

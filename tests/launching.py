@@ -10,6 +10,7 @@ import numpy as np
 
 import shark_tk as tk
 import shark_tk.lang as tkl
+from shark_tk.gen.kernels import launcher_of
 
 ROOT = Path(__file__).parents[1]
 M, N, K, B = tkl.sym.M, tkl.sym.N, tkl.sym.K, tkl.sym.B
@@ -37,6 +38,11 @@ def two_outputs(
 def scaled(x: tkl.InputBuffer[M, N, T], y: tkl.OutputBuffer[M, N, T], factor: T = 2):
     i = tkl.program_id(0)
     y[i, :] = x[i, :] * factor
+
+
+def forget_launches():
+    for kernel in copy, two_outputs, scaled:
+        launcher_of(kernel).forget_shapes()
 
 
 def ramp(*shape, dtype=np.float32):

@@ -9,7 +9,7 @@ import torch
 import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk.gen.kernels import launcher_of
-from shark_tk.interop.torch import native, tensors
+from shark_tk.interop.torch import tensors
 from shark_tk.runtime.launch.vendor import VendorCode
 from tests.devices import GPU
 from tests.launching import M, N, copy, scaled
@@ -19,9 +19,9 @@ CHOOSING_THE_DEVICE = "cuCtxPush", "cuCtxPop", "cuCtxSet", "hipCtxSet"
 
 
 @pytest.fixture
-def card(simulator, monkeypatch):
+def card(simulator, disguise, monkeypatch):
     """Tensors that `on_card` or `torch.empty` make are on it, and `stream` is the current one."""
-    native.connect()  # it studies real tensors, so it must come before the disguise
+    disguise("cuda:0")
     device, kept = tk.Device(GPU), []
     driver, duplicate = device._backend, tensors.TORCH.duplicate
 
@@ -44,9 +44,7 @@ def card(simulator, monkeypatch):
     monkeypatch.setattr(tensors.TORCH, "duplicate", lambda *x: on_card(duplicate(*x)))
     monkeypatch.setattr(tensors, "raw_stream", lambda index: seen.stream)
     monkeypatch.setattr(tensors, "_GPU_TYPE", driver.dlpack_types[0])
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    monkeypatch.setattr(torch.Tensor, "device", torch.device("cuda:0"), raising=False)
     yield seen
     device.sync()
     for storage in kept:

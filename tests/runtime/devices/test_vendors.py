@@ -89,7 +89,7 @@ def test_properties_and_targets(backend, description, target, expected):
 
 
 @pytest.fixture(params=[Cuda, Hip])
-def card(request, install, monkeypatch):
+def card(request, install, disguise, monkeypatch):
     """Every tensor says that it is on cuda:0. `log` gets "wait" for each wait for PyTorch's
     stream, and "run" for each dispatch."""
 
@@ -117,8 +117,7 @@ def card(request, install, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(tensors, "_GPU_TYPE", Fake.dlpack_types[0])
     monkeypatch.setattr(tensors, "_allocate", lambda _, *x: allocate("cpu", *x))
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    monkeypatch.setattr(torch.Tensor, "device", torch.device("cuda:0"), raising=False)
+    disguise("cuda:0")
     return seen
 
 
@@ -141,10 +140,9 @@ def test_a_launch_on_irees_stream_is_kept_out_of_cuda_graphs(card, monkeypatch):
     assert not {"wait", "run"} & set(card.log)
 
 
-def test_a_vendors_tensor_is_on_its_plugins_device(toy, monkeypatch):
+def test_a_vendors_tensor_is_on_its_plugins_device(toy, disguise):
     x, y = torch.tensor(ramp(2, 3)), torch.zeros(2, 3)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    monkeypatch.setattr(torch.Tensor, "device", torch.device("privateuseone:0"), raising=False)
+    disguise("privateuseone:0")
     copy(x, y)
     assert (y.tolist(), tk.asarray(y, copy=False).device) == (ramp(2, 3).tolist(), toy)
 
