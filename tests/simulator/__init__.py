@@ -17,6 +17,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import time
 
 from tests.simulator import building
 
@@ -56,12 +57,19 @@ class Simulator:
         self.library.simulator_take_counts(ctypes.byref(counts))
 
     @contextlib.contextmanager
-    def tracing(self):
-        """Gives a list that is filled in at the end, with each call's name and stream."""
+    def tracing(self, until=""):
+        """Gives a list that is filled in at the end, with each call's name and stream.
+
+        It waits a while for a call whose name has `until`, which another thread may make.
+        """
         self.library.simulator_trace(True)
         yield (calls := [])
-        lines = self.library.simulator_trace(False).decode().splitlines()
-        calls += [(name, int(stream)) for name, stream in map(str.split, lines)]
+        text, deadline = "", time.monotonic() + 30
+        while until not in text and time.monotonic() < deadline:
+            time.sleep(0.001)
+            text += self.library.simulator_trace(True).decode()
+        text += self.library.simulator_trace(False).decode()
+        calls += [(name, int(stream)) for name, stream in map(str.split, text.splitlines())]
 
     @contextlib.contextmanager
     def held(self):

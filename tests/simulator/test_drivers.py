@@ -5,7 +5,6 @@ import pytest
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from shark_tk.runtime.devices import pool
 from tests.devices import GPU
 from tests.launching import T, ramp, run_python, scaled
 from tests.simulator import building
@@ -79,12 +78,12 @@ def test_freed_arrays_are_reused_unless_another_library_has_seen_them(simulator)
             y = scaled(x, step)
             del y
     assert not [name for name, _ in calls if "alloc" in name.lower() or "Free" in name]
-    # On HIP a free may not be traced at once, so this watches for allocations instead.
-    count = 2 * pool._MAX_BUFFERS
-    with simulator.tracing() as calls:
-        for _ in range(count):
-            scaled(x).__dlpack__()
-    assert sum("alloc" in name.lower() for name, _ in calls) >= count - pool._MAX_BUFFERS
+    y = scaled(x)
+    y.__dlpack__()
+    # On HIP, a thread of IREE's may still hold the launch's buffers, and then frees this one.
+    with simulator.tracing(until="Free") as calls:
+        del y
+    assert [name for name, _ in calls if "Free" in name]
 
 
 def test_a_download_reads_cached_memory(simulator):
