@@ -37,11 +37,15 @@ def row_lengths(program: Program) -> list[Symbol]:
 
 
 class Padding(NamedTuple):
-    """It serves the multiples of `step` that are above `shorter` and at most `length`."""
+    """It serves the multiples of `step` from `least` to `length`."""
 
     length: int
-    shorter: int
     step: int
+
+    @property
+    def least(self) -> int:
+        shorter = self.length // 2 if self.length > _SHORTEST else 0
+        return self.length if self.is_exact else shorter + self.step
 
     @property
     def is_exact(self) -> bool:
@@ -53,10 +57,7 @@ def padding_for(length: int) -> Padding | None:
     """None if such a row is empty, or too long for registers."""
     padded = max(1 << (length - 1).bit_length(), _SHORTEST)
     step = 1 if length % _VECTOR else _VECTOR
-    shorter = padded // 2 if padded > _SHORTEST else 0
-    if length == padded:
-        shorter, step = 0, length
-    return Padding(padded, shorter, step) if 0 < length <= _LONGEST else None
+    return Padding(padded, length if length == padded else step) if 0 < length <= _LONGEST else None
 
 
 def pad_rows(program: Program, paddings: Mapping[Symbol, Padding]) -> Program:

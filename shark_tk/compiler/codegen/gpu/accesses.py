@@ -1,7 +1,7 @@
 """Emits one thread's reads and writes in an iteration of a nest: an element, or a vector of them.
 
 Every thread evaluates everything, with indices past an edge clamped, so that shuffles and barriers
-are safe anywhere. Only stores are masked.
+are safe anywhere. Only stores are masked, and the reads of a tile that is updated in place.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shark_tk.compiler.codegen.common import control, simd
+from shark_tk.compiler.codegen.common import control, scheduling, simd
 from shark_tk.compiler.codegen.common.evaluator import Evaluator
 from shark_tk.compiler.codegen.common.simd import Mask, SimdValue, constant, select
 from shark_tk.compiler.codegen.gpu import memory_layout, thread_layout
@@ -20,7 +20,17 @@ from shark_tk.compiler.codegen.gpu.memory_layout import MemoryLayout
 from shark_tk.compiler.codegen.gpu.thread_layout import AxisLayout
 from shark_tk.compiler.codegen.gpu.workgroup import Workgroup
 from shark_tk.compiler.loop_ir import indices, nodes
-from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Node, Read, Slot
+from shark_tk.compiler.loop_ir.nodes import (
+    ArrayBinding,
+    Axis,
+    Element,
+    Fold,
+    InlineScan,
+    Node,
+    Read,
+    Slot,
+)
+from shark_tk.compiler.loop_ir.statements import Nest
 
 _LEAST_ASYNC_BYTES = 4
 
@@ -99,7 +109,28 @@ class ThreadAccesses:
             slot: RegisterArray(target, slot.dtype, *thread_layout.vectors_per_thread(slot, tile))
             for slot, tile in layout.threads.registers.items()
         }
+        self._masked_reads: set[Read] = set()
         self.evaluator.add_rule(Read, self._read, self._read_inputs)
+
+    def begin(self, leaf: scheduling.Leaf) -> None:
+        """Finds the leaf's reads of the shared memory that it writes, which idle threads must skip.
+
+        They would read what another thread is storing. A value that goes to a register or into a
+        fold is needed in every thread, so its read stays.
+        """
+        places, roots, written = self.layout.places, leaf.roots(), scheduling.elements_written(leaf)
+        stored = [x for x in written if x.memory.storage not in self._registers]
+        self._masked_reads = set()
+        if len(stored) < len(leaf.targets()) or (isinstance(leaf, Nest) and leaf.reduced):
+            return
+        updated = {x.memory.storage for x in stored if x.memory.storage in places}
+        folds = (x for x in nodes.walk(roots) if isinstance(x, Fold | InlineScan))
+        axes = set(leaf.axes if isinstance(leaf, Nest) else leaf.axes[:2])
+        self._masked_reads = {
+            x
+            for x in scheduling.find(Read, roots)
+            if x.element.memory.storage in updated and x.axes >= axes
+        } - set(nodes.walk(folds))
 
     def arena(self, slot: Slot) -> SharedArray:
         return self._arenas[memory_layout.arena_of(slot)]
@@ -170,13 +201,14 @@ class ThreadAccesses:
             loaded = registers.load(self._register_index(element))
             return _masked(evaluator.values(element.guards), loaded, pad)
         memory, addresses = self._memory(element.memory), self._address(element)
+        conditions = self.position.store_conditions() if node in self._masked_reads else []
         if (uniform := self._uniform_guards(element)) is not None:
             load = functools.partial(memory.load, addresses.lane(0), node.dtype, lanes)
-            condition = _all_in(evaluator.values(uniform), 0)
+            condition = _all_in([*conditions, *evaluator.values(uniform)], 0)
             loaded = control.choose(condition, load, pad.broadcast(lanes))
             masks = evaluator.values(x for x in element.guards if x not in uniform)
             return _masked(masks, loaded, pad)
-        guards, scalars = evaluator.values(element.guards), []
+        guards, scalars = [*conditions, *evaluator.values(element.guards)], []
         for lane in range(lanes or 1):
             load = functools.partial(memory.load, addresses.lane(lane), node.dtype)
             scalars.append(control.choose(_all_in(guards, lane), load, pad.lane(lane)))

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, TypeAlias
 from iree.compiler import ir
 
 from shark_tk.compiler.codegen.common import control, mlir, simd
-from shark_tk.compiler.codegen.common.scheduling import has_inner_loop
 from shark_tk.compiler.codegen.common.simd import SimdValue, Values, constant, from_lanes, lesser
 from shark_tk.compiler.codegen.gpu.accesses import ThreadAccesses
 from shark_tk.compiler.codegen.gpu.memory import SharedArray, lanes_for
@@ -110,18 +109,6 @@ def emit_product(accesses: ThreadAccesses, product: Contraction, form: ProductFo
     multiply = _MULTIPLIERS[form.instruction]
     across, lanes = right.iterations // form.columns, lanes_for(right.layout.vector_width)
 
-    def evaluate_start() -> SimdValue:
-        with evaluator.scope():
-            return evaluator.value(product.start).broadcast(lanes)
-
-    def start_value() -> SimdValue:
-        """In shared memory, a thread that stores nothing would read what another is storing."""
-        is_shared = product.result.memory.storage in accesses.layout.places
-        if not is_shared or has_inner_loop([product.start]):
-            return evaluator.value(product.start).broadcast(lanes)
-        stores = simd.all_of([x.lane(0) for x in position.store_conditions()])
-        return control.choose(stores, evaluate_start, constant(0, product.start.dtype, lanes))
-
     def emit_block(number: SimdValue) -> None:
         rows = [number / across * form.rows + n for n in range(form.rows)]
         columns = [number % across * form.columns + n for n in range(form.columns)]
@@ -135,7 +122,7 @@ def emit_product(accesses: ThreadAccesses, product: Contraction, form: ProductFo
                     action()
 
         sums: Values = []
-        for_each_vector(lambda: sums.append(start_value()))
+        for_each_vector(lambda: sums.append(evaluator.value(product.start).broadcast(lanes)))
         body = functools.partial(multiply, RegisterBlock(left, right, rows, columns, form.depth))
         if form.is_depth_unrolled:
             for k in range(0, right.depth, form.depth):

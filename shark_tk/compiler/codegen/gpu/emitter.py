@@ -22,7 +22,7 @@ from shark_tk.compiler.codegen.gpu.thread_layout import AxisLayout, ThreadLayout
 from shark_tk.compiler.codegen.gpu.workgroup import Workgroup
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Fold, Monoid, Node, Var
-from shark_tk.compiler.loop_ir.statements import Nest, effects_of, fastest_first
+from shark_tk.compiler.loop_ir.statements import Nest, fastest_first
 from shark_tk.compiler.passes.row_padding import Padding
 from shark_tk.ir import dtypes
 from shark_tk.ir.symbolic import Symbol
@@ -82,6 +82,7 @@ class GpuCodeGenerator:
                 finish_copies(leaf.pending)
             if leaf in barriers:
                 workgroup.barrier(barriers[leaf])
+            accesses.begin(leaf)
             if isinstance(leaf, Nest):
                 nests.emit(leaf)
             else:
@@ -116,7 +117,7 @@ class GpuCodeGenerator:
 
 def _with_known_bits(length: SimdValue, padding: Padding) -> SimdValue:
     """The same length, in a form that lets LLVM drop the checks of its range and its alignment."""
-    least = padding.shorter + padding.step
+    least = padding.least
     return ((length - least) & (padding.length - least)) + least
 
 
@@ -145,23 +146,13 @@ class GpuNestEmitter:
         self._evaluator.add_rule(Fold, self._fold)
 
     def emit(self, nest: Nest) -> None:
-        evaluator = self._evaluator
-        written, is_update = scheduling.elements_written(nest), self._is_plain_update(nest)
+        evaluator, written = self._evaluator, scheduling.elements_written(nest)
         variables = [place for place in nest.targets() if isinstance(place, Var)]
 
         def emit_steps() -> Values:
             if isinstance(nest, AsyncCopy) and self._accesses.copy_async(*nest.ends()):
                 return []
-            if not is_update:
-                return statements.emit_steps(self._accesses, nest)
-            # A thread that stores nothing would read an element that another is storing.
-            conditions = [x.lane(0) for x in self._position.store_conditions()]
-            control.when(simd.all_of(conditions), update)
-            return []
-
-        def update() -> None:
-            with evaluator.scope():
-                statements.emit_steps(self._accesses, nest)
+            return statements.emit_steps(self._accesses, nest)
 
         def reduce_and_store(loops: _ThreadLoops) -> Values:
             totals = self._reduce(nest.reduced, loops, scheduling.monoid_of(nest), emit_steps)
@@ -178,14 +169,6 @@ class GpuNestEmitter:
         if nest in self._memory.broadcasts:
             results = list(map(self._workgroup.broadcast, results))
         evaluator.variables.update(zip(variables, results, strict=True))
-
-    def _is_plain_update(self, nest: Nest) -> bool:
-        """Whether it updates shared memory in place, and needs nothing of idle threads."""
-        effects, places = effects_of(nest), self._memory.places
-        is_update = any(x in places and x in effects.reads for x in effects.writes)
-        is_stored = all(x in places or isinstance(x, ArrayBinding) for x in effects.writes)
-        is_collective = bool(nest.reduced) or scheduling.has_inner_loop(nest.roots())
-        return is_update and is_stored and not is_collective
 
     def _fold(self, fold: Fold) -> SimdValue:
         evaluator, position = self._evaluator, self._position
