@@ -7,7 +7,7 @@ import pytest
 import shark_tk as tk
 from shark_tk.runtime.arrays import device_arrays
 from shark_tk.runtime.layouts import ArrayLayout
-from shark_tk.targets import cpu
+from shark_tk.targets import cpu, find_target
 from tests import simulator
 from tests.simulator import building
 
@@ -21,6 +21,7 @@ if IS_SIMULATED and not building.why_unavailable():
     simulator.install(GPU)
 
 
+needs_avx2 = pytest.mark.skipif(not find_target("cpu:x86-64-v3").runs_here(), reason="needs AVX2")
 unless_the_host_is_avx2 = pytest.mark.skipif(
     cpu.host().vector_bytes == 32, reason="the test of the host's target covers it"
 )

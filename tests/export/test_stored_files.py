@@ -9,12 +9,11 @@ from numpy.testing import assert_array_equal
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from shark_tk.targets import find_target
+from tests.devices import needs_avx2
 from tests.launching import ramp
 
 VERSION_1 = Path(__file__).parents[1] / "gen" / "stored" / "version1.vmfb"
 VERSION_2 = VERSION_1.with_name("version2.vmfb")
-on_x86 = pytest.mark.skipif(not find_target("cpu:x86-64-v3").runs_here(), reason="needs AVX2")
 
 
 def test_version_1_is_the_original():
@@ -22,7 +21,7 @@ def test_version_1_is_the_original():
     assert digest == "e8f2f17c4e5e18d48ed414a54955c63f92d779118938ebbd5819a21e7cc40efe"
 
 
-@on_x86
+@needs_avx2
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_version_1_runs(dtype):
     affine, a, b = tk.load(VERSION_1), ramp(9, 6, dtype=dtype) % 5, 2 - ramp(6, 5, dtype=dtype) % 7
@@ -38,7 +37,7 @@ def test_version_1_runs(dtype):
     assert scalars[:3].tolist() == [0.1, 7, 0]
 
 
-@on_x86
+@needs_avx2
 def test_version_1_keeps_its_checks():
     affine = tk.load(VERSION_1)
     for args, options, message in [
@@ -58,7 +57,7 @@ def test_version_2_is_the_original():
     assert digest == "410ac7c6c0b0d4efc4a594c18a4845ee98064b745fd2521c8a55eae690a4a88e"
 
 
-@on_x86
+@needs_avx2
 def test_version_2_runs():
     affine, x, weight = tk.load(VERSION_2), ramp(2, 1, 3, 5), ramp(5)
     assert_array_equal(affine(x[0, 0], weight), x[0, 0] * weight)

@@ -18,7 +18,7 @@ import shark_tk as tk
 import shark_tk.lang as tkl
 from shark_tk import kernels
 from shark_tk.gen.pickling import forms, old_names
-from shark_tk.targets import find_target
+from tests.devices import needs_avx2
 from tests.gen.stored import release_0_1 as made
 from tests.gen.stored import user_kernels as user
 from tests.kernels import references
@@ -140,7 +140,7 @@ def test_a_model_that_holds_our_functions_and_types():
     assert held.array.numpy().tolist() == [1, 2]
 
 
-@pytest.mark.skipif(not find_target("cpu:x86-64-v3").runs_here(), reason="needs AVX2")
+@needs_avx2
 def test_a_model_that_holds_an_export():
     a, b = ramp(9, 6) % 5, 2 - ramp(6, 5) % 7
     assert_array_equal(model("loaded").loaded(a, b, 9)[0], abs(3 * a @ b))

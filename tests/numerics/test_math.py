@@ -9,10 +9,9 @@ import pytest
 
 import shark_tk as tk
 import shark_tk.lang as tkl
-from shark_tk import targets
 from shark_tk.compiler.codegen.math import exponentials, intrinsics
 from tests.compiler.codegen.gpu import tools
-from tests.devices import gpu_device, unless_the_host_is_avx2
+from tests.devices import gpu_device, needs_avx2, unless_the_host_is_avx2
 from tests.numerics.checking import Case, check, evaluate, special_values, ulp
 
 COUNT = 1001  # for each range of arguments
@@ -58,13 +57,11 @@ REFERENCES |= {
 }
 
 
-ON_AVX2 = pytest.param("avx2", marks=unless_the_host_is_avx2)
+ON_AVX2 = pytest.param("avx2", marks=[needs_avx2, unless_the_host_is_avx2])
 
 
 @pytest.fixture(params=["vectors", "scalars", ON_AVX2, "debugger", "gpu"])
 def path(request):
-    if request.param == "avx2" and not targets.find_target("cpu:x86-64-v3").runs_here():
-        pytest.skip("this CPU has no AVX2")
     contexts = {
         "avx2": lambda: tk.gen.TestLaunchContext(target="cpu:x86-64-v3"),
         "debugger": tk.gen.DebugLaunchContext,
@@ -187,6 +184,24 @@ def test_exact_values(path, dtype):
         "n ** 1": Case(lambda n, power, zero: n ** (zero + 1), n),
     }
     check([n, power, zero], cases)
+
+
+@pytest.mark.parametrize("path", ["vectors", ON_AVX2, "gpu"], indirect=True)
+@pytest.mark.parametrize("dtype", [tkl.f32, tkl.f64], ids=str)
+@np.errstate(all="ignore")
+def test_exponentials_overflow_and_underflow_at_the_right_float(path, dtype):
+    info = np.finfo(dtype.numpy)
+    limits = np.log([[info.max], [info.tiny]], dtype=np.float64).astype(dtype.numpy)
+    x = (limits + np.spacing(limits) * np.arange(-32, 32, dtype=dtype.numpy)).ravel()
+    n = np.full_like(x, info.maxexp)
+    cases = {
+        "exp": Case(lambda x, n: tkl.exp(x), x),
+        "exp2": Case(lambda x, n: tkl.exp2(n), x),
+        "pow": Case(lambda x, n: (n / info.maxexp * 2) ** n, x),
+    }
+    results = evaluate([x, n], cases)
+    assert errors_in_ulps(results["exp"], np.exp(x.astype(np.float64)), 0).max() <= 4
+    assert np.isinf([results["exp2"], results["pow"]]).all()
 
 
 @pytest.mark.parametrize("dtype", [tkl.f32, tkl.f64], ids=str)

@@ -30,7 +30,8 @@ from shark_tk.ir.symbolic import Dim
 
 FACTOR = 1024  # the scalar programs in each new one
 _TILE_FACTOR = 128  # the same for programs with tiles, which may be materialised
-_LOOP_FACTOR = 32  # and for those with loops, since more lanes diverge more
+# The same for programs with loops, by a vector's bytes. More lanes diverge more, and spill.
+_LOOP_FACTORS = {16: 16, 32: 16, 64: 32}
 _FEWEST_PROGRAMS = 16  # coarsening must leave this many, to keep the threads busy
 _LEAVES = ops.Constant, ops.Symbolic, ops.Argument, ops.ProgramId
 
@@ -78,7 +79,7 @@ def coarsen_programs(program: Program, costs: LaneCosts, notes: list[str]) -> Pr
     in_lanes = costs.in_lanes(hoisted.body, uniformity)
     if not lane_costs.may_gain(alone, in_lanes):
         return program
-    factor = _LOOP_FACTOR if has_loop else _TILE_FACTOR
+    factor = _LOOP_FACTORS[costs.vector_bytes] if has_loop else _TILE_FACTOR
     # Each of these is positive if it favours lanes. Most lanes are idle along a short axis.
     used = symbolic.Least(program.grid[axis], factor)
     gain = alone * used - in_lanes * (factor if has_loop else used)

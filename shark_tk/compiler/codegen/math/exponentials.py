@@ -44,7 +44,23 @@ def exp(x: SimdValue, low: SimdValue | None = None) -> SimdValue:
         difference = fma(whole, -ln2_low, fma(whole, -ln2, x))
         return difference if low is None else difference + low
 
+    if low is None and not intrinsics.has_avx512(x):
+        return _exp_with_one_factor(x, rest)
     return _exponential(x, float(1 / LN2), rest, coefficients.EXP[x.dtype])
+
+
+def _exp_with_one_factor(
+    x: SimdValue, rest: Callable[[SimdValue, SimdValue], SimdValue]
+) -> SimdValue:
+    """The greatest float stands in for the power of two above it, and the least results flush.
+
+    That is wrong only if the exact result is that power, which exp2 and pow can give.
+    """
+    bias, ln2 = BIAS[x.dtype], float(LN2)
+    x = lesser((bias + 1.25) * ln2, greater(-bias * ln2, x))
+    whole, biased = floats.nearest_integer(x, 1 / ln2, bias)
+    factor = lesser(floats.power_of_two(biased, x.dtype), floats.GREATEST[x.dtype])
+    return polynomial(rest(x, whole), (1.0, *coefficients.EXP[x.dtype])) * factor
 
 
 def _exp_by_instruction(x: SimdValue) -> SimdValue:

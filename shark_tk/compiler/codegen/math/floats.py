@@ -16,6 +16,7 @@ from shark_tk.ir.dtypes import FLOAT_FORMATS, DType, f32, f64
 MANTISSA_BITS = {x: FLOAT_FORMATS[x].mantissa_bits for x in (f32, f64)}
 BIAS = {x: FLOAT_FORMATS[x].bias for x in (f32, f64)}
 LEAST_NORMAL = {dtype: 2.0 ** (1 - bias) for dtype, bias in BIAS.items()}
+GREATEST = {x: float(np.finfo(x.numpy).max) for x in (f32, f64)}
 
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680009")
 LN10 = Fraction("2.302585092994045684017991454684364207601101488628772976033327901")
