@@ -1,29 +1,14 @@
 """Feeds generated scripts to a worker, and counts what comes of them."""
 
+import random
 from collections import Counter
 
-import hypothesis
-
-from tests.fuzz.generator import scripts
+from tests.fuzz.generator import write_script
 
 
 def distinct_scripts(count, seed, target=None, write=None):
-    found = {}
-
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=count + 1,
-        database=None,
-        deadline=None,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(scripts(target, write))
-    def collect(script):
-        found[script] = None
-
-    collect()
-    return list(found)[-count:]  # the very first is the same for every seed
+    seeds = random.Random(seed)
+    return [(write or write_script)(seeds.randbytes(8), target) for _ in range(count)]
 
 
 def tally(outcome):

@@ -1,8 +1,6 @@
-"""The hypothesis strategy. A case is the text of a script that runs by itself."""
+"""Writes random kernels. A case is the text of a script that runs by itself."""
 
 import random
-
-from hypothesis import strategies
 
 from tests.fuzz import control, identities, loops, rounding, scalars, tiles, writes
 from tests.fuzz.writer import Extent, Writer, static
@@ -16,13 +14,6 @@ _ROWS = [0, 1, 2, 7, 16, 31, 64, 65, 127, 128, 129, 150, 193, 256, 300]
 _LONG_ROWS = [16_384, 16_385, 32_767, 32_768, 32_769, 33_000, 40_000]
 # The steps that show a wrong rule of arithmetic. Half of the kernels end with one.
 _NUMBER_STEPS = rounding.STEPS | identities.STEPS
-
-
-def scripts(target=None, write=None):
-    # Hypothesis draws only the seed. Its shrinker would need thousands of compiles, so
-    # shrinking.py works on the text instead.
-    write = write or write_script
-    return strategies.binary(min_size=8, max_size=8).map(lambda seed: write(seed, target))
 
 
 def write_script(seed, target=None):
