@@ -250,6 +250,9 @@ class ContextState(NamedTuple):
         key = self.key, frozenset(constants.items())
         return self._replace(constants=merged, key=key, spelled=_spell(merged))
 
+    def with_tensor_cores(self, are_used: bool | None) -> ContextState:
+        return self._replace(tensor_cores=are_used, key=(self.key, are_used))
+
     def place(self, homes: Mapping[str, Device], default: Device) -> tuple[Target, Device | None]:
         """A launch's target and device. `homes` has the device of each array that is on one."""
         target, device = self.context._place(homes, default)

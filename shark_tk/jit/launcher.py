@@ -41,7 +41,6 @@ Bindings = tuple[tuple[str | None, Constants], ...]
 Check = Callable[[Constants], LaunchSpec]  # checks one launch's arguments under these constants
 
 _MAX_RUNNERS = 1024
-_TRUSTED_SIZES = 16
 _MAX_REPEATS = 16  # for one runner, whose calls can differ in form, library and flags
 
 
@@ -165,16 +164,10 @@ class Launcher:
         """Caches a runner, unless only its sizes are new and they have not come before.
 
         Most such sizes never come again, and runners that outlived them would set off Python's
-        slowest garbage collection. But if a new size has just come twice running, as in a model's
-        layers, the next few are expected to.
+        slowest garbage collection.
         """
-        family = runner.spec.family
-        if family.is_resized and key not in self._runners:
-            if (digest := hash(key)) in self._seen:
-                family.trusted_sizes = _TRUSTED_SIZES if runner is self._latest[1] else 0
-            elif family.trusted_sizes:
-                family.trusted_sizes -= 1
-            else:
+        if runner.spec.family.is_resized and key not in self._runners:
+            if (digest := hash(key)) not in self._seen:
                 if len(self._seen) >= _MAX_RUNNERS:
                     self._seen.clear()
                 self._seen.add(digest)

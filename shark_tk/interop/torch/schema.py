@@ -225,7 +225,7 @@ def _changed_context(text: str, tensor_cores: bool | None) -> Iterator[None]:
         if text and text != entered.spelled:
             entered = entered.with_constants(read_constants(text))
         if tensor_cores not in (None, entered.tensor_cores):
-            entered = entered._replace(tensor_cores=tensor_cores, key=(entered.key, tensor_cores))
+            entered = entered.with_tensor_cores(tensor_cores)
         stack.callback(contexts.entered.reset, contexts.entered.set(entered))
         if placed.stream:
             placed.stream.sync()

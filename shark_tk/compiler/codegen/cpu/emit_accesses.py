@@ -39,7 +39,6 @@ class VectorPosition:
 
     def __init__(self, evaluator: Evaluator, target: CpuTarget) -> None:
         self.evaluator, self._register_lanes = evaluator, target.vector_bytes // 8
-        self._has_avx512 = target.has_avx512
         self.vector: _CurrentVector | None = None
 
     @property
@@ -85,14 +84,10 @@ class VectorPosition:
             if divisor and divisor <= self.alignment:
                 return iota(vector.lanes) & divisor - 1
         if vector and (words := nibbles.source_of(node)) and self.lanes_of(node):
-            return self._nibbles(words, node.args[0].dtype, vector)
+            return nibbles.convert(
+                self.evaluator, words, node.args[0].dtype, vector.axis, vector.lanes
+            )
         return self.evaluator.apply(node)
-
-    def _nibbles(self, words: Node, dtype: dtypes.DType, vector: _CurrentVector) -> SimdValue:
-        takes_words = vector.lanes % nibbles.PER_WORD == 0 and not self._has_avx512
-        if takes_words and (source := nibbles.bytes_in_order(words, vector.axis)):
-            return nibbles.bytes_to_f32(self.evaluator.value(source).broadcast(vector.lanes), dtype)
-        return nibbles.to_f32(self.evaluator.value(words), dtype)
 
     def pack(self, pack: nodes.Pack) -> SimdValue:
         """The rule for a word of narrow values."""

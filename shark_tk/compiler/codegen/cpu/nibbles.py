@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from shark_tk.compiler.codegen.common import mlir
+from shark_tk.compiler.codegen.common.evaluator import Evaluator
 from shark_tk.compiler.codegen.common.simd import SimdValue, iota
 from shark_tk.compiler.codegen.cpu.vectorization import divisor_along
 from shark_tk.compiler.codegen.math import intrinsics
@@ -12,7 +14,7 @@ from shark_tk.compiler.loop_ir.nodes import Apply, Axis, Node
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType
 
-PER_WORD = 8
+_PER_WORD = 8
 
 
 def source_of(node: Node) -> Node | None:
@@ -24,7 +26,15 @@ def source_of(node: Node) -> Node | None:
     return None
 
 
-def bytes_in_order(words: Node, axis: Axis) -> Node | None:
+def convert(evaluator: Evaluator, words: Node, dtype: DType, axis: Axis, lanes: int) -> SimdValue:
+    """The f32 of each word's low four bits, as `dtype`, for a vector along the axis."""
+    takes_words = lanes % _PER_WORD == 0 and not mlir.current_target().has_avx512
+    if takes_words and (source := _bytes_in_order(words, axis)):
+        return _bytes_to_f32(evaluator.value(source).broadcast(lanes), dtype)
+    return _words_to_f32(evaluator.value(words), dtype)
+
+
+def _bytes_in_order(words: Node, axis: Axis) -> Node | None:
     """The bytes, if `words` has the low and the high half of each in turn along the axis."""
     match words:
         case Apply(name="shr", args=(Apply(name="cast", args=(source,)), Apply(name="cast") as by)):
@@ -40,15 +50,15 @@ def bytes_in_order(words: Node, axis: Axis) -> Node | None:
     return None
 
 
-def bytes_to_f32(repeated: SimdValue, dtype: DType) -> SimdValue:
+def _bytes_to_f32(repeated: SimdValue, dtype: DType) -> SimdValue:
     """`repeated` has each byte twice. Taken as words, they need only a broadcast to reach lanes."""
     lanes = repeated.lanes
     words = repeated.shuffle(range(0, lanes, 2)).regrouped(dtypes.u32)
-    spread = words.shuffle([lane // PER_WORD for lane in range(lanes)])
-    return _top_to_f32(spread << 28 - 4 * (iota(lanes, dtypes.u32) % PER_WORD), dtype)
+    spread = words.shuffle([lane // _PER_WORD for lane in range(lanes)])
+    return _top_to_f32(spread << 28 - 4 * (iota(lanes, dtypes.u32) % _PER_WORD), dtype)
 
 
-def to_f32(words: SimdValue, dtype: DType) -> SimdValue:
+def _words_to_f32(words: SimdValue, dtype: DType) -> SimdValue:
     if intrinsics.has_avx512(words):
         return intrinsics.avx512_look_up(np.arange(16).astype(dtype.numpy).tolist(), words)
     return _top_to_f32(words << 28, dtype)

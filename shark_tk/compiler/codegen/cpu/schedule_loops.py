@@ -81,7 +81,7 @@ class _Computation(NamedTuple):
     reduced: Sequence[Axis]
     monoid: Monoid
     vector_axis: Axis | None
-    is_idempotent: bool = False  # whether doing some iterations twice changes nothing
+    nest: st.Nest | None = None  # a fold has none
 
     def ordered(self, axes: Sequence[Axis]) -> list[Axis]:
         return scheduling.loop_order(axes, self.roots, lambda axis: axis is self.vector_axis)
@@ -147,7 +147,7 @@ class NestScheduler:
         vector_axis = self.vectorizer.for_nest(nest).axis
         written, monoid = scheduling.elements_written(nest), scheduling.monoid_of(nest)
         roots = nest.roots()
-        work = _Computation(roots, written, nest.reduced, monoid, vector_axis, _is_idempotent(nest))
+        work = _Computation(roots, written, nest.reduced, monoid, vector_axis, nest)
         kept = [axis for axis in nest.axes if axis not in nest.reduced]
         preconditions = _preconditions(nest)
         enclosing = _Enclosing(limits, outer_axes, frozenset(preconditions))
@@ -230,7 +230,11 @@ class NestScheduler:
 
     def _may_overlap(self, axes: Sequence[Axis], work: _Computation) -> bool:
         """Without AVX-512, a masked vector can cost as much as a whole step of the main loop."""
-        if self.layout.target.has_avx512 or len(axes) > 1 or not work.is_idempotent:
+        if (
+            self.layout.target.has_avx512
+            or len(axes) > 1
+            or not (work.nest and _is_idempotent(work.nest))
+        ):
             return False
         # Products' panels, and elements that neighbouring lanes share, need aligned vectors.
         divisions = (vectorization.divisor_along(x, axes[0]) for x in nodes.walk(work.roots))
