@@ -71,7 +71,8 @@ def _decorator(
     grid: tuple[Any, ...], constants: Any, requires: Sequence[Any], *, is_functional: bool
 ) -> Decorator:
     if len(grid) == 1 and callable(grid[0]):
-        raise BadTypeError("the decorator needs a grid, as in `@tk.gen.thread(M)`")
+        name = "kernel" if is_functional else "thread"
+        raise BadTypeError(f"the decorator needs a grid, as in `@tk.gen.{name}(M)`")
     if not isinstance(requires, tuple | list) or not all(isinstance(x, Relation) for x in requires):
         raise BadTypeError(
             f"`requires` must be a list of comparisons of symbols, such as `[N % 4 == 0]`, but "

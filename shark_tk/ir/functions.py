@@ -47,7 +47,7 @@ class ScalarFunction:
     domain: Domain
     numpy: Callable[..., Any]
     # From the result's cotangent `g`, the result `y` and the operands, each operand's cotangent.
-    # None if the function is constant between its jumps.
+    # None if it passes none on, as when it is constant between its jumps.
     vjp: Callable[..., Any] | None
     is_predicate: bool = False  # it gives a bool
     cost: int = 1  # roughly, in additions. A costly tile that is reused is materialised.
@@ -182,6 +182,7 @@ FUNCTIONS = _OperationTable[ScalarFunction]({
     "ceil": _rounding("ceil", np.ceil, instruction="math.ceil"),
     "round": _rounding("round", np.rint, cost=5),
     "trunc": _rounding("trunc", np.trunc, cost=3),
+    "stop_gradient": ScalarFunction("tkl.stop_gradient", 1, Domain.FLOAT, np.asarray, None),
     "copysign": ScalarFunction(
         "tkl.copysign", 2, Domain.FLOAT, np.copysign,
         lambda g, y, a, b: (g * (_sign(a) * _sign(y)), None),

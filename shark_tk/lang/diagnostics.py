@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import difflib
+import dis
 import inspect
 import re
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
 
 from shark_tk import errors
+from shark_tk.ir.core import Program
 from shark_tk.lang.tracing.builder import TraceBuilder
 
 PUBLIC_API: dict[str, Any] = {}  # what `shark_tk.lang` exports, which that package fills in
@@ -94,6 +97,23 @@ def explain(error: Exception, builder: TraceBuilder) -> Exception:
     elif isinstance(error, TypeError) and is_raised_by_user and (message := _reworded(str(error))):
         return errors.BadTypeError(message, location)
     return error
+
+
+def warn_of_rebound_outputs(function: Callable[..., Any], program: Program) -> None:
+    """Warns of `y = ...` in place of `y[:] = ...`, if nothing is stored to that buffer."""
+    stored = {buffer.name for op in program.body.walk() if (buffer := op.primitive.writes)}
+    unused = {x.name for x in program.buffers if x.is_written} - stored
+    if not unused or not inspect.isfunction(function):
+        return
+    for x in dis.get_instructions(function):
+        # From Python 3.13, one instruction can store a variable and then load or store another.
+        name = x.argval[0] if x.opname.startswith("STORE_FAST_") else x.argval
+        if x.opname.startswith(("STORE_FAST", "STORE_DEREF")) and name in unused and x.positions:
+            errors.warn_at(
+                f"this assigns to the name `{name}`, and nothing is stored to that buffer. "
+                f"Give it a subscript, as in `{name}[:] = ...`.",
+                errors.Location(function.__code__, x.positions.lineno or 0, x.offset),
+            )
 
 
 def _reworded(message: str) -> str | None:

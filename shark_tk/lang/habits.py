@@ -181,6 +181,7 @@ _TORCH: dict[str, _Function] = {
     "bitwise_not": _NUMPY["invert"],
     "sign": lambda input: pointwise.where(pointwise.isnan(input), False, pointwise.sign(input)),
     "relu": _torch_relu,
+    "detach": pointwise.stop_gradient,
     "cumsum": lambda input, dim: reductions.cumsum(input, dim),
     "cat": lambda tensors, dim=0: shapes.concatenate(tensors, dim),
     "stack": lambda tensors, dim=0: _stack(tensors, dim),
@@ -211,6 +212,7 @@ def install() -> None:
         reshape=_reshape,
         astype=pointwise.to_dtype,
         to=pointwise.to_dtype,
+        detach=pointwise.stop_gradient,
         __round__=_rounded,
         __matmul__=products.dot,
     )

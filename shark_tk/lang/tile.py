@@ -29,7 +29,7 @@ class Tile(SymbolicValue):
 
     Tiles come from loads and from the functions in `tkl`, and are never constructed directly. They
     take NumPy's operators, subscripts and broadcasting. Their methods are the reductions,
-    `reshape`, and `astype` or `to`.
+    `reshape`, `detach`, and `astype` or `to`.
 
     Example:
         >>> @tk.gen.kernel(1)

@@ -105,7 +105,7 @@ def fractions():
 def test_the_table_has_every_function_with_a_derivative():
     floats = {x for x, row in FUNCTIONS.items() if "float" in row.domain.value}
     flat = {x for x in floats if FUNCTIONS[x].vjp is None and not FUNCTIONS[x].is_predicate}
-    assert flat == {"floor", "ceil", "round", "trunc", "floordiv"}
+    assert flat == {"floor", "ceil", "round", "trunc", "floordiv", "stop_gradient"}
     smooth = {x for x, row in FUNCTIONS.items() if row.vjp and row.domain is not Domain.BITS}
     assert smooth - ELEMENTWISE.keys() == {"multiply_add"}  # only a loop makes that
 
@@ -153,6 +153,39 @@ def test_ties_and_flat_functions_follow_pytorch(ours, theirs):
     with tk.gen.DebugLaunchContext():
         got = gradients(lambda *xs: apply(*xs, ours), [x, v])
     assert_close(got, gradients(lambda x, v: theirs(x, v) + 0 * (x + v), [x, v]))
+
+
+def test_a_detached_tile_keeps_its_values_and_passes_no_gradient(mode):
+    def function(x, v):
+        straight_through = x + (torch.round(x) - x).detach()
+        return straight_through * v * torch.detach(v) + torch.exp(x - torch.max(x).detach())
+
+    x, v = normal((3, 5), 5, dtype=torch.float32)
+    assert_close(apply(x, v, function), function(x, v))
+    assert_close(gradients(lambda *xs: apply(*xs, function), [x, v]), gradients(function, [x, v]))
+
+
+@torch.no_grad()
+def untracked(x):
+    return x * 2
+
+
+def in_a_block(x, v):
+    with torch.no_grad():  # here
+        doubled = x * 2
+    return x * doubled
+
+
+def in_a_helper(x, v):
+    return x * untracked(x)  # here
+
+
+@pytest.mark.parametrize("function", [in_a_block, in_a_helper])
+def test_pytorchs_grad_mode_inside_a_kernel_is_refused_by_its_backward(function):
+    x, v = normal((3, 5), 5)
+    assert_close(y := apply(x, v, function), 2 * x * x)
+    with pytest.raises(tk.Error, match=r"tkl.stop_gradient.*\n.*test_operations.*\n.*# here"):
+        y.sum().backward()
 
 
 def test_a_maximum_that_cancels_gets_no_cotangent():

@@ -33,7 +33,7 @@ from shark_tk.lang.tracing.builder import active_builder
 
 __all__ = [
     "abs", "bitcast", "cdiv", "ceil", "clip", "copysign", "floor", "fma", "isfinite", "isinf",
-    "isnan", "maximum", "minimum", "round", "sign", "to_dtype", "trunc", "where",
+    "isnan", "maximum", "minimum", "round", "sign", "stop_gradient", "to_dtype", "trunc", "where",
 ]  # fmt: skip
 
 
@@ -170,6 +170,23 @@ def copysign(a: Operand, b: Operand) -> Tile:
         [-2.0, 2.0]
     """
     return operate("copysign", a, b)
+
+
+def stop_gradient(x: Operand) -> Tile:
+    """The same values, which a derived backward takes to be constants.
+
+    Args:
+        x: A tile or a number.
+
+    Example:
+        >>> @tk.gen.kernel(1)
+        ... def f(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2]):
+        ...     y[:] = x[:] * tkl.stop_gradient(x[:])
+        >>> tk.vjp(f)(np.float32([2, 3]), np.float32([1, 1])).tolist()
+        [2.0, 3.0]
+    """
+    tile = as_tile(x)
+    return operate("stop_gradient", tile) if tile.dtype.is_float else tile
 
 
 def isinf(x: Operand) -> Tile:

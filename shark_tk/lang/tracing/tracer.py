@@ -10,7 +10,7 @@ from typing import Any
 from shark_tk.errors import BadTypeError
 from shark_tk.ir import ops, symbolic
 from shark_tk.ir.core import Buffer, Program, Region
-from shark_tk.lang.diagnostics import explain
+from shark_tk.lang.diagnostics import explain, warn_of_rebound_outputs
 from shark_tk.lang.indexing import context_with
 from shark_tk.lang.instrumentation.calls import traceable
 from shark_tk.lang.ops.memory import BufferRef
@@ -35,6 +35,7 @@ class Tracer:
     def trace(self) -> tuple[Program, Guards]:
         """The program, and guards on the Python state that it was made from."""
         program, guards = verified_trace(self.record)
+        warn_of_rebound_outputs(self.function, program)
         # The library's kernels read only our own constants, so their launches need no guards.
         is_library_kernel = is_ours(self.function.__globals__.get("__name__"))
         return program, Guards() if is_library_kernel else guards
@@ -68,14 +69,16 @@ class Tracer:
         given = self.specialization
         builder = TraceBuilder(self._grid, given.constants, given.workload)
         builder.is_dry_run = is_dry_run
+        body = self.run(builder, recorder)
         return Program(
             name=given.signature.name,
             grid=self._grid,
             buffers=given.buffers,
             scalars=given.scalars,
-            body=self.run(builder, recorder),
+            body=body,
             workload=symbolic.by_name(given.workload),
             constants=given.constants,
+            grad_mode_switch=builder.grad_mode_switch,
         )
 
     def _call(self, builder: TraceBuilder, recorder: Recorder | None) -> None:

@@ -102,6 +102,7 @@ _LOWERINGS: dict[str, Callable[..., SimdValue]] = {
     "pow": _integer_power,
     "neg": operator.neg,
     "abs": abs,
+    "stop_gradient": lambda x: x,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
