@@ -11,7 +11,7 @@ from examples import gpt2
 from shark_tk.gen.kernels import launcher_of
 
 _PROMPT, _STEPS = 256, 16
-_HEADER = "| distilgpt2 | shark_tk | transformers | Ratio | Target |\n|---|--:|--:|--:|--:|"
+_HEADER = "| distilgpt2 | shark_tk | transformers | Ratio |\n|---|--:|--:|--:|"
 
 
 class _Ours:
@@ -62,12 +62,12 @@ def table(rounds):
         return [model.extend([token]) for token in tokens[_PROMPT:]]
 
     rows = [_HEADER]
-    for name, work, count, target in (
-        (f"Prefill of {_PROMPT} tokens", prefill, 1, 0.85),
-        ("Decode after it, each token", decode, _STEPS, 1.0),
+    for name, work, count in (
+        (f"Prefill of {_PROMPT} tokens", prefill, 1),
+        ("Decode after it, each token", decode, _STEPS),
     ):
         np.testing.assert_allclose(*map(work, models.values()), rtol=0, atol=1e-3)
         calls = {who: functools.partial(work, model) for who, model in models.items()}
         ours, theirs = (x / count * 1e3 for x in timing.race(calls, rounds).values())
-        rows.append(f"| {name} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f} | {target:.2f} |")
+        rows.append(f"| {name} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f} |")
     return "\n".join(rows)

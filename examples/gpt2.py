@@ -1,6 +1,6 @@
 """Text generation with GPT-2 and a KV cache. Every operation of the model is a shark_tk kernel.
 
-    pip install huggingface_hub safetensors tokenizers
+    pip install huggingface_hub safetensors 'tokenizers<1'
     python examples/gpt2.py "The meaning of life is"
 
 The first run downloads the weights (350 MB) and compiles seven kernels. They then serve every

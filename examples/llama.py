@@ -1,6 +1,6 @@
 """Chat with a Llama model, with a KV cache. Every operation of the model is a shark_tk kernel.
 
-    pip install huggingface_hub jinja2 safetensors tokenizers
+    pip install huggingface_hub jinja2 safetensors 'tokenizers<1'
     python examples/llama.py "Why is the sky blue?" --weights int8
 
 With no question it reads one from each line of its input. The first run downloads the weights
