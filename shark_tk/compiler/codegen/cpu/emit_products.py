@@ -287,10 +287,7 @@ class _BlockedGemmEmitter:
         turns = -(-self._product.schedule.product.left.capacity[1] // _PREFETCH_STEPS)
         each = -(-len(stream.lines) // turns)
         line = self._product.layout.cache_line(stream.start.dtype)
-        if each * turns == len(stream.lines) and each * line % _PREFETCH_STEPS == 0:
-            first = k * (each * line // _PREFETCH_STEPS)
-        else:
-            first = lesser(k / _PREFETCH_STEPS * each, len(stream.lines) - each) * line
+        first = lesser(k / _PREFETCH_STEPS * each, len(stream.lines) - each) * line
         for offset in stream.lines[:each]:
             stream.start.moved(first + offset).prefetch(is_imminent=False)
 
