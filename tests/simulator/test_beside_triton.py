@@ -10,9 +10,6 @@ from tests.simulator.beside_triton import CASES, TRITON, Measures
 
 pytestmark = [pytest.mark.thorough, pytest.mark.skipif(GPU != "cuda", reason="it runs PTX")]
 
-# The aim is 1.3 times Triton's instructions. This case misses it: see docs/gpus.md.
-LONGER = {"layernorm 4000": 1.4}
-
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_values_and_counts(simulator, architecture, tmp_path):
@@ -26,4 +23,4 @@ def test_values_and_counts(simulator, architecture, tmp_path):
         ours, theirs = (Measures(**x) for x in pair)
         assert (ours.spilled_bytes, ours.bank_conflicts) == (0, 0), name
         assert ours.sectors <= 1.1 * theirs.sectors, name
-        assert 0 < ours.instructions <= LONGER.get(name, 1.3) * theirs.instructions, name
+        assert 0 < ours.instructions <= 1.3 * theirs.instructions, name

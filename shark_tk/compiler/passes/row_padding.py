@@ -14,6 +14,7 @@ from shark_tk.compiler.passes.specialize import specialize
 from shark_tk.ir import dtypes, functions, ops, symbolic
 from shark_tk.ir.builder import OpBuilder
 from shark_tk.ir.core import Op, Program, Value
+from shark_tk.ir.dtypes import Number
 from shark_tk.ir.symbolic import Shape, Symbol
 
 _SHORTEST, _LONGEST = 128, 16384
@@ -85,12 +86,21 @@ def pad_rows(program: Program, paddings: Mapping[Symbol, Padding]) -> Program:
             if any(source.shape[axis] in lengths for axis in primitive.axes):
                 identity = functions.identity(primitive.reduction, source.dtype)
                 inside = _is_inside(builder, source.shape, paddings, dtypes.i32)
-                op[primitive.source] = builder.where(inside, copies[source], identity)
+                op[primitive.source] = _masked(builder, inside, copies[source], identity)
         builder.clone(op, copies, primitive=primitive)
         return builder.region.ops
 
     copy.body.replace_ops(padded)
     return dataclasses.replace(copy, workload=program.workload, constants=program.constants)
+
+
+def _masked(builder: OpBuilder, inside: Value, terms: Value, identity: Number) -> Value:
+    """A square's root takes the mask, so that its product can still fuse with a sum."""
+    factors = terms.op.operands if terms.op and terms.primitive == ops.Elementwise("mul") else []
+    if len(set(factors)) == 1 and identity == 0:
+        root = builder.where(inside, factors[0], identity)
+        return builder.apply("mul", root, root)
+    return builder.where(inside, terms, identity)
 
 
 def _own_shape(op: Op) -> Shape:

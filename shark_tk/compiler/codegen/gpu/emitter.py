@@ -250,8 +250,12 @@ class GpuNestEmitter:
         if totals and width > 1:
             by_lane = zip(*(total.each_lane() for total in totals), strict=True)
             totals = functools.reduce(combine, map(list, by_lane))
+        if not totals:
+            return []
+        if loops.is_unrolled:  # a sum of negative zeros is positive
+            totals = combine(self._evaluator.identity(monoid, totals[0].lanes), totals)
         bits = thread_layout.bits_of(loops.layout[axis] for axis in axes)
-        return self._workgroup.reduce(totals, bits, combine) if totals else []
+        return self._workgroup.reduce(totals, bits, combine)
 
     def _mask(self, terms: Values, axes: Sequence[Axis], monoid: Monoid) -> Values:
         """Gives a thread that is out of bounds the identity in place of its terms."""
@@ -284,7 +288,11 @@ class GpuNestEmitter:
                 bounds = LoopRange(indices.ZERO, count, 1).blocked_for(monoid)
                 return statements.accumulate(evaluator, bounds, monoid, total, iteration)
             for number in range(known):
-                total = evaluator.combine(monoid, total, iteration(number))
+                terms = iteration(number)
+                if number:
+                    total = evaluator.combine(monoid, total, terms)
+                else:  # `_reduce` adds the identity once, and not to each lane
+                    total = [x.broadcast(lanes) for x in terms]
             return total
 
     def _scan_loop(

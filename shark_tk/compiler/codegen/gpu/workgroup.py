@@ -23,6 +23,7 @@ Combine: TypeAlias = Callable[[Values, Values], Values]
 _parse = ir.Attribute.parse
 
 _BITS_PER_EXCHANGE = 3  # in one round through shared memory, a thread reads eight threads' values
+_WORDS_PER_LOAD = 4
 
 
 class Workgroup:
@@ -74,14 +75,17 @@ class Workgroup:
         """Gives every thread the first thread's scalar."""
         words = _to_words([value])
         self.barrier()
-        control.when(self.thread == 0, lambda: self._publish(words))
+        control.when(self.thread == 0, lambda: self._publish(self.thread, words))
         self.barrier()
         return _from_words(self._fetch(constant(0), len(words)), [value])[0]
 
     def reduce(self, values: Values, bits: Sequence[int], combine: Combine) -> Values:
         """Reduces over the threads that differ in these bits. All use one order, and so agree."""
+        spans_subgroups = self._lane_bits > 0 and set(range(self._lane_bits)) <= set(bits)
         for group in self._rounds(bits):
-            values = functools.reduce(combine, self._all_gather(values, group))
+            is_uniform = spans_subgroups and group[0] >= self._lane_bits
+            gather = self._gather_uniform if is_uniform else self._all_gather
+            values = functools.reduce(combine, gather(values, group))
         return values
 
     def scan(
@@ -118,8 +122,8 @@ class Workgroup:
 
     def _all_gather(self, values: Values, bits: Sequence[int]) -> list[Values]:
         """The values of each thread that differs from this one only in these bits, in order."""
-        words = _to_words(values)
         if bits[0] < self._lane_bits:
+            words = _to_words(values)
             theirs = _from_words([self._shuffle(word, 1 << bits[0]) for word in words], values)
             is_later = (self.thread & 1 << bits[0]) != 0
             return [_select(is_later, theirs, values), _select(is_later, values, theirs)]
@@ -127,15 +131,44 @@ class Workgroup:
         offsets = [0]
         for bit in bits:
             offsets += [offset + (1 << bit) for offset in offsets]
-        gathered: list[Values] = [[] for _ in offsets]
+
+        def fetch(count: int) -> list[Values]:
+            return [self._fetch(first + offset, count) for offset in offsets]
+
+        return self._exchanged(values, functools.partial(self._publish, self.thread), fetch)
+
+    def _gather_uniform(self, values: Values, bits: Sequence[int]) -> list[Values]:
+        """The same, if a subgroup's threads agree. Their words then lie together, as vectors."""
+        order = [*bits, *(x for x in self._bits if x >= self._lane_bits and x not in bits)]
+        place, size = self.coordinate(order), 1 << len(bits)
+        is_first, lanes = self.is_first_redundant(order), min(size, _WORDS_PER_LOAD)
+
+        def publish(words: Values) -> None:
+            control.when(is_first, lambda: self._publish(place, words))
+
+        def fetch(count: int) -> list[Values]:
+            starts = ((place & -size) + offset for offset in range(0, size, lanes))
+            vectors = [self._fetch(start, count, lanes) for start in starts]
+            return [[x.lane(lane) for x in rows] for rows in vectors for lane in range(lanes)]
+
+        return self._exchanged(values, publish, fetch)
+
+    def _exchanged(
+        self,
+        values: Values,
+        publish: Callable[[Values], None],
+        fetch: Callable[[int], list[Values]],
+    ) -> list[Values]:
+        """Passes values through shared memory, a few words at a time."""
+        words, batches = _to_words(values), []
         for start in range(0, len(words), EXCHANGE_WORDS):
             batch = words[start : start + EXCHANGE_WORDS]
             self.barrier()  # the last exchange may still be being read
-            self._publish(batch)
+            publish(batch)
             self.barrier()
-            for theirs, offset in zip(gathered, offsets, strict=True):
-                theirs += self._fetch(first + offset, len(batch))
-        return [_from_words(theirs, values) for theirs in gathered]
+            batches.append(fetch(len(batch)))
+        each = zip(*batches, strict=True)
+        return [_from_words([*itertools.chain(*theirs)], values) for theirs in each]
 
     def _shuffle(self, word: SimdValue, flipped: int) -> SimdValue:
         numbers = flipped, self._target.subgroup_size
@@ -144,12 +177,13 @@ class Workgroup:
         op = mlir.create("gpu.shuffle", operands, types, mode=_parse("#gpu.shuffle_mode<xor>"))
         return SimdValue(op.results[0], u32)
 
-    def _publish(self, words: Values) -> None:
+    def _publish(self, place: SimdValue, words: Values) -> None:
         for row, word in enumerate(words):
-            self._exchange.store(self.thread + row * self._threads, word)
+            self._exchange.store(place + row * self._threads, word)
 
-    def _fetch(self, thread: SimdValue, count: int) -> Values:
-        return [self._exchange.load(thread + row * self._threads, u32) for row in range(count)]
+    def _fetch(self, place: SimdValue, count: int, lanes: int = 0) -> Values:
+        rows = range(count)
+        return [self._exchange.load(place + row * self._threads, u32, lanes) for row in rows]
 
 
 def _select(condition: SimdValue, chosen: Values, other: Values) -> Values:
