@@ -137,3 +137,22 @@ def test_idle_threads_do_not_read_an_accumulator_in_shared_memory():
 
     a, b = (rng.integers(0, 3, shape).astype(np.float32) for shape in ((9, 128), (128, 3)))
     assert_array_equal(grow(a, b, 3), b[:9] + 3 * a @ b)
+
+
+def test_a_loop_that_ends_with_a_masked_store_keeps_its_threads_together():
+    """The long row gives the workgroup a thread for each element of the tile."""
+
+    @tk.gen.kernel(1)
+    def shift(x: InputBuffer[N], start: tkl.index, y: OutputBuffer[2, 65], z: OutputBuffer[N]):
+        offset, tile, step = 0.0, tkl.load(x, (0,), (65,)), start % 2
+        while step < 4:
+            step += 1
+            y[0, :] = tile + tkl.max(tile)
+            offset, tile = 1.0, tile[step : step + 65] + offset
+        y[1, :], z[:] = tile, x[:] * offset
+
+    x = rng.integers(0, 9, 1000).astype(np.float32)
+    expected = x[:65]
+    for step in range(1, 5):
+        last, expected = expected, np.pad(expected[step:], (0, step)) + (step > 1)
+    assert_array_equal(shift(x, 0)[0], [last + last.max(), expected])

@@ -112,7 +112,7 @@ class ThreadAccesses:
         self._masked_reads: set[Read] = set()
         self.evaluator.add_rule(Read, self._read, self._read_inputs)
 
-    def begin(self, leaf: scheduling.Leaf) -> None:
+    def mask_reads_in(self, leaf: scheduling.Leaf) -> None:
         """Finds the leaf's reads of the shared memory that it writes, which idle threads must skip.
 
         They would read what another thread is storing. A value that goes to a register or into a
@@ -125,7 +125,7 @@ class ThreadAccesses:
             return
         updated = {x.memory.storage for x in stored if x.memory.storage in places}
         folds = (x for x in nodes.walk(roots) if isinstance(x, Fold | InlineScan))
-        axes = set(leaf.axes if isinstance(leaf, Nest) else leaf.axes[:2])
+        axes = set(leaf.axes)  # a read with fewer is hoisted, and serves the other threads too
         self._masked_reads = {
             x
             for x in scheduling.find(Read, roots)

@@ -16,6 +16,7 @@ from shark_tk.compiler.codegen.common.simd import SimdValue, Values, constant, i
 from shark_tk.compiler.codegen.gpu import dot, thread_layout
 from shark_tk.compiler.codegen.gpu.accesses import ThreadAccesses, ThreadPosition
 from shark_tk.compiler.codegen.gpu.async_pipelining import AsyncCopy, RingBuffer, StageChange
+from shark_tk.compiler.codegen.gpu.convergence import keep_latches
 from shark_tk.compiler.codegen.gpu.memory import finish_copies, lanes_for
 from shark_tk.compiler.codegen.gpu.schedule import GpuSchedule
 from shark_tk.compiler.codegen.gpu.thread_layout import AxisLayout, ThreadLayout
@@ -82,7 +83,7 @@ class GpuCodeGenerator:
                 finish_copies(leaf.pending)
             if leaf in barriers:
                 workgroup.barrier(barriers[leaf])
-            accesses.begin(leaf)
+            accesses.mask_reads_in(leaf)
             if isinstance(leaf, Nest):
                 nests.emit(leaf)
             else:
@@ -96,6 +97,8 @@ class GpuCodeGenerator:
             statements.BlockEmitter(evaluator, emit_leaf).emit(loop_ir.body)
 
         control.when(number < programs, emit_program)
+        if not self.target.is_spirv:  # its loops are structured
+            keep_latches(ir.InsertionPoint.current.block.owner.operation)
 
     def _program_number(self, thread: SimdValue) -> SimdValue:
         """The program's index in the flattened grid."""

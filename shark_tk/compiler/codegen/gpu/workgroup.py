@@ -81,9 +81,9 @@ class Workgroup:
 
     def reduce(self, values: Values, bits: Sequence[int], combine: Combine) -> Values:
         """Reduces over the threads that differ in these bits. All use one order, and so agree."""
-        spans_subgroups = self._lane_bits > 0 and set(range(self._lane_bits)) <= set(bits)
+        has_every_lane = self._lane_bits > 0 and set(range(self._lane_bits)) <= set(bits)
         for group in self._rounds(bits):
-            is_uniform = spans_subgroups and group[0] >= self._lane_bits
+            is_uniform = has_every_lane and group[0] >= self._lane_bits
             gather = self._gather_uniform if is_uniform else self._all_gather
             values = functools.reduce(combine, gather(values, group))
         return values
