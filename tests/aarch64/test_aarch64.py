@@ -8,7 +8,7 @@ import pytest
 from tests.aarch64.emulation import Emulated
 from tests.compiler.codegen.cpu.test_narrow_products import bf16, blocked, check
 from tests.fuzz import comparing
-from tests.fuzz.campaign import distinct_scripts
+from tests.fuzz.campaign import random_scripts
 from tests.kernels import test_backward
 from tests.kernels.cases import CASES
 from tests.schedules import schedule_of
@@ -53,7 +53,7 @@ def test_random_kernels(monkeypatch):
     monkeypatch.setattr(comparing, "_context", lambda target: Emulated())
     monkeypatch.setattr(comparing, "_VARIED_LAUNCHES", 0)  # test dispatch IR has no views
     agreed = 0
-    for script in distinct_scripts(_KERNELS, 3):
+    for script in random_scripts(_KERNELS, 3):
         outcome = comparing.compare(script.replace("tkl.OutputBuffer", "tkl.KernelBuffer"))
         assert outcome.verdict != "failed", f"{outcome.detail}\n\n{script}"
         agreed += outcome.verdict == "agreed" and outcome.changed > 0

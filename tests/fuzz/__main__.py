@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.devices import GPUS
 from tests.fuzz import gradients
-from tests.fuzz.campaign import distinct_scripts, kind_of, tally
+from tests.fuzz.campaign import kind_of, random_scripts, tally
 from tests.fuzz.comparing import compare, without_views
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.worker import Worker
@@ -28,7 +28,7 @@ def main():
     counts, folder = Counter(), options.out
     write, check = (gradients.write_script, gradients.compare) if options.grad else (None, compare)
     with Worker(compare=check) as worker:
-        scripts = distinct_scripts(options.kernels, options.seed, options.target, write)
+        scripts = random_scripts(options.kernels, options.seed, options.target, write)
         for number, script in enumerate(
             map(without_views, scripts) if options.plain else scripts, 1
         ):

@@ -6,7 +6,7 @@ from collections import Counter
 from tests.fuzz.generator import write_script
 
 
-def distinct_scripts(count, seed, target=None, write=None):
+def random_scripts(count, seed, target=None, write=None):
     seeds = random.Random(seed)
     return [(write or write_script)(seeds.randbytes(8), target) for _ in range(count)]
 

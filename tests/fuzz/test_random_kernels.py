@@ -11,7 +11,7 @@ import pytest
 
 from tests.devices import IS_SIMULATED, gpu_device
 from tests.fuzz import gradients, planted
-from tests.fuzz.campaign import distinct_scripts, kind_of, tally
+from tests.fuzz.campaign import kind_of, random_scripts, tally
 from tests.fuzz.comparing import without_views
 from tests.fuzz.guarded import Guarded
 from tests.fuzz.shrinking import shrink
@@ -45,7 +45,7 @@ def test_compiled_kernels_agree_with_the_debugger_and_numpy(place, seed):
     target = gpu_device().kind if place == "gpu" else None
     counts = Counter()
     with Worker() as worker:
-        for script in distinct_scripts(_KERNELS, seed, target):
+        for script in random_scripts(_KERNELS, seed, target):
             # The views take most of the time, and the run on Vulkan has them.
             outcome = worker.compare(without_views(script) if IS_SIMULATED else script)
             assert outcome.verdict != "failed", f"{outcome.detail}\n\n{script}"
@@ -84,14 +84,14 @@ def test_a_hang_is_reported():
 )
 def test_random_kernels_soon_meet_a_wrong_rule_of_arithmetic(plant, detail):
     with Worker(plant) as worker:
-        kinds = (kind_of(worker.compare(without_views(x))) for x in distinct_scripts(60, 0))
+        kinds = (kind_of(worker.compare(without_views(x))) for x in random_scripts(60, 0))
         assert ("failed", detail) in kinds
 
 
 @pytest.mark.thorough
 def test_random_kernels_soon_meet_a_view():
     with Worker(planted.take_every_view_for_dense) as worker:
-        details = (kind_of(worker.compare(script))[1] for script in distinct_scripts(5, 0))
+        details = (kind_of(worker.compare(script))[1] for script in random_scripts(5, 0))
         assert any(x in ("wrong values", "stray write", "crash: SIGSEGV") for x in details)
 
 
@@ -118,7 +118,7 @@ def test_derived_gradients_agree_with_finite_differences(place, seed, count):
     target = gpu_device().kind if place == "gpu" else None
     counts = Counter()
     with Worker(compare=gradients.compare) as worker:
-        for script in distinct_scripts(count, seed, target, gradients.write_script):
+        for script in random_scripts(count, seed, target, gradients.write_script):
             outcome = worker.compare(script)
             assert outcome.verdict != "failed", f"{outcome.detail}\n\n{script}"
             counts.update(tally(outcome))
@@ -132,5 +132,5 @@ def test_derived_gradients_agree_with_finite_differences(place, seed, count):
 )
 def test_random_kernels_soon_meet_a_wrong_backward(plant, kind):
     with Worker(plant, compare=gradients.compare) as worker:
-        scripts = distinct_scripts(40, 3, None, gradients.write_script)
+        scripts = random_scripts(40, 3, None, gradients.write_script)
         assert ("failed", kind) in (kind_of(worker.compare(x)) for x in scripts)

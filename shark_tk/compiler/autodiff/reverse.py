@@ -33,12 +33,6 @@ def differentiate(
     `gradients` has an output for each input or scalar whose gradient is wanted, and `given` an
     input with each output's cotangent. In the result, a narrow gradient is in f32.
     """
-    if program.grad_mode_switch:
-        raise GradientError(
-            "a derived backward cannot follow PyTorch's grad mode inside a kernel. Use "
-            "tkl.stop_gradient or `.detach()` on each tile that is to get no gradient.",
-            program.grad_mode_switch,
-        )
     reads = Counter(x.name for op in program.body.walk() if (x := op.primitive.reads))
     if any(reads[name] > 1 for name in gradients):
         # A stencil's programs add to each other's elements, so no later pass could vectorise them.

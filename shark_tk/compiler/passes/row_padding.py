@@ -95,11 +95,11 @@ def pad_rows(program: Program, paddings: Mapping[Symbol, Padding]) -> Program:
 
 
 def _masked(builder: OpBuilder, inside: Value, terms: Value, identity: Number) -> Value:
-    """A square's root takes the mask, so that its product can still fuse with a sum."""
+    """A square's factor takes the mask, so that its product can still fuse with a sum."""
     factors = terms.op.operands if terms.op and terms.primitive == ops.Elementwise("mul") else []
     if len(set(factors)) == 1 and identity == 0:
-        root = builder.where(inside, factors[0], identity)
-        return builder.apply("mul", root, root)
+        factor = builder.where(inside, factors[0], identity)
+        return builder.apply("mul", factor, factor)
     return builder.where(inside, terms, identity)
 
 

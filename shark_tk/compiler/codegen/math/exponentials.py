@@ -44,7 +44,7 @@ def exp(x: SimdValue, low: SimdValue | None = None) -> SimdValue:
         difference = fma(whole, -ln2_low, fma(whole, -ln2, x))
         return difference if low is None else difference + low
 
-    if low is None and not intrinsics.has_avx512(x):
+    if low is None and not mlir.current_target().has_avx512:  # scalars and vectors must agree
         return _exp_with_one_factor(x, rest)
     return _exponential(x, float(1 / LN2), rest, coefficients.EXP[x.dtype])
 
@@ -54,7 +54,8 @@ def _exp_with_one_factor(
 ) -> SimdValue:
     """The greatest float stands in for the power of two above it, and the least results flush.
 
-    That is wrong only if the exact result is that power, which exp2 and pow can give.
+    That costs the largest results an ulp. It would not do for exp2 or pow, whose exact result can
+    be that power.
     """
     bias, ln2 = BIAS[x.dtype], float(LN2)
     x = lesser((bias + 1.25) * ln2, greater(-bias * ln2, x))
