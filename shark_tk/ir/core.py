@@ -289,4 +289,3 @@ class Program:
     workload: tuple[Symbol, ...]  # the symbols that a launch gives values, sorted by name
     constants: dict[Symbol, int] = field(default_factory=dict)  # folded in; kept for messages
     covered: frozenset[str] = frozenset()  # the buffers that a pass knows to be wholly written
-    grad_mode_switch: Location | None = None  # where its Python used `torch.no_grad` or the like

@@ -28,6 +28,7 @@ from shark_tk.lang.signature import (
     Specialization,
 )
 from shark_tk.lang.state.guards import Guards
+from shark_tk.lang.tracing.grad_mode import refuse_grad_modes
 
 _POSITIONAL, _KEYWORD = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
 
@@ -76,7 +77,9 @@ def backward_definition(
             return {name: by_name[x.name] for name, x in parameters.items()}
 
         by_name = {x.name: x for x in case.buffers}
-        trace = forward.trace(dataclasses.replace(case, signature=original))
+        trace = forward.trace(forward_case := dataclasses.replace(case, signature=original))
+        if forward.function:
+            refuse_grad_modes(forward.function, forward_case)
         taken = UniqueNames([*declared, *by_name, *(x.name for x in trace.program.buffers)])
         program = differentiate(trace.program, buffers(gradients), buffers(given), taken)
         return dataclasses.replace(program, name=signature.name), trace.guards

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from shark_tk import errors
-from shark_tk.ir.core import Program
+from shark_tk.ir.core import BufferRole, Program
 from shark_tk.lang.tracing.builder import TraceBuilder
 
 PUBLIC_API: dict[str, Any] = {}  # what `shark_tk.lang` exports, which that package fills in
@@ -100,20 +100,22 @@ def explain(error: Exception, builder: TraceBuilder) -> Exception:
 
 
 def warn_of_rebound_outputs(function: Callable[..., Any], program: Program) -> None:
-    """Warns of `y = ...` in place of `y[:] = ...`, if nothing is stored to that buffer."""
+    """Warns if an output gets no store, and its name is assigned to before it is read."""
     stored = {buffer.name for op in program.body.walk() if (buffer := op.primitive.writes)}
-    unused = {x.name for x in program.buffers if x.is_written} - stored
+    unused = {x.name for x in program.buffers if x.role is BufferRole.OUTPUT} - stored
     if not unused or not inspect.isfunction(function):
         return
     for x in dis.get_instructions(function):
-        # From Python 3.13, one instruction can store a variable and then load or store another.
-        name = x.argval[0] if x.opname.startswith("STORE_FAST_") else x.argval
-        if x.opname.startswith(("STORE_FAST", "STORE_DEREF")) and name in unused and x.positions:
-            errors.warn_at(
-                f"this assigns to the name `{name}`, and nothing is stored to that buffer. "
-                f"Give it a subscript, as in `{name}[:] = ...`.",
-                errors.Location(function.__code__, x.positions.lineno or 0, x.offset),
-            )
+        # From Python 3.13, one instruction can access two variables.
+        actions = re.findall(r"(LOAD|STORE)_(?:FAST|DEREF|CLOSURE)", x.opname)
+        for action, name in zip(actions, x.argval if actions[1:] else [x.argval], strict=False):
+            if action == "STORE" and name in unused and x.positions:
+                errors.warn_at(
+                    f"this assigns to the name `{name}`, and nothing is stored to that buffer. "
+                    f"Give it a subscript, as in `{name}[:] = ...`.",
+                    errors.Location(function.__code__, x.positions.lineno or 0, x.offset),
+                )
+            unused.discard(name)
 
 
 def _reworded(message: str) -> str | None:

@@ -165,27 +165,41 @@ def test_a_detached_tile_keeps_its_values_and_passes_no_gradient(mode):
     assert_close(gradients(lambda *xs: apply(*xs, function), [x, v]), gradients(function, [x, v]))
 
 
-@torch.no_grad()
-def untracked(x):
-    return x * 2
+class Untracked:
+    @torch.no_grad()
+    def __call__(self, x):
+        return x * 2  # here
 
 
-def in_a_block(x, v):
-    with torch.no_grad():  # here
-        doubled = x * 2
+def in_a_block(x, v, mode=torch.no_grad):
+    with mode():
+        doubled = x * 2  # here
     return x * doubled
 
 
-def in_a_helper(x, v):
-    return x * untracked(x)  # here
-
-
-@pytest.mark.parametrize("function", [in_a_block, in_a_helper])
-def test_pytorchs_grad_mode_inside_a_kernel_is_refused_by_its_backward(function):
+@pytest.mark.parametrize(
+    "function",
+    [
+        in_a_block,
+        lambda x, v: in_a_block(x, v, torch.inference_mode),
+        lambda x, v: x * Untracked()(x),
+    ],
+)
+def test_a_tile_from_under_no_grad_is_refused_by_the_backward(function):
     x, v = normal((3, 5), 5)
     assert_close(y := apply(x, v, function), 2 * x * x)
     with pytest.raises(tk.Error, match=r"tkl.stop_gradient.*\n.*test_operations.*\n.*# here"):
         y.sum().backward()
+
+
+def test_a_grad_mode_that_changes_no_tile_is_allowed():
+    def function(x, v):
+        with torch.no_grad():
+            factor = float(torch.tensor(3.0) * 2)
+        return in_a_block(x, v, torch.enable_grad) * factor + v
+
+    x, v = normal((3, 5), 5)
+    assert_close(gradients(lambda *xs: apply(*xs, function), [x, v]), gradients(function, [x, v]))
 
 
 def test_a_maximum_that_cancels_gets_no_cotangent():

@@ -266,14 +266,13 @@ def test_carets_mark_the_expression_and_errors_pickle():
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
 
 
-def test_assigning_to_an_outputs_name_warns_unless_it_is_also_stored_to():
-    @tk.gen.kernel(1)
-    def kernel(x: tkl.InputBuffer[2], y: tkl.OutputBuffer[2], z: tkl.OutputBuffer[2]):
-        z[:] = x[:]
-        z = z[:]
-        y = z * 2  # noqa: F841
+def test_assigning_to_an_outputs_name_in_place_of_a_store_warns_once():
+    @tk.gen.thread(1)
+    def kernel(x: tkl.KernelBuffer[2], y: tkl.OutputBuffer[2], z: tkl.OutputBuffer[2]):
+        x, z = x[:], z if len(z) > 2 else None
+        y = x * 2
+        y = y + 1
 
     with pytest.warns(tk.KernelWarning, match=r"as in `y\[:\] = ") as caught:
-        y, z = kernel(np.float32([1, 2]))
-    assert (y.tolist(), z.tolist()) == ([0, 0], [1, 2])
-    assert [x.lineno for x in caught] == [kernel.__wrapped__.__code__.co_firstlineno + 4]
+        kernel(*np.ones((3, 2), np.float32))
+    assert [x.lineno for x in caught] == [kernel.__wrapped__.__code__.co_firstlineno + 3]

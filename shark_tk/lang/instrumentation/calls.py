@@ -35,7 +35,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shark_tk.errors import Location, is_internal
+from shark_tk.errors import is_internal
 from shark_tk.lang.control_flow import statements
 from shark_tk.lang.control_flow.rewrite import LOGGING
 from shark_tk.lang.control_flow.statements import Thunk, is_traced
@@ -80,8 +80,6 @@ def call(deferred: Deferred, function: Any, /, *args: Any, **options: Any) -> Th
     if recorder := active_recorder.get():
         for value in (*args, *options.values()):
             recorder.note_birth(value)
-    if _switches_grad_mode(function) and (builder := active_builder()):
-        builder.grad_mode_switch = builder.grad_mode_switch or Location.of_caller()
     is_unbound = type(function) is MethodDescriptorType  # as in `dict.get(table, key)`
     if is_unbound and args and isinstance(args[0], function.__objclass__):
         function, args = function.__get__(args[0]), args[1:]
@@ -104,14 +102,6 @@ def call(deferred: Deferred, function: Any, /, *args: Any, **options: Any) -> Th
     else:
         return _opaque_call(deferred, function, args, options)
     return functools.partial(_overload_of(function), *args, **options)
-
-
-def _switches_grad_mode(function: Any) -> bool:
-    """Whether it is `torch.no_grad` or the like, or is decorated with one."""
-    if type(function) is FunctionType:
-        return function.__globals__.get("__name__") == "torch.utils._contextlib"
-    owner = type(function.__self__) if type(function) is MethodType else function
-    return type(owner) is type and owner.__module__ == "torch.autograd.grad_mode"
 
 
 def _takes_deferred_reads(function: Any) -> bool:

@@ -172,7 +172,7 @@ def copysign(a: Operand, b: Operand) -> Tile:
     return operate("copysign", a, b)
 
 
-def stop_gradient(x: Operand) -> Tile:
+def stop_gradient(x: Operand) -> Operand:
     """The same values, which a derived backward takes to be constants.
 
     Args:
@@ -185,8 +185,9 @@ def stop_gradient(x: Operand) -> Tile:
         >>> tk.vjp(f)(np.float32([2, 3]), np.float32([1, 1])).tolist()
         [2.0, 3.0]
     """
-    tile = as_tile(x)
-    return operate("stop_gradient", tile) if tile.dtype.is_float else tile
+    operand = as_operand(x)
+    is_float_tile = isinstance(operand, Tile) and operand.dtype.is_float
+    return operate("stop_gradient", operand) if is_float_tile else x
 
 
 def isinf(x: Operand) -> Tile:

@@ -70,7 +70,6 @@ class TraceBuilder:
         self.after_iteration: list[Callable[[], None]] = []  # to call when an unrolled one ends
         # Constants that Python may read, but whose operations must stay. See `_fold`.
         self.unfolded: dict[Value, ops.Constant] = {}
-        self.grad_mode_switch: Location | None = None  # see `Program`
         self._workload = workload
         self._operations = 0
         self.iterations = 0

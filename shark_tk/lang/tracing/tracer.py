@@ -69,16 +69,14 @@ class Tracer:
         given = self.specialization
         builder = TraceBuilder(self._grid, given.constants, given.workload)
         builder.is_dry_run = is_dry_run
-        body = self.run(builder, recorder)
         return Program(
             name=given.signature.name,
             grid=self._grid,
             buffers=given.buffers,
             scalars=given.scalars,
-            body=body,
+            body=self.run(builder, recorder),
             workload=symbolic.by_name(given.workload),
             constants=given.constants,
-            grad_mode_switch=builder.grad_mode_switch,
         )
 
     def _call(self, builder: TraceBuilder, recorder: Recorder | None) -> None:
