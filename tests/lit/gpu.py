@@ -20,7 +20,8 @@ show_dispatch(total, zeros(3, 1024), zeros(3), target="cuda:sm_80")
 # CHECK-COUNT-5: gpu.shuffle xor
 # CHECK-NOT: gpu.shuffle
 # CHECK: memref.store {{.*}} #gpu.address_space<workgroup>
-# CHECK: gpu.barrier
+# CHECK-NEXT: }
+# CHECK-NEXT: gpu.barrier
 # CHECK-COUNT-2: vector.load {{.*}} #gpu.address_space<workgroup>>, vector<4xi32>
 # CHECK-NOT: gpu.barrier
 # CHECK: isolated_benchmark
