@@ -120,10 +120,11 @@ class ThreadAccesses:
         """
         places, roots, written = self.layout.places, leaf.roots(), scheduling.elements_written(leaf)
         stored = [x for x in written if x.memory.storage not in self._registers]
-        self._masked_reads = set()
-        if len(stored) < len(leaf.targets()) or (isinstance(leaf, Nest) and leaf.reduced):
-            return
         updated = {x.memory.storage for x in stored if x.memory.storage in places}
+        is_reduction = isinstance(leaf, Nest) and leaf.reduced
+        self._masked_reads = set()
+        if not updated or is_reduction or len(stored) < len(leaf.targets()):
+            return
         folds = (x for x in nodes.walk(roots) if isinstance(x, Fold | InlineScan))
         axes = set(leaf.axes)  # a read with fewer is hoisted, and serves the other threads too
         self._masked_reads = {
