@@ -78,9 +78,9 @@ def linear(weight, form):
     """The function `x @ weight.T`, with the weight held in one of FORMS."""
     if form == "int4":
         packed = kernels.pack_int4(weight, transpose_b=True)
-        return lambda x, out=None: kernels.matmul(x, packed, out=out)
+        return lambda x: kernels.matmul(x, packed, quantize_a=True)
     weight, scales = to_int8(weight) if form == "int8" else (weight, None)
-    return lambda x, out=None: kernels.matmul(x, weight, scales=scales, transpose_b=True, out=out)
+    return lambda x: kernels.matmul(x, weight, scales=scales, transpose_b=True)
 
 
 class Layer:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import shark_tk.lang as tkl
-from shark_tk.kernels import int4, promotion
+from shark_tk.kernels import int4_products, promotion
 from shark_tk.kernels.elementwise import gelu_backward, gelu_of
 from shark_tk.kernels.int4 import Int4Matrix
 from shark_tk.kernels.operation import (
@@ -20,6 +20,7 @@ from shark_tk.kernels.operation import (
     is_contiguous,
     is_statically_true,
     needs_gradient,
+    repeat,
     shape_of,
     upcast,
 )
@@ -56,6 +57,7 @@ def matmul(
     scales: Any = None,
     transpose_b: bool = False,
     gelu: bool = False,
+    quantize_a: bool = False,
     out: Any = None,
 ) -> Any:
     """`a @ b * scales + bias`, then GELU if asked for.
@@ -67,6 +69,8 @@ def matmul(
         bias, scales: Each (N,) or None.
         transpose_b: Whether the last two dims of `b` are (N, K).
         gelu: Whether to apply the exact GELU last.
+        quantize_a: With a packed `b`, whether a few rows of `a` may first be rounded to 16-bit
+            integers, with a scale for each 32. That can halve the time.
         out: An array to write the result to, in place of a new one.
 
     Returns:
@@ -83,7 +87,9 @@ def matmul(
     if isinstance(b, Int4Matrix):
         if scales is not None or transpose_b:
             raise ShapeError("`b` is packed, so it has its own scales and cannot be transposed")
-        return _int4_product(a, b, bias, gelu, out)
+        return _int4_product(a, b, bias, gelu, quantize_a, out)
+    if quantize_a:
+        raise DTypeError("`quantize_a` needs a `b` from `pack_int4`")
     is_mixed = promotion.dtypes_differ(a, bias) or (
         scales is not None and promotion.dtype_name(scales) not in ("", "float32")
     )
@@ -133,23 +139,31 @@ def _on_matrices(
     return result if len(left) == len(shape) else result.reshape(shape)
 
 
-def _int4_product(a: Any, b: Int4Matrix, bias: Any, gelu: bool, out: Any) -> Any:
+def _int4_product(a: Any, b: Int4Matrix, bias: Any, gelu: bool, quantize_a: bool, out: Any) -> Any:
     words, scales, (depth, columns), group_size = b
     rest = words, scales, bias, depth, columns, group_size, gelu
-    if (result := int4.by_rows.repeat((a, *rest), out)) is not MISS:
+    if not quantize_a:
+        result = int4_products.by_rows.repeat((a, *rest), out)
+    elif (result := repeat(int4_products.quantize, a)) is not MISS:
+        result = int4_products.by_quantized_rows.repeat((a, result, *rest), out)
+    if result is not MISS:
         return result
     if (left := shape_of("a", a, 1))[-1] != depth:
         raise ShapeError(f"`a` is {left} and `b` is {b.shape}, but their inner dims must match")
 
     def launch(a: Any, out: Any, shape: Shape) -> Any:
-        kernel = int4.by_rows if is_statically_true(shape[-2] <= _FEW_INT4_ROWS) else int4.by_blocks
-        return kernel(a, *rest, out=out, shape=shape)
+        if not is_statically_true(shape[-2] <= _FEW_INT4_ROWS):
+            return int4_products.by_blocks(a, *rest, out=out, shape=shape)
+        if not quantize_a or promotion.dtype_name(a) == "float64":
+            return int4_products.by_rows(a, *rest, out=out, shape=shape)
+        quantized = int4_products.quantize(a.detach() if hasattr(a, "detach") else a)
+        return int4_products.by_quantized_rows(a, quantized, *rest, out=out, shape=shape)
 
     return _on_matrices(launch, a, columns, True, out)
 
 
-@int4.by_rows.backward()
-@int4.by_blocks.backward()
+@int4_products.by_rows.backward()
+@int4_products.by_blocks.backward()
 def _int4_gradients(inputs: Any, outputs: Any, grads: Any) -> Any:
     a, words, scales, bias, depth, columns, group_size, gelu = inputs
     if needs_gradient(scales):
@@ -157,6 +171,12 @@ def _int4_gradients(inputs: Any, outputs: Any, grads: Any) -> Any:
     b = Int4Matrix(words, scales, (depth, columns), group_size).unpack()
     da, _, dbias, _, _ = _gradients(None, a, b, bias, None, gelu, *grads)
     return da, None, None, dbias
+
+
+@int4_products.by_quantized_rows.backward()
+def _straight_through_gradients(inputs: Any, outputs: Any, grads: Any) -> Any:
+    da, *others = _int4_gradients((inputs[0], *inputs[2:]), outputs, grads)
+    return da, None, *others
 
 
 def _choose_kernel(

@@ -12,7 +12,7 @@ from shark_tk.compiler.analysis.lane_costs import SHORT_AXIS
 from shark_tk.compiler.codegen.common import control, simd
 from shark_tk.compiler.codegen.common.evaluator import Evaluator
 from shark_tk.compiler.codegen.common.simd import Mask, SimdValue, Values, constant, iota
-from shark_tk.compiler.codegen.cpu import nibbles, vectorization
+from shark_tk.compiler.codegen.cpu import nibbles, paired_products, vectorization
 from shark_tk.compiler.codegen.cpu.emit_private_copies import AtomicUpdater
 from shark_tk.compiler.codegen.cpu.layout import Panels, ScratchLayout
 from shark_tk.compiler.codegen.cpu.memory import FlatMemory, Pointer
@@ -87,6 +87,10 @@ class VectorPosition:
             return nibbles.convert(
                 self.evaluator, words, node.args[0].dtype, vector.axis, vector.lanes
             )
+        if (lanes := self.lanes_of(node)) and (
+            total := paired_products.emit(self.evaluator, node, lanes)
+        ) is not None:
+            return total
         return self.evaluator.apply(node)
 
     def pack(self, pack: nodes.Pack) -> SimdValue:
