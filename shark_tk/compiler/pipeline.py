@@ -37,6 +37,7 @@ from shark_tk.compiler.passes.licm import hoist_invariants
 from shark_tk.compiler.passes.loop_vectorization import vectorize_loops
 from shark_tk.compiler.passes.row_padding import Padding, pad_rows
 from shark_tk.compiler.passes.scalar_promotion import promote_accumulators
+from shark_tk.compiler.passes.signs import mark_nonpositive_exponents
 from shark_tk.compiler.passes.sorting import expand_sorts
 from shark_tk.compiler.passes.specialize import clone_program, specialize
 from shark_tk.compiler.toolchain import iree_compiler
@@ -106,6 +107,8 @@ def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
     costs, program = LaneCosts(target.vector_bytes), clone_program(program)
     promote_accumulators(program)
     program = vectorize_loops(coarsen_programs(program, costs, notes), costs, notes)
+    if not target.has_avx512:  # whose scaling instruction needs no clamps
+        mark_nonpositive_exponents(program)
     lower = functools.partial(lowering.lower_to_loops, program, MaterializationPolicy())
     versions = [lower()]
     if narrow_products.pack_narrow_operands(versions[0], target):

@@ -130,7 +130,11 @@ def _bell(x: Term) -> Term:
 
 
 def _math(
-    name: str, function: Callable[..., Any], cost: int, vjp: Callable[..., Any], arity: int = 1
+    name: str,
+    function: Callable[..., Any],
+    cost: int,
+    vjp: Callable[..., Any] | None,
+    arity: int = 1,
 ) -> ScalarFunction:
     return ScalarFunction(f"tkl.{name}", arity, Domain.FLOAT, _in_f64(function), vjp, cost=cost)
 
@@ -191,6 +195,9 @@ FUNCTIONS = _OperationTable[ScalarFunction]({
     "rsqrt": _math("rsqrt", lambda x: 1 / np.sqrt(x), 20, lambda g, y, x: g * (y * -0.5) * (y * y)),
     "exp": _math("exp", np.exp, 12, lambda g, y, x: g * y),
     "exp2": _math("exp2", np.exp2, 10, lambda g, y, x: g * (y * math.log(2))),
+    # Only a CPU's back end makes these two, where no argument is positive.
+    "exp_nonpositive": _math("exp", np.exp, 12, None),
+    "exp2_nonpositive": _math("exp2", np.exp2, 10, None),
     "log": _math("log", np.log, 25, lambda g, y, x: g / x),
     "log2": _math("log2", np.log2, 25, lambda g, y, x: g * (1 / math.log(2) / x)),
     "log1p": _math("log1p", np.log1p, 40, lambda g, y, x: g / (x + 1)),

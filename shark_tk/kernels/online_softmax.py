@@ -29,7 +29,8 @@ def split_scale(scale: Any, *, may_shrink: bool = True) -> tuple[Any, Any]:
 
 
 def weights_of(scores: Any, top: Any, gain: Any) -> Any:
-    return tkl.exp2((scores - top) * tkl.minimum(gain * _LOG2_E, _LARGEST[gain.dtype]))
+    """`gain` is never negative. With `abs` the compiler sees that, and that nothing overflows."""
+    return tkl.exp2((scores - top) * abs(tkl.minimum(gain * _LOG2_E, _LARGEST[gain.dtype])))
 
 
 def lowest(dtype: Any, shape: tuple[Any, ...]) -> Any:

@@ -41,6 +41,8 @@ class Target:
     is_spirv: bool = False
     # x86's AVX-512 instructions are available.
     has_avx512: bool = False
+    # x86's AVX2 instructions are the widest, with their sixteen registers.
+    has_only_avx2: bool = False
     # NVIDIA's f32 `ex2.approx` and `sqrt.rn` are available.
     has_ptx_math: bool = False
     # One instruction gives an f32 maximum or minimum that passes NaN on. IREE would drop the NaN

@@ -89,6 +89,7 @@ _V3 = CpuTarget(
     _flags("x86_64", "x86-64-v3"),
     vector_bytes=32,
     registers=16,
+    has_only_avx2=True,
     needs=("AVX2", "FMA3", "F16C"),
     dot_instructions=(_MADD_256,),
 )

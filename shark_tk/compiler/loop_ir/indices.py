@@ -181,6 +181,10 @@ def all_of(conditions: Iterable[Node]) -> Node:
     return functools.reduce(both, open_conditions) if open_conditions else TRUE
 
 
+def negated(condition: Node) -> Node:
+    return nodes.apply("not", dtypes.bool, condition)
+
+
 def split_off(index: Node, axis: Axis) -> tuple[int, Node] | None:
     """`(factor, rest)` if the index is `factor * axis + rest`, and `rest` ignores the axis."""
     factor = terms(index)[0].get(axis, 0)

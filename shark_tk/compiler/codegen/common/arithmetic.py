@@ -45,7 +45,11 @@ def _extreme(
     """Propagates NaN, in half the instructions of arith.maximumf, which also orders the zeros."""
     if a.dtype is dtypes.f32 and mlir.current_target().has_nan_extremes:
         return simd.call(name, a, b)
-    return select(a != a, a, choose(a, b)) if a.dtype.is_float else choose(a, b)
+    chosen = choose(a, b)
+    if not a.dtype.is_float:
+        return chosen
+    # LLVM would merge the two selects, and so lose the one that is a single instruction.
+    return select(a != a, a, simd.fence(chosen) if mlir.current_target().has_only_avx2 else chosen)
 
 
 def _integer_divmod(a: SimdValue, b: SimdValue) -> tuple[SimdValue, SimdValue]:

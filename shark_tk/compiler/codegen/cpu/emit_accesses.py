@@ -190,15 +190,17 @@ class VectorAccesses:
 
     def prefetch(self, prefetches: Sequence[RowPrefetch], condition: Node) -> None:
         """Prefetches as much of each row as the current vector covers, unless that is masked."""
-        vector = self.position.vector
+        vector, assumed = self.position.vector, self.evaluator.assumed
         if not prefetches or vector is None or vector.mask is not None:
+            return
+        if indices.negated(condition) in assumed:
             return
 
         def emit() -> None:
             with self.evaluator.scope():
                 self._prefetch_rows(prefetches, vector)
 
-        control.when(self.evaluator.value(condition), emit)
+        control.when(None if condition in assumed else self.evaluator.value(condition), emit)
 
     def _prefetch_rows(self, prefetches: Sequence[RowPrefetch], vector: _CurrentVector) -> None:
         bound = self.evaluator.bound

@@ -129,7 +129,7 @@ class CpuNestEmitter:
 
     def _vector_loop(self, loop: sch.VectorLoop, monoid: Monoid, inner: _EmitBody) -> Values:
         evaluator, position, main = self._evaluator, self._position, loop.main
-        total = evaluator.identity(monoid, (main or loop).lanes)
+        total = evaluator.identity(monoid, loop.total_lanes)
 
         def remainder_iteration(counter: SimdValue) -> Values:
             index = counter + evaluator.value(loop.main_length)
@@ -147,9 +147,21 @@ class CpuNestEmitter:
             def main_iteration(counter: SimdValue) -> Values:
                 counter = counter if last is None else simd.lesser(counter, last)
                 with evaluator.assuming(loop.proved), position.at(loop.axis, counter, main.lanes):
-                    return inner(main.body)
+                    terms = inner(main.body)
+                if loop.total_lanes == main.lanes:
+                    return terms
+                wide = [x.broadcast(main.lanes) for x in terms]
+                return self._halve_to(loop.total_lanes, monoid, wide)
 
-            unrolled = accumulate(evaluator, main.bounds, monoid, total, main_iteration)
+            def version(*known: Node) -> Values:
+                with evaluator.scope(), evaluator.assuming(known):
+                    return accumulate(evaluator, main.bounds, monoid, total, main_iteration)
+
+            if test := loop.versioned_on:
+                arms = (functools.partial(version, x) for x in (test, indices.negated(test)))
+                unrolled = control.branch(evaluator.value(test), total, *arms)
+            else:
+                unrolled = version()
             total = self._halve_to(loop.lanes, monoid, unrolled)
         return accumulate(evaluator, loop.remainder.bounds, monoid, total, remainder_iteration)
 

@@ -17,6 +17,7 @@ from shark_tk.compiler.codegen.cpu.layout import ScratchLayout
 from shark_tk.compiler.loop_ir import indices, nodes
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Node, Var
 from shark_tk.compiler.loop_ir.statements import (
+    Branch,
     ForLoop,
     LoopProgram,
     Nest,
@@ -34,6 +35,7 @@ _BYTES_AHEAD = 2048
 _ROWS_AHEAD = 4
 _CACHED_BYTES = 256 << 10  # a few such arrays fit in a second-level cache
 _LONG_ROW = 512  # elements
+_SHORT_ROW_BYTES = 8 << 10
 _BUSY_WEIGHT = 12  # a loop that computes this much leaves the memory system idle
 
 # For products.
@@ -49,12 +51,14 @@ class Prefetcher:
     def __init__(self, loop_ir: LoopProgram, grid: sch.GridSchedule, target: CpuTarget) -> None:
         self._has_narrow_loads, self._program_ids = not target.has_avx512, loop_ir.program_ids
         self._program_id = loop_ir.program_ids[grid.order[0]]
-        self._while_busy = _while_busy(loop_ir.body, self._program_id)
+        # With narrow loads even a light pass is bound by its instructions, prefetches included.
+        busy_weight = 0 if self._has_narrow_loads else _BUSY_WEIGHT
+        self._while_busy = _while_busy(loop_ir.body, self._program_id, busy_weight)
         self._first_reader: dict[Element, Nest] = {}
         self._loops = innermost_loops(loop_ir.body)
         for statement in flattened(loop_ir.body):
             if isinstance(statement, ForLoop) and statement.bounds[2] is indices.ONE:
-                self._while_busy |= _while_busy(statement.body, statement.counter)
+                self._while_busy |= _while_busy(statement.body, statement.counter, busy_weight)
             if isinstance(statement, Nest):
                 for element in elements_read(statement.roots()):
                     self._first_reader.setdefault(element, statement)
@@ -71,6 +75,8 @@ class Prefetcher:
         if self._has_narrow_loads and any(itertools.starmap(_trails, neighbours)):
             return []
         rows = [x for x in rows if not any(_trails(x, y, self._program_id) for y in rows)]
+        if self._has_narrow_loads:
+            rows = [x for x in rows if x not in self._fetched(is_busy=True)]
         if (nodes.static_value(vector_axis.extent) or _LONG_ROW) >= _LONG_ROW:
             found = [
                 sch.RowPrefetch(x, vector_axis, _BYTES_AHEAD // x.memory.dtype.itemsize)
@@ -85,9 +91,28 @@ class Prefetcher:
             found = [sch.RowPrefetch(x, others[0], _rows_ahead(x, vector_axis)) for x in tiles]
         return [*found, *self._while_busy.get(nest, ())][:_MAX_PREFETCHES]
 
+    def condition(self, nest: Nest, prefetches: Sequence[sch.RowPrefetch]) -> Node:
+        """When a nest's prefetches run.
 
-def is_worth_prefetching(nest: Nest, prefetches: Iterable[sch.RowPrefetch]) -> Node:
-    """Whether an array is large. Small ones tend to be cached, and prefetches then cost a tenth.
+        A light pass fetches for the others only if the row is short. A long one would push the
+        current row out of the first-level cache, so each pass then fetches along its own.
+        """
+        is_large = _has_large_array(nest, prefetches)
+        if not (prefetches and self._fetched(is_busy=False) >= {x.element for x in prefetches}):
+            return is_large
+        size = indices.mul(nest.axes[0].extent, prefetches[0].element.memory.dtype.itemsize)
+        test = "le" if nest in self._while_busy else "gt"
+        suits = nodes.apply(test, dtypes.bool, size, nodes.const(_SHORT_ROW_BYTES))
+        return indices.all_of([is_large, suits])
+
+    def _fetched(self, *, is_busy: bool) -> set[Element]:
+        """The rows that busy passes fetch for others, or those that light ones do."""
+        passes = (x for x in self._while_busy if (_weight(x) >= _BUSY_WEIGHT) == is_busy)
+        return {x.element for nest in passes for x in self._while_busy[nest]}
+
+
+def _has_large_array(nest: Nest, prefetches: Iterable[sch.RowPrefetch]) -> Node:
+    """Small arrays tend to be cached, and prefetches then cost a tenth.
 
     A nest that stores no row also prefetches from smaller ones, such as a model's cold weights.
     """
@@ -115,16 +140,18 @@ def _later_iteration(rows: Iterable[Element], loop: ForLoop) -> Iterator[sch.Row
                 yield sch.RowPrefetch(row, loop.counter, _ROWS_AHEAD * step)
 
 
-def _while_busy(body: Sequence[Statement], row: Var) -> dict[Nest, list[sch.RowPrefetch]]:
+def _while_busy(
+    body: Sequence[Statement], row: Var, least_weight: int
+) -> dict[Nest, list[sch.RowPrefetch]]:
     """Extra prefetches for the costliest of several passes along one row, as in a softmax.
 
     That pass fetches the next row's input, and what later passes will be the first to touch.
     The rows are those of consecutive programs, or of a loop's iterations.
     """
-    passes = [x for x in body if isinstance(x, Nest) and len(x.axes) == 1]
+    passes = [x for x in _with_arms(body) if isinstance(x, Nest) and len(x.axes) == 1]
     passes = [x for x in passes if x.axes == passes[0].axes]
-    busiest = max(passes[1:], key=_weight, default=None)
-    if busiest is None or _weight(busiest) < _BUSY_WEIGHT:
+    busiest = max((x for x in passes[1:] if x in body), key=_weight, default=None)
+    if busiest is None or _weight(busiest) < least_weight:
         return {}
     position, computed = passes.index(busiest), effects_of(*body).writes
     reads = [x for nest in passes[:position] for x in elements_read(nest.roots())]
@@ -139,6 +166,14 @@ def _while_busy(body: Sequence[Statement], row: Var) -> dict[Nest, list[sch.RowP
             if row in _terms(element) and _terms(element).isdisjoint(computed)
         ]
     }
+
+
+def _with_arms(body: Sequence[Statement]) -> Iterator[Statement]:
+    """The statements, each branch followed by those in its arms."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, Branch):
+            yield from _with_arms([*itertools.chain(*statement.arms)])
 
 
 def _rows(elements: Iterable[Element], along: Axis, axes: Collection[Axis]) -> list[Element]:

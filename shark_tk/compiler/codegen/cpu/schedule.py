@@ -109,6 +109,8 @@ class VectorLoop(NamedTuple):
     main_length: Node
     proved: frozenset[Node]  # the guards that hold throughout the main loop
     overlaps: bool
+    total_lanes: int  # of the main loop's totals. Wider terms are first combined down to this.
+    versioned_on: Node | None  # the main loop is emitted for each value of this condition
 
 
 class ScanLoop(NamedTuple):

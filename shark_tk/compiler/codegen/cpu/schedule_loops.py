@@ -17,7 +17,7 @@ from shark_tk.compiler.codegen.cpu import schedule as sch
 from shark_tk.compiler.codegen.cpu import vectorization
 from shark_tk.compiler.codegen.cpu.bounds_inference import InferredBounds
 from shark_tk.compiler.codegen.cpu.layout import ScratchLayout
-from shark_tk.compiler.codegen.cpu.prefetch import Prefetcher, is_worth_prefetching
+from shark_tk.compiler.codegen.cpu.prefetch import Prefetcher
 from shark_tk.compiler.loop_ir import collapsing, indices, nodes
 from shark_tk.compiler.loop_ir import statements as st
 from shark_tk.compiler.loop_ir.indices import ZERO
@@ -82,6 +82,7 @@ class _Computation(NamedTuple):
     monoid: Monoid
     vector_axis: Axis | None
     nest: st.Nest | None = None  # a fold has none
+    prefetch_condition: Node | None = None
 
     def ordered(self, axes: Sequence[Axis]) -> list[Axis]:
         return scheduling.loop_order(axes, self.roots, lambda axis: axis is self.vector_axis)
@@ -147,16 +148,24 @@ class NestScheduler:
         vector_axis = self.vectorizer.for_nest(nest).axis
         written, monoid = scheduling.elements_written(nest), scheduling.monoid_of(nest)
         roots = nest.roots()
-        work = _Computation(roots, written, nest.reduced, monoid, vector_axis, nest)
+        prefetches = self._prefetcher.for_nest(nest, vector_axis)
+        condition = self._prefetcher.condition(nest, prefetches)
+        work = _Computation(
+            roots,
+            written,
+            nest.reduced,
+            monoid,
+            vector_axis,
+            nest,
+            condition if prefetches else None,
+        )
         kept = [axis for axis in nest.axes if axis not in nest.reduced]
         preconditions = _preconditions(nest)
         enclosing = _Enclosing(limits, outer_axes, frozenset(preconditions))
         body = self._body(work.ordered(kept) + work.ordered(nest.reduced), work, enclosing)
-        prefetches = self._prefetcher.for_nest(nest, vector_axis)
-        condition = is_worth_prefetching(nest, prefetches)
         short_form = None
         if not self.layout.products and (form := self.vectorizer.short_form(nest)):
-            work = work._replace(vector_axis=form.axis)
+            work = work._replace(vector_axis=form.axis, prefetch_condition=None)
             short = self._body(work.ordered(kept) + work.ordered(nest.reduced), work, enclosing)
             short_form = indices.in_range(form.extent, nodes.const(form.limit)), short
         return sch.NestSchedule(
@@ -226,7 +235,24 @@ class NestScheduler:
             bounds = bounds.blocked_for(monoid)
         body = self._body(axes[1:], work, outer.inside(axis, lanes))
         remainder = sch.CountedLoop(axis, lanes, bounds, body)
-        return sch.VectorLoop(axis, lanes, main, remainder, start, length, safe.guards, overlaps)
+        is_short = vectorization.is_short_body(varying)
+        # A long body hides the latency of a single total, and has no registers for more.
+        total_lanes = step if step and (is_short or not self.layout.target.has_only_avx2) else lanes
+        # A branch round the prefetches slows a short loop by up to a fifth, even if it skips them.
+        is_versioned = is_short and len(axes) == 1 and not self.layout.products
+        versioned_on = work.prefetch_condition if is_versioned else None
+        return sch.VectorLoop(
+            axis,
+            lanes,
+            main,
+            remainder,
+            start,
+            length,
+            safe.guards,
+            overlaps,
+            total_lanes,
+            versioned_on,
+        )
 
     def _may_overlap(self, axes: Sequence[Axis], work: _Computation) -> bool:
         """Without AVX-512, a masked vector can cost as much as a whole step of the main loop."""

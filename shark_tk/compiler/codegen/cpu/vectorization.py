@@ -278,6 +278,10 @@ def unroll_factor(varying: Sequence[Node], lanes: int, axis: Axis) -> int:
     return factor
 
 
+def is_short_body(varying: Sequence[Node]) -> bool:
+    return _weight(varying) <= _LIGHT_WEIGHT
+
+
 def _weight(varying: Sequence[Node]) -> int:
     return sum(map(scheduling.weight_of, filter(_is_data, varying)))
 

@@ -6,6 +6,7 @@ covers. A logarithm writes x as 2**k * (1 + f). With s = f / (2 + f), it is k ln
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -37,31 +38,37 @@ def exp(x: SimdValue, low: SimdValue | None = None) -> SimdValue:
     """e**(x + low), where `low` extends the precision of x and is far less than 1."""
     if intrinsics.has_ptx(x) and low is None:
         return _exp_by_instruction(x)
-    spare_bits = 0 if mlir.current_target().fuses_fma else _EXPONENT_BITS
-    ln2, ln2_low = floats.split(LN2, x.dtype, 2, spare_bits)
-
-    def rest(x: SimdValue, whole: SimdValue) -> SimdValue:
-        difference = fma(whole, -ln2_low, fma(whole, -ln2, x))
-        return difference if low is None else difference + low
-
     if low is None and not mlir.current_target().has_avx512:  # scalars and vectors must agree
-        return _exp_with_one_factor(x, rest)
+        return _exp_with_one_factor(x, may_overflow=True)
+    rest = functools.partial(_rest_of_exp, low=low)
     return _exponential(x, float(1 / LN2), rest, coefficients.EXP[x.dtype])
 
 
-def _exp_with_one_factor(
-    x: SimdValue, rest: Callable[[SimdValue, SimdValue], SimdValue]
-) -> SimdValue:
+@floats.implements("exp_nonpositive")
+def exp_nonpositive(x: SimdValue) -> SimdValue:
+    return _exp_with_one_factor(x, may_overflow=False)
+
+
+def _rest_of_exp(x: SimdValue, whole: SimdValue, low: SimdValue | None = None) -> SimdValue:
+    spare_bits = 0 if mlir.current_target().fuses_fma else _EXPONENT_BITS
+    ln2, ln2_low = floats.split(LN2, x.dtype, 2, spare_bits)
+    difference = fma(whole, -ln2_low, fma(whole, -ln2, x))
+    return difference if low is None else difference + low
+
+
+def _exp_with_one_factor(x: SimdValue, *, may_overflow: bool) -> SimdValue:
     """The greatest float stands in for the power of two above it, and the least results flush.
 
     That costs the largest results an ulp. It would not do for exp2 or pow, whose exact result can
     be that power.
     """
     bias, ln2 = BIAS[x.dtype], float(LN2)
-    x = lesser((bias + 1.25) * ln2, greater(-bias * ln2, x))
+    x = greater(-bias * ln2, x)
+    x = lesser((bias + 1.25) * ln2, x) if may_overflow else x
     whole, biased = floats.nearest_integer(x, 1 / ln2, bias)
-    factor = lesser(floats.power_of_two(biased, x.dtype), floats.GREATEST[x.dtype])
-    return polynomial(rest(x, whole), (1.0, *coefficients.EXP[x.dtype])) * factor
+    factor = floats.power_of_two(biased, x.dtype)
+    factor = lesser(factor, floats.GREATEST[x.dtype]) if may_overflow else factor
+    return polynomial(_rest_of_exp(x, whole), (1.0, *coefficients.EXP[x.dtype])) * factor
 
 
 def _exp_by_instruction(x: SimdValue) -> SimdValue:
@@ -78,6 +85,14 @@ def exp2(x: SimdValue) -> SimdValue:
     if intrinsics.has_ptx(x):
         return intrinsics.ptx_exp2(x)
     return _exponential(x, 1, lambda x, whole: x - whole, coefficients.EXP2[x.dtype])
+
+
+@floats.implements("exp2_nonpositive")
+def exp2_nonpositive(x: SimdValue) -> SimdValue:
+    x = greater(-BIAS[x.dtype], x)
+    whole, biased = floats.nearest_integer(x, 1, BIAS[x.dtype])
+    factor = floats.power_of_two(biased, x.dtype)
+    return polynomial(x - whole, (1.0, *coefficients.EXP2[x.dtype])) * factor
 
 
 def _exponential(

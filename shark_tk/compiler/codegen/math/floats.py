@@ -10,6 +10,7 @@ import numpy as np
 
 from shark_tk.compiler.codegen.common import mlir, simd
 from shark_tk.compiler.codegen.common.simd import SimdValue, ValueOrLiteral, fma
+from shark_tk.compiler.codegen.math.intrinsics import in_lockstep
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import FLOAT_FORMATS, DType, f32, f64
 
@@ -78,7 +79,7 @@ def polynomial(x: SimdValue, coefficients: Sequence[float]) -> SimdValue:
     *lower, top = coefficients
     total = like(x, top)
     for coefficient in reversed(lower):
-        total = fma(total, x, coefficient)
+        total = in_lockstep(fma(total, x, coefficient))
     return total
 
 

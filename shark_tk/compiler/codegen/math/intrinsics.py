@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from iree.compiler import ir
+
 from shark_tk.compiler.codegen.common import mlir, simd
 from shark_tk.compiler.codegen.common.simd import SimdValue, constant, from_lanes, intrinsic
 from shark_tk.ir import dtypes
@@ -91,6 +93,29 @@ def _masked(instruction: str, a: SimdValue, b: SimdValue, *immediates: SimdValue
 def _registers(x: SimdValue) -> list[SimdValue]:
     lanes = _register_lanes(x)
     return [x.shuffle(range(start, start + lanes)) for start in range(0, x.lanes, lanes)]
+
+
+def in_lockstep(x: SimdValue) -> SimdValue:
+    """The same vector. On AVX2, all its registers are computed before any is used.
+
+    To spare registers, LLVM would finish one's chain of operations before it starts the next. The
+    CPU's scheduler then fills with instructions that wait.
+    """
+    lanes = 256 // x.dtype.bits
+    if not mlir.current_target().has_only_avx2 or x.lanes // lanes not in (2, 4):
+        return x
+    parts = [x.shuffle(range(start, start + lanes)) for start in range(0, x.lanes, lanes)]
+    count, type = len(parts), parts[0].type
+    tied = mlir.value(
+        "llvm.inline_asm",
+        [part.value for part in parts],
+        ir.Type.parse(f"!llvm.struct<({', '.join([str(type)] * count)})>"),
+        asm_string=mlir.text(""),
+        constraints=mlir.text(",".join(["=x"] * count + [str(n) for n in range(count)])),
+    )
+    places = (ir.DenseI64ArrayAttr.get([n]) for n in range(count))
+    values = (mlir.value("llvm.extractvalue", [tied], type, position=n) for n in places)
+    return simd.concatenate([SimdValue(value, x.dtype, lanes) for value in values])
 
 
 def has_ptx(x: SimdValue) -> bool:
