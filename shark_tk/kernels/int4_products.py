@@ -61,7 +61,7 @@ def by_rows(
     _store(total, bias, gelu, out, m, panel * PANEL)
 
 
-@internal_kernel("quantize_int16", M)
+@internal_kernel("quantize_for_int4", M)
 def quantize(
     a: tkl.InputBuffer[..., M, K, T], quantized: tkl.OutputBuffer[_QUANTIZED_DIMS]
 ) -> None:
@@ -73,7 +73,7 @@ def quantize(
     for step in range(_STEPS):
         x = upcast(tkl.load(a, (m, step * STEP), (STEP,)))
         quantized[m, step, _PAIRS] = unit = tkl.max(tkl.bitcast(x, tkl.i32) & _EXPONENT)
-        rounded = tkl.floor(x / tkl.bitcast(unit, tkl.f32) * _LEVELS + 0.5)
+        rounded = tkl.round(x / tkl.bitcast(unit, tkl.f32) * _LEVELS)
         halves = tkl.to_dtype(tkl.to_dtype(rounded, tkl.i16), tkl.i32).reshape(-1, 2, _HALF)
         quantized[m, step, :_PAIRS] = (halves[:, 0] & 0xFFFF | halves[:, 1] << 16).reshape(_PAIRS)
 

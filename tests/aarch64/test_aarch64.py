@@ -19,7 +19,13 @@ _KERNELS = 8
 
 
 @pytest.mark.parametrize(
-    "name", [*(x for x in CASES if " " not in x), "pack_int4 rows", "attention decoding"]
+    "name",
+    [
+        *(x for x in CASES if " " not in x),
+        "pack_int4 rows",
+        "pack_int4 quantized",
+        "attention decoding",
+    ],
 )
 def test_the_library_and_its_gradients(name):
     with Emulated() as context:

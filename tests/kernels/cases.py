@@ -60,6 +60,14 @@ def _packed(library, a, bias):
     return library.matmul(a, b if library is kernels else b.unpack(), bias)
 
 
+def _packed_quantized(library, a, bias):
+    b = kernels.pack_int4(normal(torch.float32, (a.shape[1], len(bias)))[0].to(a.device) / 8)
+    a = a + (a.bfloat16().to(a.dtype).mul(64).round() / 64 - a).detach()  # 16 bits hold these
+    if library is kernels:
+        return kernels.matmul(a, b, bias, quantize_a=True)
+    return library.matmul(a, b.unpack(), bias)
+
+
 def _masked(library, q, k, v):
     (noise,) = normal(torch.float32, (q.shape[-2], k.shape[-2]))
     return library.attention(q, k, v, mask=noise.to(q.device) > 0)
@@ -87,6 +95,7 @@ CASES = {
     "matmul quantised": Case(_quantised, ((70, 131), (45,), (45,))),
     "pack_int4 blocks": Case(_packed, ((70, 131), (77,))),
     "pack_int4 rows": Case(_packed, ((2, 131), (77,))),
+    "pack_int4 quantized": Case(_packed_quantized, ((2, 131), (77,))),
     "attention masked": Case(_masked, ((4, 20, 24), (2, 35, 24), (2, 35, 24))),
     "attention decoding": plain("attention", (4, 2, 24), (2, 300, 24), (2, 300, 24), causal=True),
     "attention 24": attention(24, scale=0.3),

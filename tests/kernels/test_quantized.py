@@ -84,12 +84,54 @@ def test_a_product_with_packed_weights_is_that_with_the_unpacked(dtype):
             assert_agree([got], [exact])
 
 
-def test_torch_compile_takes_packed_weights():
+def quantized(a):
+    """As the manual describes it."""
+    steps = F.pad(a.double(), (0, -a.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    unit = 2 ** (steps.abs().amax(-1, keepdim=True).log2().floor() - 14)
+    rounded = (steps / unit).round().clamp(max=2**15 - 1).nan_to_num() * unit
+    return rounded.flatten(-2)[..., : a.shape[-1]]
+
+
+def test_a_few_rows_are_quantized_in_steps_if_asked():
+    a, b = normal(torch.float32, (4, 163), (163, 77))
+    a = a * 10.0 ** torch.tensor([[0], [-20], [20], [0]])
+    a[0, 32:64], a[0, 70], a[3, 5], a[3, 40] = 0, 3000, 8 - 2**-20, -8 + 2**-20
+    b[70] = 0  # so that only the rounding of its neighbours shows
+    packed = kernels.pack_int4(b, group_size=64)
+    matrix = packed.unpack().double()
+    for rows in a, a[:1], a[3]:
+        bound = 2e-7 * (rows.double().abs() @ matrix.abs())
+        for _ in range(3):  # the last is a repeat
+            got = kernels.matmul(rows, packed, quantize_a=True)
+            assert ((got - quantized(rows) @ matrix).abs() <= bound).all()
+    assert_agree([kernels.matmul(a[:1], packed)], [a[:1].double() @ matrix])
+    assert (quantized(a[:1]) @ matrix - a[:1].double() @ matrix).abs().max() > 0.1
+
+
+def test_a_row_that_is_not_finite_is_quantized_to_nan():
+    a, b = normal(torch.float32, (3, 163), (163, 77))
+    a[0, 162], a[1, 0] = math.inf, math.nan
+    got = kernels.matmul(a, kernels.pack_int4(b, group_size=64), quantize_a=True)
+    assert got[:2].isnan().all() and got[2].isfinite().all()
+
+
+def test_many_rows_and_f64_are_never_quantized():
+    packed = kernels.pack_int4(normal(torch.float32, (40, 9))[0])
+    with tk.gen.DebugLaunchContext():
+        for a in *normal(torch.float32, (5, 40)), *normal(torch.float64, (1, 40)):
+            assert torch.equal(
+                kernels.matmul(a, packed, quantize_a=True), kernels.matmul(a, packed)
+            )
+
+
+@pytest.mark.parametrize("quantize_a", [False, True])
+def test_torch_compile_takes_packed_weights(quantize_a):
     a, b = normal(torch.float32, (1, 64), (64, 9))
     packed = kernels.pack_int4(torch.nn.Parameter(b))
     compiled = torch.compile(kernels.matmul, backend="aot_eager", fullgraph=True)
     with tk.gen.DebugLaunchContext():
-        assert_close(compiled(a, packed), a @ packed.unpack())
+        rounded = quantized(a).float() if quantize_a else a
+        assert_close(compiled(a, packed, quantize_a=quantize_a), rounded @ packed.unpack())
 
 
 @pytest.mark.parametrize(
@@ -101,6 +143,8 @@ def test_torch_compile_takes_packed_weights():
         (lambda x, b: kernels.matmul(x[:, 1:], b), r"`a` is \(40, 39\) and `b` is \(40, 40\)"),
         (lambda x, b: kernels.matmul(x, b, transpose_b=True), "is packed"),
         (lambda x, b: kernels.matmul(x, b, scales=x[0]), "is packed"),
+        (lambda x, b: kernels.matmul(x, x, quantize_a=True), "needs a `b` from `pack_int4`"),
+        (lambda x, b: kernels.matmul(x[:1].int(), b, quantize_a=True), "floats"),
         (lambda x, b: kernels.matmul(x, b._replace(group_size=128)), "words|scales"),
     ],
 )

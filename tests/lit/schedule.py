@@ -12,7 +12,6 @@ show_schedule(softmax, zeros(3, 50), zeros(3, 50))
 # CHECK-NEXT: scratch: 131200 bytes
 # CHECK-NEXT:   s0: f32[32768] at 0, strides [1]
 # CHECK-NEXT: nest %v0
-# CHECK-NEXT:   prefetch x at d0 + 512
 # CHECK-NEXT:   for d0: 8 lanes
 # CHECK-NEXT:     main loop: unrolling 4, guards dropped 0
 # CHECK-NEXT:     remainder loop
@@ -20,7 +19,7 @@ show_schedule(softmax, zeros(3, 50), zeros(3, 50))
 # CHECK-NEXT:   prefetch x at pid0 + 1
 # CHECK-NEXT:   prefetch y at pid0 + 0
 # CHECK-NEXT:   for d0: 8 lanes
-# CHECK-NEXT:     main loop: unrolling 4, guards dropped 1, summed in blocks of 4096
+# CHECK-NEXT:     main loop: unrolling 4, guards dropped 1, with and without prefetches, summed in blocks of 4096
 # CHECK-NEXT:     remainder loop, summed in blocks of 1024
 # CHECK-NEXT: nest y
 

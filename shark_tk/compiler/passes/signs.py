@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from shark_tk.ir import ops
 from shark_tk.ir.core import Program, Value
 
-_MAX_DEPTH = 8  # of a search, which bounds the compile time
+_MAX_DEPTH = 64  # of a search, which bounds the compile time. Each fork halves what is left.
 
 
 def mark_nonpositive_exponents(program: Program) -> None:
@@ -35,11 +35,15 @@ def _is_nonpositive(value: Value, depth: int = _MAX_DEPTH) -> bool:
             return _is_nonnegative(operands[0])
         case ops.Elementwise(name="mul"):
             pairs = operands, operands[::-1]
-            return any(_is_nonnegative(a) and _is_nonpositive(b, depth - 1) for a, b in pairs)
+            return any(_is_nonnegative(a) and _is_nonpositive(b, depth // 2) for a, b in pairs)
     return False
 
 
 def _is_nonnegative(value: Value) -> bool:
+    while value.op and isinstance(value.primitive, ops.Cast) and value.dtype.is_float:
+        value = value.op[ops.Cast.source]
+    if not value.dtype.is_float:  # the least integer is its own `abs`
+        return False
     constant = ops.constant_of(value.primitive)
     return value.primitive == ops.Elementwise("abs") if constant is None else constant >= 0
 
@@ -63,7 +67,7 @@ def _bounds(top: Value, axes: Sequence[int], tile: Value, depth: int) -> bool:
             return _bounds(operands[0], axes, tile, depth - 1)
         case ops.Elementwise(name="maximum"):
             own = ((x, axes[len(axes) - len(x.shape) :]) for x in operands)
-            return any(_bounds(*x, tile, depth - 1) for x in own)
+            return any(_bounds(*x, tile, depth // 2) for x in own)
     return False
 
 

@@ -87,11 +87,8 @@ class VectorPosition:
             return nibbles.convert(
                 self.evaluator, words, node.args[0].dtype, vector.axis, vector.lanes
             )
-        if (lanes := self.lanes_of(node)) and (
-            total := paired_products.emit(self.evaluator, node, lanes)
-        ) is not None:
-            return total
-        return self.evaluator.apply(node)
+        total = paired_products.emit(self.evaluator, node, self.lanes_of(node))
+        return self.evaluator.apply(node) if total is None else total
 
     def pack(self, pack: nodes.Pack) -> SimdValue:
         """The rule for a word of narrow values."""

@@ -29,11 +29,13 @@ class _Field(NamedTuple):
 
 def emit(evaluator: Evaluator, node: Apply, lanes: int) -> SimdValue | None:
     """The node's value by the target's instruction, or None if that does not apply."""
+    if not (lanes and (found := _match(node))):
+        return None
     target = mlir.current_target()
     assert isinstance(target, CpuTarget)
     instruction = next((x for x in target.dot_instructions if x.operands == ("i16", "i16")), None)
     size = target.vector_bytes // dtypes.i32.itemsize
-    if not instruction or lanes % size or not (found := _match(node)):
+    if not instruction or lanes % size:
         return None
     fields, addend = found
     total = evaluator.value(addend) if addend else constant(0, dtypes.i32)
@@ -89,8 +91,6 @@ def _fits_i16(field: _Field) -> bool:
 
 def _halves(words: SimdValue, field: _Field) -> SimdValue:
     """Each half of each word, replaced by its field."""
-    halves, spare = (
-        words.regrouped(dtypes.i16 if field.is_signed else dtypes.u16),
-        _HALF - field.bits,
-    )
+    halves = words.regrouped(dtypes.i16 if field.is_signed else dtypes.u16)
+    spare = _HALF - field.bits
     return (halves << spare - field.offset >> spare).regrouped(dtypes.i32)

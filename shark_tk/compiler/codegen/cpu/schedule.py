@@ -348,6 +348,7 @@ class _SchedulePrinter:
                     unrolling, dropped = main.lanes // loop.lanes, len(loop.proved)
                     heading = f"main loop: unrolling {unrolling}, guards dropped {dropped}"
                     heading += ", last step overlaps" * loop.overlaps
+                    heading += ", with and without prefetches" * bool(loop.versioned_on)
                     yield from _indented(self._counted_loop(heading, main))
                 yield from _indented(self._counted_loop("remainder loop", loop.remainder))
             case _:

@@ -235,12 +235,10 @@ class NestScheduler:
             bounds = bounds.blocked_for(monoid)
         body = self._body(axes[1:], work, outer.inside(axis, lanes))
         remainder = sch.CountedLoop(axis, lanes, bounds, body)
-        is_short = vectorization.is_short_body(varying)
-        # A long body hides the latency of a single total, and has no registers for more.
-        total_lanes = step if step and (is_short or not self.layout.target.has_only_avx2) else lanes
+        total_lanes = step if step and self.vectorizer.needs_wide_totals(varying) else lanes
         # A branch round the prefetches slows a short loop by up to a fifth, even if it skips them.
-        is_versioned = is_short and len(axes) == 1 and not self.layout.products
-        versioned_on = work.prefetch_condition if is_versioned else None
+        is_short = len(axes) == 1 and vectorization.is_short_body(varying)
+        versioned_on = work.prefetch_condition if is_short and not self.layout.products else None
         return sch.VectorLoop(
             axis,
             lanes,

@@ -178,6 +178,15 @@ class Vectorizer:
         is_other = other and other is not chosen and other.extent is not axis.extent
         return ShortForm(axis.extent, self.lanes // 2 + 1, other) if is_other else None
 
+    def needs_wide_totals(self, varying: Sequence[Node]) -> bool:
+        """Whether each register of an unrolled body is to have a total of its own.
+
+        A long body hides the latency of a single total, and on AVX2 has no registers for more. A
+        product is fused only with its own total.
+        """
+        has_terms = any(isinstance(x, Apply) and x.name == "term" for x in varying)
+        return has_terms or is_short_body(varying) or not self._target.has_only_avx2
+
     def needs_no_gather(self, value: Node, axis: Axis) -> bool:
         return all(self._is_contiguous(element, axis) for element in elements_read([value]))
 

@@ -112,6 +112,23 @@ def test_a_costly_row_is_materialized_when_it_fits_and_recomputed_when_not():
     assert "llvm.intr.prefetch" in text
 
 
+@pytest.mark.parametrize("shape", [(3, 100), (300, 1001), (30, 2049)])
+def test_a_light_pass_prefetches_for_the_others_only_with_narrow_loads(shape):
+    @tk.gen.kernel(M)
+    def centred(x: tkl.InputBuffer[M, N], y: tkl.OutputBuffer[M, N]):
+        row = x[tkl.program_id(0), :]
+        spread = tkl.sum(abs(row - tkl.max(row)))
+        if spread > 0:
+            y[tkl.program_id(0), :] = row - spread
+
+    x = integers(*shape)
+    expected = x - (x.max(1, keepdims=True) - x).sum(1, keepdims=True)
+    np.testing.assert_array_equal(centred(x), expected)
+    narrow, wide = (schedule_of(centred, x, target=name) for name in (AVX2, "cpu:x86-64-v4"))
+    assert "prefetch y at pid0 + 0" in narrow and "at pid0" not in wide
+    assert narrow.count("with and without prefetches") == 3
+
+
 @tk.gen.kernel(1)
 def totals(
     x: tkl.InputBuffer[M, N, tkl.f32],

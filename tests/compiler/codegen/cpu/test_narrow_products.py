@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import shark_tk as tk
 import shark_tk.lang as tkl
+from shark_tk import kernels
 from shark_tk.compiler.codegen.common import simd
 from shark_tk.compiler.codegen.cpu import dot_instructions
 from shark_tk.ir import dtypes
@@ -220,3 +221,57 @@ def test_an_operand_that_a_loop_also_carries():
 
     x = np.arange(48, dtype=np.float32).reshape(3, 4, 4)
     np.testing.assert_array_equal(kernel(x), ((x + 1) @ x[0]).sum(0) + x[2] + 1)
+
+
+def bit_field(words, offset, kind):
+    """`kind` is a dtype, a mask, or None for all the bits that are left."""
+    if isinstance(kind, int):
+        return words >> offset & kind
+    return tkl.to_dtype(tkl.to_dtype(words >> offset, kind or tkl.i32), tkl.i32)
+
+
+@pytest.mark.parametrize("target", [AVX2, pytest.param(AVX512, marks=thorough)])
+def test_products_of_both_halves_of_words(on_target, target):
+    halves = (0, tkl.i16), (16, None)
+    pairs = [
+        halves,
+        ((4, tkl.i4), (20, tkl.i4)),
+        ((12, tkl.i4), (28, None)),
+        ((8, tkl.u8), (24, 255)),
+        ((1, 32767), (17, 32767)),
+    ]
+    near_misses = [
+        ((0, tkl.u16), (16, tkl.u16)),
+        ((0, 65535), (16, None)),
+        ((13, tkl.i4), (29, tkl.i4)),
+        ((4, tkl.i4), (20, tkl.u4)),
+        ((4, tkl.i4), (16, tkl.i4)),
+        ((0, 5), (16, 5)),
+        ((16, None), (0, tkl.i16)),
+    ]
+    forms = len(pairs + near_misses)
+
+    @tk.gen.kernel(1)
+    def sums(x: tkl.InputBuffer[2, N, tkl.i32], y: tkl.OutputBuffer[forms, 2, N, tkl.i32]):
+        for n, fields in enumerate(pairs + near_misses):
+            a, b = (bit_field(x[0], *each) for each in halves)
+            c, d = (bit_field(x[1], *each) for each in fields)
+            y[n, 0], y[n, 1] = b * d + a * c, x[0] + a * c + d * b
+
+    x = extremes((2, 2 * 150), np.int16).view(np.int32)
+    with tk.gen.DebugLaunchContext():
+        expected = sums(x)
+    with on_target(target):
+        assert_array_equal(sums(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("target", "pattern"),
+    [(AVX2, r"vpmaddwd\s.*ymm"), pytest.param(AVX512, r"vpmaddwd\s.*zmm", marks=thorough)],
+)
+def test_the_librarys_quantized_rows_pair_their_products(target, pattern, tmp_path):
+    packed = kernels.pack_int4(np.ones((64, 64), np.float32))
+    with tk.gen.TestLaunchContext(target=target, run=False) as context:
+        kernels.matmul(np.ones((1, 64), np.float32), packed, quantize_a=True)
+    assembly = tools.assembly(context.launches[-1], tmp_path)
+    assert len(re.findall(pattern, assembly)) >= 16 and "vpmulld" not in assembly
