@@ -58,3 +58,8 @@ def contests():
         "shifts",
         functools.partial(matvec_by_shifts, q, x.view(-1, 2).T.contiguous()),
     )
+    # Quantising keeps whole numbers, so both sides give the same result.
+    packed, row = kernels.pack_int4(torch.randn(4096, 4096)), torch.randint(-99, 99, (1, 4096))
+    exact = functools.partial(kernels.matmul, row.float(), packed)
+    name = "`kernels.matmul` of a row by 4096x4096 of int4, with `quantize_a`"
+    yield name, functools.partial(exact, quantize_a=True), "without", exact

@@ -107,7 +107,7 @@ def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
     costs, program = LaneCosts(target.vector_bytes), clone_program(program)
     promote_accumulators(program)
     program = vectorize_loops(coarsen_programs(program, costs, notes), costs, notes)
-    if not target.has_avx512:  # whose scaling instruction needs no clamps
+    if not target.has_avx512:  # AVX-512 scales a result with no clamps anyway
         mark_nonpositive_exponents(program)
     lower = functools.partial(lowering.lower_to_loops, program, MaterializationPolicy())
     versions = [lower()]

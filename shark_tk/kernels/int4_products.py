@@ -23,8 +23,9 @@ from shark_tk.kernels.operation import internal_kernel, operation, upcast
 U, M, BM, BK = tkl.DTypeVar("U"), tkl.sym.M, tkl.sym.BM, tkl.sym.BK
 _STEPS = tkl.cdiv(K, STEP)
 _WORDS, _PAIRS = STEP // NIBBLES, STEP // 2  # in a step: of weights, and of quantised elements
-_HALF = NIBBLES // 2  # the weights in half a word
-_LEVELS = 2.0**14  # in a unit. The greatest element is under two units.
+_PER_HALF = NIBBLES // 2  # the weights in half a word
+# A step's *unit* is the power of two of its greatest magnitude, so most bf16 numbers stay exact.
+_LEVELS = 2.0**14  # in a unit
 _EXPONENT = 0x7F800000  # its bits in an f32
 _QUANTIZED_DIMS = ..., M, _STEPS, _PAIRS + 1, tkl.i32
 
@@ -65,16 +66,13 @@ def by_rows(
 def quantize(
     a: tkl.InputBuffer[..., M, K, T], quantized: tkl.OutputBuffer[_QUANTIZED_DIMS]
 ) -> None:
-    """A step becomes words of two i16, in the order of a weight word's halves, and then its unit.
-
-    The unit is the greatest element's power of two, so that most bf16 numbers stay exact.
-    """
+    """A step becomes words of two i16, in the order of a weight word's halves, and its unit."""
     m = tkl.program_id(0)
     for step in range(_STEPS):
         x = upcast(tkl.load(a, (m, step * STEP), (STEP,)))
         quantized[m, step, _PAIRS] = unit = tkl.max(tkl.bitcast(x, tkl.i32) & _EXPONENT)
         rounded = tkl.round(x / tkl.bitcast(unit, tkl.f32) * _LEVELS)
-        halves = tkl.to_dtype(tkl.to_dtype(rounded, tkl.i16), tkl.i32).reshape(-1, 2, _HALF)
+        halves = tkl.to_dtype(tkl.to_dtype(rounded, tkl.i16), tkl.i32).reshape(-1, 2, _PER_HALF)
         quantized[m, step, :_PAIRS] = (halves[:, 0] & 0xFFFF | halves[:, 1] << 16).reshape(_PAIRS)
 
 
@@ -98,16 +96,15 @@ def by_quantized_rows(
         exact = tkl.constant((PANEL,), tkl.i32, 0)
         for w in tkl.range(_WORDS):
             word = words[panel, step * _WORDS + w, :]
-            for j in range(_HALF):
+            for j in range(_PER_HALF):
                 # As a tile, the pair is split in the loop that multiplies it, where that is free.
-                pair = tkl.load(quantized, (m, step, w * _HALF + j), (1,))
-                low, high = nibble_of(word, j, tkl.i32), nibble_of(word, j + _HALF, tkl.i32)
-                exact += (
-                    tkl.to_dtype(tkl.to_dtype(pair, tkl.i16), tkl.i32) * low + (pair >> 16) * high
-                )
+                pair = tkl.load(quantized, (m, step, w * _PER_HALF + j), (1,))
+                low, high = tkl.to_dtype(tkl.to_dtype(pair, tkl.i16), tkl.i32), pair >> 16
+                first, second = (nibble_of(word, x, tkl.i32) for x in (j, j + _PER_HALF))
+                exact += low * first + high * second
         scale = upcast(scales[panel, step * STEP // GROUP, :])
         unit = tkl.bitcast(quantized[m, step, _PAIRS], tkl.f32)
-        total = tkl.fma(tkl.to_dtype(exact, tkl.f32) * (1 / _LEVELS) * scale, unit, total)
+        total = tkl.fma(tkl.to_dtype(exact, tkl.f32) * (1 / _LEVELS), scale * unit, total)
     _store(total, bias, gelu, out, m, panel * PANEL)
 
 

@@ -70,7 +70,7 @@ def matmul(
         transpose_b: Whether the last two dims of `b` are (N, K).
         gelu: Whether to apply the exact GELU last.
         quantize_a: With a packed `b`, whether a few rows of `a` may first be rounded to 16-bit
-            integers, with a scale for each 32. That can halve the time.
+            integers, with a scale for each 32. That is faster on a CPU.
         out: An array to write the result to, in place of a new one.
 
     Returns:
@@ -154,7 +154,8 @@ def _int4_product(a: Any, b: Int4Matrix, bias: Any, gelu: bool, quantize_a: bool
     def launch(a: Any, out: Any, shape: Shape) -> Any:
         if not is_statically_true(shape[-2] <= _FEW_INT4_ROWS):
             return int4_products.by_blocks(a, *rest, out=out, shape=shape)
-        if not quantize_a or promotion.dtype_name(a) == "float64":
+        is_few = is_statically_true(math.prod(shape[:-1]) <= _FEW_INT4_ROWS)
+        if not (quantize_a and is_few) or promotion.dtype_name(a) == "float64":
             return int4_products.by_rows(a, *rest, out=out, shape=shape)
         quantized = int4_products.quantize(a.detach() if hasattr(a, "detach") else a)
         return int4_products.by_quantized_rows(a, quantized, *rest, out=out, shape=shape)

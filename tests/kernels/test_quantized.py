@@ -115,10 +115,17 @@ def test_a_row_that_is_not_finite_is_quantized_to_nan():
     assert got[:2].isnan().all() and got[2].isfinite().all()
 
 
+def test_huge_weights_by_a_tiny_quantized_row_do_not_overflow():
+    packed = kernels.pack_int4(torch.full((163, 77), 2.0**124), group_size=64)
+    got = kernels.matmul(torch.full((3, 163), 2.0**-100), packed, quantize_a=True)
+    assert (got == 163 * 2.0**24).all()
+
+
 def test_many_rows_and_f64_are_never_quantized():
     packed = kernels.pack_int4(normal(torch.float32, (40, 9))[0])
     with tk.gen.DebugLaunchContext():
-        for a in *normal(torch.float32, (5, 40)), *normal(torch.float64, (1, 40)):
+        (many,) = normal(torch.float32, (2, 3, 40))
+        for a in many, many.transpose(0, 1), many[0].double():
             assert torch.equal(
                 kernels.matmul(a, packed, quantize_a=True), kernels.matmul(a, packed)
             )

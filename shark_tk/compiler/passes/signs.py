@@ -30,7 +30,7 @@ def _is_nonpositive(value: Value, depth: int = _MAX_DEPTH) -> bool:
             return _is_nonpositive(operands[0], depth - 1)
         case ops.Elementwise(name="sub"):
             tile, top = operands
-            return _bounds(top, _last_axes(top), tile, depth - 1)
+            return _is_upper_bound(top, _last_axes(top), tile, depth - 1)
         case ops.Elementwise(name="neg"):
             return _is_nonnegative(operands[0])
         case ops.Elementwise(name="mul"):
@@ -48,7 +48,7 @@ def _is_nonnegative(value: Value) -> bool:
     return value.primitive == ops.Elementwise("abs") if constant is None else constant >= 0
 
 
-def _bounds(top: Value, axes: Sequence[int], tile: Value, depth: int) -> bool:
+def _is_upper_bound(top: Value, axes: Sequence[int], tile: Value, depth: int) -> bool:
     """Whether no element of `tile` exceeds its element of `top`.
 
     `axes` has the axis of the tile, counted from its end, along which each axis of `top` lies.
@@ -62,12 +62,12 @@ def _bounds(top: Value, axes: Sequence[int], tile: Value, depth: int) -> bool:
         case ops.Reduce(reduction="max", axes=reduced) if operands[0] is tile:
             return list(axes) == [x for n, x in enumerate(_last_axes(tile)) if n not in reduced]
         case ops.Rearrange(axes=moved):
-            return _bounds(operands[0], [axes[x] for x in moved], tile, depth - 1)
+            return _is_upper_bound(operands[0], [axes[x] for x in moved], tile, depth - 1)
         case ops.Cast() if _holds_elements(top, tile):
-            return _bounds(operands[0], axes, tile, depth - 1)
+            return _is_upper_bound(operands[0], axes, tile, depth - 1)
         case ops.Elementwise(name="maximum"):
             own = ((x, axes[len(axes) - len(x.shape) :]) for x in operands)
-            return any(_bounds(*x, tile, depth // 2) for x in own)
+            return any(_is_upper_bound(*x, tile, depth // 2) for x in own)
     return False
 
 

@@ -36,7 +36,7 @@ _ROWS_AHEAD = 4
 _CACHED_BYTES = 256 << 10  # a few such arrays fit in a second-level cache
 _LONG_ROW = 512  # elements
 _SHORT_ROW_BYTES = 8 << 10
-_BUSY_WEIGHT = 12  # a loop that computes this much leaves the memory system idle
+_HEAVY_WEIGHT = 12  # a loop that computes this much leaves the memory system idle
 
 # For products.
 _MAX_LINES = 24  # of one row. The hardware's prefetcher follows a longer row.
@@ -52,13 +52,13 @@ class Prefetcher:
         self._has_narrow_loads, self._program_ids = not target.has_avx512, loop_ir.program_ids
         self._program_id = loop_ir.program_ids[grid.order[0]]
         # With narrow loads even a light pass is bound by its instructions, prefetches included.
-        busy_weight = 0 if self._has_narrow_loads else _BUSY_WEIGHT
-        self._while_busy = _while_busy(loop_ir.body, self._program_id, busy_weight)
+        least_weight = 0 if self._has_narrow_loads else _HEAVY_WEIGHT
+        self._while_busy = _while_busy(loop_ir.body, self._program_id, least_weight)
         self._first_reader: dict[Element, Nest] = {}
         self._loops = innermost_loops(loop_ir.body)
         for statement in flattened(loop_ir.body):
             if isinstance(statement, ForLoop) and statement.bounds[2] is indices.ONE:
-                self._while_busy |= _while_busy(statement.body, statement.counter, busy_weight)
+                self._while_busy |= _while_busy(statement.body, statement.counter, least_weight)
             if isinstance(statement, Nest):
                 for element in elements_read(statement.roots()):
                     self._first_reader.setdefault(element, statement)
@@ -76,7 +76,7 @@ class Prefetcher:
             return []
         rows = [x for x in rows if not any(_trails(x, y, self._program_id) for y in rows)]
         if self._has_narrow_loads:
-            rows = [x for x in rows if x not in self._fetched(is_busy=True)]
+            rows = [x for x in rows if x not in self._fetched(is_heavy=True)]
         if (nodes.static_value(vector_axis.extent) or _LONG_ROW) >= _LONG_ROW:
             found = [
                 sch.RowPrefetch(x, vector_axis, _BYTES_AHEAD // x.memory.dtype.itemsize)
@@ -98,16 +98,16 @@ class Prefetcher:
         current row out of the first-level cache, so each pass then fetches along its own.
         """
         is_large = _has_large_array(nest, prefetches)
-        if not (prefetches and self._fetched(is_busy=False) >= {x.element for x in prefetches}):
+        if not (prefetches and self._fetched(is_heavy=False) >= {x.element for x in prefetches}):
             return is_large
         size = indices.mul(nest.axes[0].extent, prefetches[0].element.memory.dtype.itemsize)
         test = "le" if nest in self._while_busy else "gt"
         suits = nodes.apply(test, dtypes.bool, size, nodes.const(_SHORT_ROW_BYTES))
         return indices.all_of([is_large, suits])
 
-    def _fetched(self, *, is_busy: bool) -> set[Element]:
-        """The rows that busy passes fetch for others, or those that light ones do."""
-        passes = (x for x in self._while_busy if (_weight(x) >= _BUSY_WEIGHT) == is_busy)
+    def _fetched(self, *, is_heavy: bool) -> set[Element]:
+        """The rows that heavy passes fetch for others, or those that light ones do."""
+        passes = (x for x in self._while_busy if (_weight(x) >= _HEAVY_WEIGHT) == is_heavy)
         return {x.element for nest in passes for x in self._while_busy[nest]}
 
 

@@ -236,9 +236,9 @@ class NestScheduler:
         body = self._body(axes[1:], work, outer.inside(axis, lanes))
         remainder = sch.CountedLoop(axis, lanes, bounds, body)
         total_lanes = step if step and self.vectorizer.needs_wide_totals(varying) else lanes
-        # A branch round the prefetches slows a short loop by up to a fifth, even if it skips them.
-        is_short = len(axes) == 1 and vectorization.is_short_body(varying)
-        versioned_on = work.prefetch_condition if is_short and not self.layout.products else None
+        # A branch round the prefetches slows a light body by up to a fifth, even if it skips them.
+        is_light = len(axes) == 1 and vectorization.is_light_body(varying)
+        versioned_on = work.prefetch_condition if is_light and not self.layout.products else None
         return sch.VectorLoop(
             axis,
             lanes,

@@ -181,11 +181,11 @@ class Vectorizer:
     def needs_wide_totals(self, varying: Sequence[Node]) -> bool:
         """Whether each register of an unrolled body is to have a total of its own.
 
-        A long body hides the latency of a single total, and on AVX2 has no registers for more. A
+        A heavy body hides the latency of a single total, and on AVX2 has no registers for more. A
         product is fused only with its own total.
         """
         has_terms = any(isinstance(x, Apply) and x.name == "term" for x in varying)
-        return has_terms or is_short_body(varying) or not self._target.has_only_avx2
+        return has_terms or is_light_body(varying) or not self._target.has_only_avx2
 
     def needs_no_gather(self, value: Node, axis: Axis) -> bool:
         return all(self._is_contiguous(element, axis) for element in elements_read([value]))
@@ -287,7 +287,7 @@ def unroll_factor(varying: Sequence[Node], lanes: int, axis: Axis) -> int:
     return factor
 
 
-def is_short_body(varying: Sequence[Node]) -> bool:
+def is_light_body(varying: Sequence[Node]) -> bool:
     return _weight(varying) <= _LIGHT_WEIGHT
 
 
