@@ -18,7 +18,7 @@ from shark_tk.targets.cpu import CpuTarget
 _WORD, _HALF = 32, 16  # bits
 
 
-class _Field(NamedTuple):
+class _BitField(NamedTuple):
     """Consecutive bits of a word, taken as an integer."""
 
     word: Node
@@ -45,7 +45,7 @@ def emit(evaluator: Evaluator, node: Apply, lanes: int) -> SimdValue | None:
     return concatenate([dot_instructions.emit(instruction, *x) for x in registers])
 
 
-def _match(node: Apply) -> tuple[list[_Field], Node | None] | None:
+def _match(node: Apply) -> tuple[list[_BitField], Node | None] | None:
     """The factors of the low product, and anything else that the two are added to."""
     if node.name != "add" or node.dtype is not dtypes.i32:
         return None
@@ -60,22 +60,24 @@ def _match(node: Apply) -> tuple[list[_Field], Node | None] | None:
     return None
 
 
-def _factors(node: Node) -> list[_Field]:
+def _factors(node: Node) -> list[_BitField]:
     is_product = isinstance(node, Apply) and node.name == "mul"
     return [_field(x) for x in node.args] if is_product else []
 
 
-def _field(node: Node) -> _Field:
+def _field(node: Node) -> _BitField:
     """An i32 as a field. At the least, it is all of itself."""
     match node:
         case Apply(name="cast", args=(Apply(name="cast", args=(source,)) as narrow,)):
             if source.dtype is dtypes.i32 and narrow.dtype.kind in ("signed", "unsigned"):
-                return _Field(*_unshifted(source), narrow.dtype.bits, narrow.dtype.kind == "signed")
+                return _BitField(
+                    *_unshifted(source), narrow.dtype.bits, narrow.dtype.kind == "signed"
+                )
         case Apply(name="and", args=(source, Immediate(value=int(mask)))):
             if mask > 0 and not mask & mask + 1:
-                return _Field(*_unshifted(source), mask.bit_length(), is_signed=False)
+                return _BitField(*_unshifted(source), mask.bit_length(), is_signed=False)
     word, offset = _unshifted(node)
-    return _Field(word, offset, _WORD - offset, is_signed=True)
+    return _BitField(word, offset, _WORD - offset, is_signed=True)
 
 
 def _unshifted(node: Node) -> tuple[Node, int]:
@@ -85,11 +87,11 @@ def _unshifted(node: Node) -> tuple[Node, int]:
     return node, 0
 
 
-def _fits_i16(field: _Field) -> bool:
+def _fits_i16(field: _BitField) -> bool:
     return field.offset + field.bits <= _HALF and (field.is_signed or field.bits < _HALF)
 
 
-def _halves(words: SimdValue, field: _Field) -> SimdValue:
+def _halves(words: SimdValue, field: _BitField) -> SimdValue:
     """Each half of each word, replaced by its field."""
     halves = words.regrouped(dtypes.i16 if field.is_signed else dtypes.u16)
     spare = _HALF - field.bits
