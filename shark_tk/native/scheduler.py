@@ -1,9 +1,10 @@
 """Native code that runs a grid, on the calling thread alone or with others beside it.
 
 The grid is cut into equal *parts*. Each thread has the same range of them at every launch, so its
-cache stays warm, and when that is done it steals from the far end of the others' ranges. The other
-threads are PyTorch's OpenMP team if there is one, since two pools that spin slow each other.
-Otherwise they are our workers. One launch at a time is shared, and the rest run alone meanwhile.
+cache stays warm. When that is done it takes from the *tail*, which no thread owns, and then steals
+from the far end of the others' ranges. The other threads are PyTorch's OpenMP team if there is one,
+since two pools that spin slow each other. Otherwise they are our workers. One launch at a time is
+shared, and the rest run alone meanwhile.
 """
 
 import ctypes
@@ -43,6 +44,9 @@ LONG_WORK = 4000 * _MICROSECOND
 _CLAIM_WORK, _MAX_CLAIMS, _MAX_MERGING_CLAIMS = 5 * _MICROSECOND, 128, 3
 # With less than this for each thread, even looking for parts to steal costs more than it saves.
 _STEALING_WORK = 20 * _MICROSECOND
+# Parts this long are too coarse for stealing to even out, so a fraction of them is the tail. Those
+# are at the grid's edge, where programs are often shorter.
+_COARSE_WORK, _TAIL_FRACTION = 300 * _MICROSECOND, 4
 # A launch that runs alone times this fraction of its grid first, to find out if it is long.
 _PROBES = 64
 # A thread that waits spins, then lets others have its CPU, and then sleeps.
@@ -82,6 +86,8 @@ class Job(Struct):
     scratch_bytes: Word
     state: abi.DispatchState
     first: Word  # the parts before this one have been run
+    end: Word  # the parts from this one on are the tail
+    tail: Word  # what is left of that, in the form of `Seat.span`
     threads: Word
     team: Word  # the size of OpenMP's team, or 0 for our own workers
     claim: Word  # the parts that a thread takes at once
@@ -285,6 +291,9 @@ def share(job: Job, first: int, expected: int) -> int:
     job.first, job.may_steal = first, expected > threads * _STEALING_WORK
     claims = min(expected // (threads * _CLAIM_WORK), job.max_claims) if job.may_steal else 1
     job.claim = (parts - first - 1) // (threads * claims) + 1
+    is_coarse = expected > (parts - first) * _COARSE_WORK
+    job.end = parts - (parts - first) // _TAIL_FRACTION if is_coarse else parts
+    job.tail = job.end | parts << 32
     helped = share_statically(job) if job.team and not job.may_steal else share_by_seats(job)
     now = ticks()
     # A helper that took far longer than the whole launch should have had lost its CPU.
@@ -331,7 +340,7 @@ def share_statically(job: Job) -> int:
 @native
 def span_of(job: Job, number: int, threads: int) -> int:
     """One thread's parts, in the form of `Seat.span`."""
-    count = job.state.count_x - job.first
+    count = job.end - job.first
     low, high = count * number // threads, count * (number + 1) // threads
     return (job.first + low) | (job.first + high) << 32
 
@@ -384,24 +393,33 @@ def join(job: Job, own: int, may_steal: int) -> None:
 
 @native
 def work_through(job: Job, own: int, seats: int) -> int:
-    """Runs what is left in its own seat and the next ones, and returns how many parts that was.
+    """Runs what is left in its own seat, the tail and the next seats. Returns how many parts.
 
     A thread with no memory for scratch leaves them to the others.
     """
     group, count = on_stack(abi.WorkgroupState), 0
     for distance in range(seats if find_scratch(group, job.scratch_bytes) else 0):
-        place = address(pool.seats[(own + distance) % job.threads].span)
-        while True:
-            span = atomic_load(place)
-            low, high = span & 0xFFFFFFFF, span >> 32
-            taken = min(job.claim, high - low)
-            if not taken:
-                break
-            rest = span - (taken << 32) if distance else span + taken
-            if compare_exchange(place, span, rest):
-                first = high - taken if distance else low
-                run_parts(job, group, first, first + taken)
-                count += taken
+        seat = pool.seats[(own + distance) % job.threads]
+        count += run_span(job, group, address(seat.span), distance)
+        if not distance and job.end < job.state.count_x:
+            count += run_span(job, group, address(job.tail), 0)
+    return count
+
+
+@native
+def run_span(job: Job, group: abi.WorkgroupState, place: int, from_end: int) -> int:
+    """Claims and runs a span's parts until none is left. Returns how many it ran."""
+    count = 0
+    while True:
+        span = atomic_load(place)
+        low, high = span & 0xFFFFFFFF, span >> 32
+        taken = min(job.claim, high - low)
+        if not taken:
+            break
+        if compare_exchange(place, span, span - (taken << 32) if from_end else span + taken):
+            first = high - taken if from_end else low
+            run_parts(job, group, first, first + taken)
+            count += taken
     return count
 
 

@@ -76,6 +76,8 @@ def test_every_program_runs_once_on_any_number_of_threads(tmp_path, pool):
             for programs in 1, 2, 3, 7, 64, 1001, 70_001:
                 for steps in 0, 20, 100_000 // programs, 0, 1:
                     visit(programs, steps)
+            for programs in 5, 5, 17, 17:  # long enough to have a tail
+                visit(programs, 500_000)
         print(len(workers()))
     """
     assert run(tmp_path, pool, body) == ("6" if pool == "ours" else "0")
