@@ -34,8 +34,9 @@ class _Ours:
 
 
 def _perplexity(ours, tokens):
+    """By decoding, since only that rounds int4's activations."""
     ours.rewind(0)
-    logits = torch.from_numpy(ours.extend(tokens[:-1], last=len(tokens) - 1))
+    logits = torch.from_numpy(np.concatenate([ours.extend([token]) for token in tokens[:-1]]))
     return torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[1:])).exp().item()
 
 

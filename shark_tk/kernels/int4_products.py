@@ -76,6 +76,12 @@ def quantize(
         quantized[m, step, :_PAIRS] = (halves[:, 0] & 0xFFFF | halves[:, 1] << 16).reshape(_PAIRS)
 
 
+def _paired_products(pair: Any, word: Any, j: int) -> Any:
+    """Each half of the pair times nibble `j` of that half of the word, in one x86 instruction."""
+    low, high = tkl.to_dtype(tkl.to_dtype(pair, tkl.i16), tkl.i32), pair >> 16
+    return low * nibble_of(word, j, tkl.i32) + high * nibble_of(word, j + _PER_HALF, tkl.i32)
+
+
 @operation("matmul_int4_quantized", PANELS, M)
 def by_quantized_rows(
     a: tkl.InputBuffer[..., M, K, T],
@@ -89,19 +95,18 @@ def by_quantized_rows(
     gelu: tkl.Const,
     out: tkl.OutputBuffer[..., M, N, T],
 ) -> None:
-    """It sums each step in integers, two products to an instruction. Only autograd reads `a`."""
+    """It sums each step in integers. Only autograd reads `a`."""
     panel, m = tkl.program_id(0), tkl.program_id(1)
     total: Any = 0.0
     for step in range(_STEPS):
         exact = tkl.constant((PANEL,), tkl.i32, 0)
-        for w in tkl.range(_WORDS):
-            word = words[panel, step * _WORDS + w, :]
-            for j in range(_PER_HALF):
-                # As a tile, the pair is split in the loop that multiplies it, where that is free.
-                pair = tkl.load(quantized, (m, step, w * _PER_HALF + j), (1,))
-                low, high = tkl.to_dtype(tkl.to_dtype(pair, tkl.i16), tkl.i32), pair >> 16
-                first, second = (nibble_of(word, x, tkl.i32) for x in (j, j + _PER_HALF))
-                exact += low * first + high * second
+        for first in tkl.range(0, _WORDS, 2):  # the pairs for more words would not fit in registers
+            for w in first, first + 1:
+                word = words[panel, step * _WORDS + w, :]
+                for j in range(_PER_HALF):
+                    # As a tile, a pair is split in the loop that multiplies it, where that is free.
+                    pair = tkl.load(quantized, (m, step, w * _PER_HALF + j), (1,))
+                    exact += _paired_products(pair, word, j)
         scale = upcast(scales[panel, step * STEP // GROUP, :])
         unit = tkl.bitcast(quantized[m, step, _PAIRS], tkl.f32)
         total = tkl.fma(tkl.to_dtype(exact, tkl.f32) * (1 / _LEVELS), scale * unit, total)
