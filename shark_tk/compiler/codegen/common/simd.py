@@ -148,6 +148,10 @@ class SimdValue:
         operands = [self, self if other is None else other]
         return make("vector.shuffle", operands, self.dtype, len(positions), mask=mask)
 
+    def split(self, lanes: int) -> Values:
+        """Consecutive vectors of this many lanes. It undoes `concatenate`."""
+        return [self.shuffle(range(start, start + lanes)) for start in range(0, self.lanes, lanes)]
+
     def lane(self, position: int) -> SimdValue:
         """One element of a vector. A scalar is the same in every lane."""
         if not self.lanes:

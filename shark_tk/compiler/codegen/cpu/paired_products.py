@@ -41,7 +41,7 @@ def emit(evaluator: Evaluator, node: Apply, lanes: int) -> SimdValue | None:
     total = evaluator.value(addend) if addend else constant(0, dtypes.i32)
     operands = [_halves(evaluator.value(x.word).broadcast(lanes), x) for x in fields]
     operands.append(total.broadcast(lanes))
-    registers = ([x.shuffle(range(n, n + size)) for x in operands] for n in range(0, lanes, size))
+    registers = zip(*(x.split(size) for x in operands), strict=True)
     return concatenate([dot_instructions.emit(instruction, *x) for x in registers])
 
 

@@ -91,8 +91,7 @@ def _masked(instruction: str, a: SimdValue, b: SimdValue, *immediates: SimdValue
 
 
 def _registers(x: SimdValue) -> list[SimdValue]:
-    lanes = _register_lanes(x)
-    return [x.shuffle(range(start, start + lanes)) for start in range(0, x.lanes, lanes)]
+    return x.split(_register_lanes(x))
 
 
 def in_lockstep(x: SimdValue) -> SimdValue:
@@ -104,7 +103,7 @@ def in_lockstep(x: SimdValue) -> SimdValue:
     lanes = 256 // x.dtype.bits
     if not mlir.current_target().has_only_avx2 or x.lanes // lanes not in (2, 4):
         return x
-    parts = [x.shuffle(range(start, start + lanes)) for start in range(0, x.lanes, lanes)]
+    parts = x.split(lanes)
     count, type = len(parts), parts[0].type
     tied = mlir.value(
         "llvm.inline_asm",
