@@ -106,7 +106,7 @@ def test_the_table_has_every_function_with_a_derivative():
     floats = {x for x, row in FUNCTIONS.items() if "float" in row.domain.value}
     flat = {x for x in floats if FUNCTIONS[x].vjp is None and not FUNCTIONS[x].is_predicate}
     late = {"exp_nonpositive", "exp2_nonpositive"}  # these are made after any derivation
-    assert flat - late == {"floor", "ceil", "round", "trunc", "floordiv", "stop_gradient"}
+    assert flat == {"floor", "ceil", "round", "trunc", "floordiv", "stop_gradient", *late}
     smooth = {x for x, row in FUNCTIONS.items() if row.vjp and row.domain is not Domain.BITS}
     assert smooth - ELEMENTWISE.keys() == {"multiply_add"}  # only a loop makes that
 
