@@ -94,6 +94,7 @@ def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
     from shark_tk.compiler.codegen.cpu.loop_versioning import version_loops
     from shark_tk.compiler.codegen.cpu.prefetch import Prefetcher
     from shark_tk.compiler.codegen.cpu.schedule import CpuSchedule, print_schedule
+    from shark_tk.compiler.codegen.cpu.streaming import streamed_outputs
     from shark_tk.compiler.loop_ir import fusion, lowering, unrolling, verifier
 
     def lay_out(loop_ir: LoopProgram) -> tuple[LoopProgram, ScratchLayout]:
@@ -120,12 +121,14 @@ def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
     copies = schedule_loops.place_private_copies(loop_ir, layout)
     grid = schedule_loops.chunk_grid(loop_ir, has_merges=bool(copies))
     bounds = InferredBounds(loop_ir)
-    scheduler = schedule_loops.NestScheduler(layout, bounds, Prefetcher(loop_ir, grid, target))
+    streamed = streamed_outputs(loop_ir, layout, grid.programs)
+    prefetcher = Prefetcher(loop_ir, grid, target)
+    scheduler = schedule_loops.NestScheduler(layout, bounds, prefetcher, streamed)
     # Products go first, because they take over the nests that load their operands.
     products = schedule_products.schedule_products(loop_ir, scheduler)
     nests = scheduler.schedule_rest(loop_ir, done=products)
     schedule = CpuSchedule(
-        loop_ir, layout, grid, products | nests, version_loops(loop_ir), copies, notes
+        loop_ir, layout, grid, products | nests, version_loops(loop_ir), copies, streamed, notes
     )
     return ScheduledProgram(loop_ir, CpuCodeGenerator(schedule), lambda: print_schedule(schedule))
 

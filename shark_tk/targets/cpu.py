@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
+import os
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -52,6 +53,7 @@ class CpuTarget(Target):
     vector_bytes: int  # in one vector register
     registers: int  # how many vector registers there are
     cache_line_bytes: int = 64
+    last_level_cache_bytes: int = 0  # of all the cores. It is 0 unless AVX's stores may bypass it.
     identity: str = ""  # tells one host CPU from another, for the cache
     needs: tuple[str, ...] = ()  # the features that a host must have to run the code
     dot_instructions: tuple[DotInstruction, ...] = ()  # the fastest first
@@ -132,9 +134,26 @@ def host() -> CpuTarget:
     """
     runnable = [target for target in NAMED.values() if target.runs_here()]
     best = max(runnable, key=lambda x: (x.vector_bytes, len(x.needs)), default=_BASELINE)
-    common = _X86_FLAGS if platform.machine() in ("x86_64", "AMD64") else _COMMON_FLAGS
-    flags = (*common, "--iree-llvmcpu-target-cpu=host")
-    return replace(best, name="cpu", flags=flags, identity=_host_identity(), needs=())
+    is_x86 = platform.machine() in ("x86_64", "AMD64")
+    return replace(
+        best,
+        name="cpu",
+        flags=(*(_X86_FLAGS if is_x86 else _COMMON_FLAGS), "--iree-llvmcpu-target-cpu=host"),
+        last_level_cache_bytes=_third_level_cache_bytes() if best.vector_bytes >= 32 else 0,
+        identity=_host_identity(),
+        needs=(),
+    )
+
+
+def _third_level_cache_bytes() -> int:
+    """The sum over all such caches, or 0 if the system does not say."""
+    folder = Path("/sys/devices/system/cpu/cpu0/cache/index3")
+    try:
+        size = int((folder / "size").read_text().strip().removesuffix("K")) << 10
+        sharers = int((folder / "shared_cpu_map").read_text().replace(",", ""), 16).bit_count()
+    except (OSError, ValueError):
+        return 0
+    return size * max((os.cpu_count() or 1) // max(sharers, 1), 1)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ Scheduling makes every decision that affects speed, and uses no MLIR:
                           vectorization.py and prefetch.py
     schedule_products.py  the form of each matrix product, and what it packs
     narrow_products.py    narrow operands, packed for dot-product instructions
+    streaming.py          the outputs that bypass the caches
     loop_versioning.py    the bounds checks that one test before a loop replaces
 
 Emission only follows the schedule: emit_program.py, emit_loops.py and emit_products.py, on top of

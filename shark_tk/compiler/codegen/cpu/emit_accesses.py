@@ -17,10 +17,11 @@ from shark_tk.compiler.codegen.cpu.emit_private_copies import AtomicUpdater
 from shark_tk.compiler.codegen.cpu.layout import Panels, ScratchLayout
 from shark_tk.compiler.codegen.cpu.memory import FlatMemory, Pointer
 from shark_tk.compiler.codegen.cpu.schedule import RowPrefetch
+from shark_tk.compiler.codegen.cpu.streaming import PIECE_BYTES
 from shark_tk.compiler.codegen.cpu.strided_accesses import StridedAccess
 from shark_tk.compiler.codegen.cpu.vectorization import Repetition
 from shark_tk.compiler.loop_ir import indices, nodes
-from shark_tk.compiler.loop_ir.nodes import Axis, Element, Monoid, Node, Read, Slot
+from shark_tk.compiler.loop_ir.nodes import Axis, Element, Memory, Monoid, Node, Read, Slot
 from shark_tk.ir import dtypes
 from shark_tk.targets.cpu import CpuTarget
 
@@ -158,9 +159,10 @@ class VectorAccesses:
         layout: ScratchLayout,
         memory: FlatMemory,
         atomics: AtomicUpdater,
+        streamed: Mapping[Memory, Node],
     ) -> None:
         self.position, self.layout, self._memory, self._atomics = position, layout, memory, atomics
-        self.evaluator = position.evaluator
+        self.evaluator, self._streamed = position.evaluator, streamed
         self.evaluator.add_rule(Read, self._read, inputs=self._read_inputs)
         self.evaluator.add_rule(nodes.ReadOrRecompute, self._read_or_recompute, inputs=lambda _: ())
         self.evaluator.add_rule(nodes.Pack, position.pack, inputs=lambda _: ())
@@ -181,9 +183,41 @@ class VectorAccesses:
         def store() -> None:
             for segment in segments:
                 part = None if mask is None else segment.of(mask)
-                self._memory.store(element.memory, segment.address, segment.of(vector), part)
+                self._store_segment(element.memory, segment, segment.of(vector), part)
 
         control.when(condition, store)
+
+    def _store_segment(
+        self, memory: Memory, segment: _Segment, value: SimdValue, mask: Mask
+    ) -> None:
+        address, lanes = segment.address, PIECE_BYTES // memory.dtype.itemsize
+        store = functools.partial(self._memory.store, memory)
+        is_row = not address.lanes and segment.lanes.step > 0 and value.lanes >= lanes
+        if not is_row or (is_streamed := self._is_streamed(memory)) is None:
+            return store(address, value, mask)
+        start = self._memory.at(memory, address)
+
+        def stream() -> None:
+            """A line that both kinds of store write is very slow, so whole pieces always stream."""
+            for number, piece in enumerate(value.split(lanes)):
+                whole = functools.partial(start.stream, piece, number * lanes)
+                if mask is None:
+                    whole()
+                    continue
+                live = mask.split(lanes)[number]
+                partial = functools.partial(store, address + number * lanes, piece, live)
+                some = functools.partial(control.when, simd.any_lane(live), partial)
+                control.branch(simd.any_lane(~live), [], some, whole)
+
+        is_streamed &= start.address() & PIECE_BYTES - 1 == 0
+        control.branch(is_streamed, [], stream, lambda: store(address, value, mask))
+
+    def _is_streamed(self, memory: Memory) -> SimdValue | None:
+        """None if it is known not to be."""
+        condition = self._streamed.get(memory)
+        if condition is None or indices.negated(condition) in self.evaluator.assumed:
+            return None
+        return self.evaluator.value(condition)
 
     def prefetch(self, prefetches: Sequence[RowPrefetch], condition: Node) -> None:
         """Prefetches as much of each row as the current vector covers, unless that is masked."""
@@ -202,12 +236,19 @@ class VectorAccesses:
     def _prefetch_rows(self, prefetches: Sequence[RowPrefetch], vector: _CurrentVector) -> None:
         bound = self.evaluator.bound
         for element, counter, distance in prefetches:
+            if self._streamed.get(element.memory) in self.evaluator.assumed:
+                continue
             later: dict[Node, SimdValue] = {}
             for term in dict.fromkeys([*bound, counter]):
                 now = vector.start if term is vector.axis else self.evaluator.value(term)
                 later[term] = now + distance if term is counter else now
-            start = self.pointer_at(element, later)
-            array = element.memory
+            array, start = element.memory, self.pointer_at(element, later)
+            if (is_streamed := self._is_streamed(array)) is not None:
+                # A streamed row must stay uncached. The first stands in for it, to spare a branch.
+                origin = {**later, vector.axis: constant(0)}
+                row = self._value_at(self.layout.address(element), origin)
+                start = self._memory.at(array, simd.select(is_streamed, 0, row))
+                start = start.moved(later[vector.axis])
             if (
                 counter is vector.axis
                 and isinstance(array, nodes.ArrayBinding)

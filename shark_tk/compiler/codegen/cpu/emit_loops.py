@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Collection
 from typing import assert_never
 
@@ -157,11 +158,23 @@ class CpuNestEmitter:
                 with evaluator.scope(), evaluator.assuming(known):
                     return accumulate(evaluator, main.bounds, monoid, total, main_iteration)
 
-            if test := loop.versioned_on:
-                arms = (functools.partial(version, x) for x in (test, indices.negated(test)))
-                unrolled = control.branch(evaluator.value(test), total, *arms)
+            def cached() -> Values:
+                known = list(map(indices.negated, loop.streams_if))
+                if not (test := loop.versioned_on):
+                    return version(*known)
+                both = (test, indices.negated(test))
+                arms = (functools.partial(version, *known, x) for x in both)
+                with evaluator.scope():
+                    return control.branch(evaluator.value(test), total, *arms)
+
+            if tests := evaluator.values(loop.streams_if):
+                streaming = functools.partial(
+                    version, *(loop.streams_if if len(tests) == 1 else ())
+                )
+                is_streaming = functools.reduce(operator.or_, tests)
+                unrolled = control.branch(is_streaming, total, streaming, cached)
             else:
-                unrolled = version()
+                unrolled = cached()
             total = self._halve_to(loop.lanes, monoid, unrolled)
         return accumulate(evaluator, loop.remainder.bounds, monoid, total, remainder_iteration)
 

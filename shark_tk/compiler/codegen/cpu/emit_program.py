@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ from shark_tk.compiler.codegen.cpu.emit_accesses import VectorAccesses, VectorPo
 from shark_tk.compiler.codegen.cpu.emit_loops import CpuNestEmitter
 from shark_tk.compiler.codegen.cpu.emit_private_copies import AtomicUpdater
 from shark_tk.compiler.codegen.cpu.emit_products import ProductEmitter
-from shark_tk.compiler.codegen.cpu.memory import FlatMemory
+from shark_tk.compiler.codegen.cpu.memory import FlatMemory, order_streaming_stores
 from shark_tk.compiler.codegen.cpu.schedule import (
     CpuSchedule,
     NestSchedule,
@@ -69,11 +71,13 @@ class CpuCodeGenerator:
         first: SimdValue,
         end: SimdValue,
     ) -> None:
-        loop_ir, layout, grid, statements, versions, private_copies, _ = self._schedule
+        loop_ir, layout, grid, statements, versions, private_copies, streamed, _ = self._schedule
         evaluator = Evaluator(variables)
         memory = FlatMemory(layout, memrefs)
         atomics = AtomicUpdater(memory, private_copies)
-        accesses = VectorAccesses(VectorPosition(evaluator, self.target), layout, memory, atomics)
+        accesses = VectorAccesses(
+            VectorPosition(evaluator, self.target), layout, memory, atomics, streamed
+        )
         nests = CpuNestEmitter(accesses)
         products = (x for x in statements.values() if isinstance(x, ProductSchedule))
         epilogues = {x.epilogue.nest: x for x in products if x.epilogue}
@@ -94,6 +98,8 @@ class CpuCodeGenerator:
         sizer = SizeEvaluator(variables)
         sizes = sizer.values(indices.maximum(loop_ir.grid[axis], 1) for axis in grid.order)
         position = simd.unflatten(first, sizes)
+        for condition in dict.fromkeys(streamed.values()):
+            evaluator.bind(condition, sizer.value(condition))
 
         def program(_: SimdValue, ids: Values) -> Values:
             for axis, value in zip(grid.order, ids, strict=True):
@@ -103,6 +109,8 @@ class CpuCodeGenerator:
 
         with atomics.privatized(sizer, end - first):
             control.loop(first, end, 1, position, program)
+        if tests := evaluator.values(streamed.values()):
+            control.when(functools.reduce(operator.or_, tests), order_streaming_stores)
 
 
 def _advance(ids: Values, sizes: Values) -> Values:

@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 from iree.compiler import ir
 
 from shark_tk.compiler.codegen.common import atomics, control, conversions, mlir
-from shark_tk.compiler.codegen.common.simd import Mask, SimdValue, base_address, constant
+from shark_tk.compiler.codegen.common.simd import (
+    Mask,
+    SimdValue,
+    assembly_statement,
+    base_address,
+    constant,
+)
 from shark_tk.compiler.codegen.cpu.layout import ScratchLayout
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Memory
 from shark_tk.ir import dtypes
@@ -44,6 +50,19 @@ class Pointer(NamedTuple):
     def store(self, value: SimdValue) -> None:
         operands = [conversions.to_storage(value).value, self.value]
         mlir.create("llvm.store", operands, alignment=mlir.integer(self.dtype.itemsize))
+
+    def stream(self, piece: SimdValue, offset: int) -> None:
+        """Stores 16 bytes past the caches, at an aligned address that is `offset` elements on.
+
+        Given `!nontemporal`, LLVM would put an `sfence` at each arithmetic fence in the loop.
+        """
+        code = f"vmovntps $1, {offset * self.dtype.itemsize}($0)"
+        words = conversions.to_storage(piece).regrouped(dtypes.i32)
+        assembly_statement(code, ["r", "x"], [self.address(), words])
+
+    def address(self) -> SimdValue:
+        address = mlir.value("llvm.ptrtoint", [self.value], mlir.register_type(dtypes.index))
+        return SimdValue(address, dtypes.index)
 
     def prefetch(self, *, is_imminent: bool) -> None:
         """Into the first-level cache if its use is imminent, else the second. It cannot fault."""
@@ -131,6 +150,11 @@ class FlatMemory:
         if isinstance(memory, ArrayBinding):
             return self._arrays[memory], address
         return self._scratch[memory.dtype], address + self._padding[memory.dtype]
+
+
+def order_streaming_stores() -> None:
+    """Without this, another thread could see the work reported done before it sees the stores."""
+    assembly_statement("sfence", [], [])
 
 
 def _base_pointer(memref: Any, dtype: DType) -> Pointer:

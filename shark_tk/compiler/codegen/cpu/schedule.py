@@ -20,6 +20,7 @@ from shark_tk.compiler.loop_ir.nodes import (
     Element,
     Fold,
     InlineScan,
+    Memory,
     Node,
     Slot,
     Var,
@@ -37,6 +38,7 @@ class CpuSchedule(NamedTuple):
     statements: Mapping[Leaf, StatementSchedule]
     versions: Mapping[ForLoop, LoopVersion]
     private_copies: Mapping[ArrayBinding, PrivateCopy]
+    streamed: Mapping[Memory, Node]  # the outputs that bypass the cache, if their conditions hold
     notes: Sequence[str]  # what the passes before it have done, for the dump
 
 
@@ -111,6 +113,7 @@ class VectorLoop(NamedTuple):
     overlaps: bool
     total_lanes: int  # of the main loop's totals. Wider terms are first combined down to this.
     versioned_on: Node | None  # the main loop is emitted for each value of this condition
+    streams_if: Sequence[Node]  # and once more, for when any of these holds
 
 
 class ScanLoop(NamedTuple):
@@ -277,7 +280,9 @@ class _SchedulePrinter:
         self._name = LoopIrPrinter(schedule.loop_ir).name
 
     def lines(self) -> Iterator[str]:
-        loop_ir, layout, grid, statements, versions, private_copies, notes = self._schedule
+        loop_ir, layout, grid, statements, versions, private_copies, streamed, notes = (
+            self._schedule
+        )
         yield f"schedule {loop_ir.program.name} for {layout.target.name}"
         order = ", ".join(self._name(loop_ir.program_ids[axis]) for axis in grid.order)
         spacing = f", {grid.spacing} workgroups apart" * (grid.spacing > 1)
@@ -287,6 +292,8 @@ class _SchedulePrinter:
             yield f"loop{on_line(loop.location)}: {len(version.proved)} guards tested before it"
         for array in private_copies:
             yield f"atomics on {self._name(array)}: in a copy for each thread"
+        for output in streamed:
+            yield f"stores to {self._name(output)}: streamed, if the cache cannot keep them"
         yield f"scratch: {layout.scratch_bytes} bytes"
         for slot, offset in layout.offsets.items():
             place = f"{slot.dtype}{list(slot.capacity)} at {offset}, strides {layout.strides(slot)}"

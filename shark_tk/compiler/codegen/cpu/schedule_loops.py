@@ -27,6 +27,7 @@ from shark_tk.compiler.loop_ir.nodes import (
     Axis,
     Element,
     Fold,
+    Memory,
     Monoid,
     Node,
     Read,
@@ -109,10 +110,14 @@ class NestScheduler:
     """Schedules the loop IR's nests, and those that products add."""
 
     def __init__(
-        self, layout: ScratchLayout, bounds: InferredBounds, prefetcher: Prefetcher
+        self,
+        layout: ScratchLayout,
+        bounds: InferredBounds,
+        prefetcher: Prefetcher,
+        streamed: Mapping[Memory, Node],
     ) -> None:
         self.layout, self.bounds, self._prefetcher = layout, bounds, prefetcher
-        self.vectorizer = layout.vectorizer()
+        self.vectorizer, self._streamed = layout.vectorizer(), streamed
 
     def schedule_rest(
         self, loop_ir: st.LoopProgram, done: Collection[Leaf]
@@ -239,6 +244,7 @@ class NestScheduler:
         # A branch round the prefetches slows a light body by up to a fifth, even if it skips them.
         is_light = len(axes) == 1 and vectorization.is_light_body(varying)
         versioned_on = work.prefetch_condition if is_light and not self.layout.products else None
+        streams_if = [self._streamed[x.memory] for x in work.written if x.memory in self._streamed]
         return sch.VectorLoop(
             axis,
             lanes,
@@ -250,6 +256,7 @@ class NestScheduler:
             overlaps,
             total_lanes,
             versioned_on,
+            streams_if if is_light else [],
         )
 
     def _may_overlap(self, axes: Sequence[Axis], work: _Computation) -> bool:
