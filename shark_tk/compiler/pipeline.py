@@ -92,13 +92,15 @@ def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
     from shark_tk.compiler.codegen.cpu.emit_program import CpuCodeGenerator
     from shark_tk.compiler.codegen.cpu.layout import ScratchLayout, choose_layout, estimated_cost
     from shark_tk.compiler.codegen.cpu.loop_versioning import version_loops
+    from shark_tk.compiler.codegen.cpu.operand_reuse import reuse_operands
     from shark_tk.compiler.codegen.cpu.prefetch import Prefetcher
     from shark_tk.compiler.codegen.cpu.schedule import CpuSchedule, print_schedule
     from shark_tk.compiler.codegen.cpu.streaming import streamed_outputs
-    from shark_tk.compiler.loop_ir import fusion, lowering, unrolling, verifier
+    from shark_tk.compiler.loop_ir import fusion, lowering, storage, unrolling, verifier
 
     def lay_out(loop_ir: LoopProgram) -> tuple[LoopProgram, ScratchLayout]:
         verifier.verify_loop_ir(loop_ir)
+        storage.coalesce_branch_results(loop_ir)
         unrolling.unroll_short_axes(loop_ir, notes)
         fusion.fuse_nests(loop_ir)
         verifier.verify_loop_ir(loop_ir)
@@ -127,8 +129,17 @@ def _lower_for_cpu(program: Program, target: CpuTarget) -> ScheduledProgram:
     # Products go first, because they take over the nests that load their operands.
     products = schedule_products.schedule_products(loop_ir, scheduler)
     nests = scheduler.schedule_rest(loop_ir, done=products)
+    grid, caches = reuse_operands(loop_ir, layout, bounds, grid, products)
     schedule = CpuSchedule(
-        loop_ir, layout, grid, products | nests, version_loops(loop_ir), copies, streamed, notes
+        loop_ir,
+        layout,
+        grid,
+        products | nests,
+        version_loops(loop_ir),
+        copies,
+        caches,
+        streamed,
+        notes,
     )
     return ScheduledProgram(loop_ir, CpuCodeGenerator(schedule), lambda: print_schedule(schedule))
 

@@ -192,11 +192,13 @@ def run_parts(job: Job, group: abi.WorkgroupState, first: int, end: int) -> None
     load_float_mode(address(modes.kernels))
     call(job.function, 0, job.state, group)
     load_float_mode(address(modes.callers))
+    group.id_z_and_processor = 1  # the next call may use what this one has left in scratch
 
 
 @native
 def find_scratch(group: abi.WorkgroupState, size: int) -> int:
     """Each thread keeps the largest scratch that it has needed, until it ends."""
+    group.id_z_and_processor = 0
     if size:
         block = abi.get_thread_local(settings.scratch_key)
         if not block or Scratch.from_address(block).size < size:

@@ -27,7 +27,8 @@ show_schedule(matmul, zeros(3, 5), zeros(5, 7), zeros(3, 7))
 # The product takes over the nests that load its operands. How much of its result is stored then
 # chooses among three forms, at run time.
 # CHECK-LABEL: schedule matmul for cpu:x86-64-v3
-# CHECK-NEXT: grid: pid1, pid0 (fastest first), in at most 256 chunks, 8 workgroups apart
+# CHECK-NEXT: grid: pid0, pid1 (fastest first), in at most 256 chunks, 8 workgroups apart
+# CHECK-NEXT: operand s2: 15 kept for later programs, by (pid1, %i0)
 # CHECK:        s2: f32[256, 256] at {{[0-9]+}}, strides [16, 1], in panels of 16
 # CHECK:      nest s1 (line {{[0-9]+}}): left to its product
 # CHECK-NEXT: nest s2 (line {{[0-9]+}}): left to its product

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from shark_tk.compiler.loop_ir import statements as st
-from shark_tk.compiler.loop_ir.nodes import Slot
+from shark_tk.compiler.loop_ir.nodes import Element, Read, Slot
 
 EffectsQuery = Callable[[st.Statement], st.MemoryEffects]
 
@@ -76,6 +77,46 @@ def coalesce(
         return False
     source.alias_of = target
     return True
+
+
+def coalesce_branch_results(loop_ir: st.LoopProgram) -> None:
+    """Lets a branch update a tile in place, if one arm only passes that tile on.
+
+    The arm's copy is then from a slot to itself, which fusion removes.
+    """
+    nested = (x for statement in st.flattened(loop_ir.body) for x in statement.blocks())
+    for block in (loop_ir.body, *nested):
+        for position, branch in enumerate(block):
+            if isinstance(branch, st.Branch):
+                for copy in itertools.chain(*branch.arms):
+                    _coalesce_copy(loop_ir, block[:position], branch, copy, block[position + 1 :])
+
+
+def _coalesce_copy(
+    loop_ir: st.LoopProgram,
+    before: Sequence[st.Statement],
+    branch: st.Branch,
+    copy: st.Statement,
+    after: Sequence[st.Statement],
+) -> None:
+    """The old tile must die in the branch, and the new one start there, in every iteration."""
+    match copy:
+        case st.Nest(steps=[st.Assign(Element(Slot()) as target, Read(element=source), None)]):
+            new, old = target.memory.storage, source.memory.storage
+        case _:
+            return
+    if not (isinstance(new, Slot) and isinstance(old, Slot)) or source.guards or target.guards:
+        return
+    if (target.indices, new.extents, new.capacity) != (source.indices, old.extents, old.capacity):
+        return
+    users = st.users_of(loop_ir.body)
+    spans = (old, [*before, branch]), (new, [branch, *after])
+    (earlier,) = (arm[: arm.index(copy)] for arm in branch.arms if copy in arm)
+    if old in st.effects_of(branch).writes or new in st.effects_of(*earlier).writes:
+        return
+    if all(set(users[slot]) <= set(st.flattened(span)) for slot, span in spans):
+        first, second = ([x for x in arm if x is not copy] for arm in branch.arms)
+        coalesce([dataclasses.replace(branch, arms=(first, second))], new, old, st.effects_of)
 
 
 def _is_elementwise(statement: st.Statement) -> bool:

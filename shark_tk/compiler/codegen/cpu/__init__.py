@@ -9,10 +9,11 @@ Scheduling makes every decision that affects speed, and uses no MLIR:
                           vectorization.py and prefetch.py
     schedule_products.py  the form of each matrix product, and what it packs
     narrow_products.py    narrow operands, packed for dot-product instructions
+    operand_reuse.py      the packed operands that a thread keeps for later programs
     streaming.py          the outputs that bypass the caches
     loop_versioning.py    the bounds checks that one test before a loop replaces
 
 Emission only follows the schedule: emit_program.py, emit_loops.py and emit_products.py, on top of
-emit_accesses.py and memory.py. Special cases are in emit_private_copies.py, strided_accesses.py,
-dot_instructions.py and nibbles.py.
+emit_accesses.py and memory.py. Special cases are in emit_private_copies.py, emit_operand_caches.py,
+strided_accesses.py, dot_instructions.py and nibbles.py.
 """

@@ -5,6 +5,7 @@ Rows and columns here are the micro-kernel's, as in `ProductSchedule`.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -12,16 +13,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shark_tk.compiler.codegen.common import control, simd
-from shark_tk.compiler.codegen.common.scheduling import find
+from shark_tk.compiler.codegen.common.scheduling import elements_written, find
 from shark_tk.compiler.codegen.common.simd import SimdValue, Values, constant, lesser, select
 from shark_tk.compiler.codegen.cpu import dot_instructions
 from shark_tk.compiler.codegen.cpu import schedule as sch
 from shark_tk.compiler.codegen.cpu.emit_loops import CpuNestEmitter, MicroTileLoops
+from shark_tk.compiler.codegen.cpu.emit_operand_caches import OperandCaches
 from shark_tk.compiler.codegen.cpu.memory import Pointer
 from shark_tk.compiler.codegen.cpu.narrow_products import SIGN_BITS, WORD
 from shark_tk.compiler.codegen.cpu.vectorization import stride_along
 from shark_tk.compiler.loop_ir import nodes
-from shark_tk.compiler.loop_ir.nodes import Axis, Element, Node, Read, Slot
+from shark_tk.compiler.loop_ir.nodes import Axis, Element, Memory, Node, Read, Slot
 from shark_tk.ir import dtypes
 
 _Steps = tuple[SimdValue, int]  # a loop's stop and step
@@ -57,7 +59,10 @@ class _MatrixPointer(NamedTuple):
 class ProductEmitter:
     """Emits the choice among one product's forms, and gives each form access to the matrices."""
 
-    def __init__(self, nests: CpuNestEmitter, schedule: sch.ProductSchedule) -> None:
+    def __init__(
+        self, nests: CpuNestEmitter, caches: OperandCaches, schedule: sch.ProductSchedule
+    ) -> None:
+        self.caches = caches
         self.nests, self.schedule, self.layout = nests, schedule, nests.accesses.layout
         self.at, self.evaluator = nests.accesses.position.at, nests.accesses.position.evaluator
         product = schedule.product
@@ -94,7 +99,7 @@ class ProductEmitter:
             tests.append(start < stop)
         return functools.reduce(operator.and_, tests, constant(True, dtypes.bool))
 
-    def prologue(self, form: sch.BlockedGemm | sch.SkinnyGemm) -> None:
+    def prologue(self, form: sch.SkinnyGemm) -> None:
         """Emits the nests that pack the operands and fill the result."""
         for nest in form.prologue:
             self.nests.emit(nest)
@@ -162,6 +167,7 @@ class _BlockedGemmEmitter:
         self._rows, self._columns = product.stops()
         self._shape = product.layout.oriented(product.result.capacity)
         self._is_last = constant(True, dtypes.bool)  # of its loop's products
+        self._is_cached: dict[Memory, SimdValue | None] = {}  # None if it never is
         if form.loop:
             _, stop, step = self._evaluator.values(form.loop.bounds)
             counter = self._evaluator.variables[form.loop.counter]
@@ -181,8 +187,13 @@ class _BlockedGemmEmitter:
             if self._form.epilogue:
                 self._store_strip(self._form.epilogue, row, lesser(self._rows - row, height))
 
-        self._product.prologue(self._form)
-        control.repeat(self._rows, height, strip)
+        with contextlib.ExitStack() as stack:
+            for nest in self._form.prologue:
+                slot = elements_written(nest.nest)[0].memory
+                assert isinstance(slot, Slot)
+                fill = functools.partial(self._product.nests.emit, nest)
+                self._is_cached[slot] = stack.enter_context(self._product.caches.packed(slot, fill))
+            control.repeat(self._rows, height, strip)
 
     def _pack_strip(self, strip: sch.StripPacking, first: SimdValue, height: SimdValue) -> None:
         def pack_row(counter: SimdValue) -> None:
@@ -334,6 +345,9 @@ class _BlockedGemmEmitter:
             left, shares = (strips - 1 - row / height) * shares + left, strips * shares
             most_shares *= self._shape[0] // height
         exists = (iterations == 0) | ~self._is_last if source else self._is_last
+        is_cached = self._is_cached.get(elements_written(source.nest)[0].memory) if source else None
+        if is_cached is not None:  # then so is the next
+            exists &= ~is_cached
         rows, later = len(prefetch.rows), dict[Node, SimdValue]()
         if loop := self._form.loop:
             step = self._evaluator.value(loop.bounds[2])

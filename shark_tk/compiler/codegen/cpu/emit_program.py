@@ -14,6 +14,7 @@ from shark_tk.compiler.codegen.common.simd import SimdValue, Values, constant, l
 from shark_tk.compiler.codegen.common.statements import BlockEmitter
 from shark_tk.compiler.codegen.cpu.emit_accesses import VectorAccesses, VectorPosition
 from shark_tk.compiler.codegen.cpu.emit_loops import CpuNestEmitter
+from shark_tk.compiler.codegen.cpu.emit_operand_caches import OperandCaches
 from shark_tk.compiler.codegen.cpu.emit_private_copies import AtomicUpdater
 from shark_tk.compiler.codegen.cpu.emit_products import ProductEmitter
 from shark_tk.compiler.codegen.cpu.memory import FlatMemory, order_streaming_stores
@@ -55,14 +56,14 @@ class CpuCodeGenerator:
         """Emits the body for the native path, which cuts the grid into equal parts.
 
         There are `workgroup.count[0]` of them. A call runs from `workgroup.id[0]` up to `id[1]`.
+        `id[2]` is 1 if the scratch is as an earlier call of this launch left it.
         """
-        queries = ("id", 0), ("id", 1), ("count", 0)
-        first, end, parts = (simd.from_index(mlir.workgroup_query(*x)) for x in queries)
+        queries = ("id", 0), ("id", 1), ("id", 2), ("count", 0)
+        first, end, resumes, parts = (simd.from_index(mlir.workgroup_query(*x)) for x in queries)
         programs = SizeEvaluator(variables).value(self._schedule.grid.programs)
         each, rest = programs / parts, programs % parts  # `part * programs` could overflow
-        self._emit_programs(
-            variables, memrefs, *(x * each + x * rest / parts for x in (first, end))
-        )
+        first, end = (x * each + x * rest / parts for x in (first, end))
+        self._emit_programs(variables, memrefs, first, end, resumes != 0)
 
     def _emit_programs(
         self,
@@ -70,8 +71,12 @@ class CpuCodeGenerator:
         memrefs: Mapping[ArrayBinding, Any],
         first: SimdValue,
         end: SimdValue,
+        is_resumed: SimdValue | None = None,
     ) -> None:
-        loop_ir, layout, grid, statements, versions, private_copies, streamed, _ = self._schedule
+        """Without `is_resumed` no operand is cached, as IREE's calls seldom run two programs."""
+        loop_ir, layout, grid, statements, versions, private_copies, operand_caches, streamed, _ = (
+            self._schedule
+        )
         evaluator = Evaluator(variables)
         memory = FlatMemory(layout, memrefs)
         atomics = AtomicUpdater(memory, private_copies)
@@ -79,15 +84,20 @@ class CpuCodeGenerator:
             VectorPosition(evaluator, self.target), layout, memory, atomics, streamed
         )
         nests = CpuNestEmitter(accesses)
+        caches = OperandCaches(
+            evaluator, layout, memory, {} if is_resumed is None else operand_caches
+        )
+        if is_resumed is not None and operand_caches:
+            control.when(~is_resumed, caches.clear)
         products = (x for x in statements.values() if isinstance(x, ProductSchedule))
         epilogues = {x.epilogue.nest: x for x in products if x.epilogue}
 
         def emit_leaf(statement: Leaf) -> None:
             schedule = statements[statement]
             if isinstance(schedule, ProductSchedule):
-                ProductEmitter(nests, schedule).emit()
+                ProductEmitter(nests, caches, schedule).emit()
             elif isinstance(schedule, NestSchedule) and statement in epilogues:
-                is_done = ProductEmitter(nests, epilogues[statement]).has_run_epilogue()
+                is_done = ProductEmitter(nests, caches, epilogues[statement]).has_run_epilogue()
                 control.when(~is_done, lambda: nests.emit(schedule))
             elif isinstance(schedule, NestSchedule) and schedule.nest.is_atomic and statement.axes:
                 arrays = [x.memory for x in elements_written(statement)]

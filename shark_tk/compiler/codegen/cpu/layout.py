@@ -117,10 +117,9 @@ class ScratchLayout:
     def allocate(self, loop_ir: LoopProgram) -> None:
         """Gives each slot its offset, in an arena for each dtype."""
         spans = lifetimes(loop_ir)
-        for slot, place in scheduling.place_tiles(spans, self._size, lambda x: x.dtype):
+        for slot, place in scheduling.place_tiles(spans, self.size, lambda x: x.dtype):
             self.offsets[slot] = place.start
-            # Two more lines: to align the start, and for a whole vector in the last row.
-            end = place.stop + 2 * self.cache_line(slot.dtype)
+            end = place.stop + self.slack(slot.dtype)
             self.arenas[slot.dtype] = max(self.arenas.get(slot.dtype, 0), end)
             if self.scratch_bytes > limits.SCRATCH_BYTES:
                 raise _too_large(slot, self.scratch_bytes)
@@ -128,9 +127,14 @@ class ScratchLayout:
     def reserve(self, slot: Slot) -> None:
         """Gives a slot room of its own, after the others."""
         self.offsets[slot] = start = self.arenas.get(slot.dtype, 0)
-        self.arenas[slot.dtype] = start + self._size(slot) + 2 * self.cache_line(slot.dtype)
+        self.arenas[slot.dtype] = start + self.size(slot) + self.slack(slot.dtype)
 
-    def _size(self, slot: Slot) -> int:
+    def slack(self, dtype: DType) -> int:
+        """An arena's two extra lines: to align its start, and for a vector in the last row."""
+        return 2 * self.cache_line(dtype)
+
+    def size(self, slot: Slot) -> int:
+        """In elements, and in whole cache lines."""
         extent = max(map(math.prod, zip(self.strides(slot), slot.capacity, strict=True)))
         if panels := self.panels.get(slot):
             extent = panels.size * math.ceil(slot.capacity[panels.axis] / panels.width)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from iree.compiler import ir
@@ -17,7 +18,7 @@ from shark_tk.compiler.codegen.common.simd import (
     constant,
 )
 from shark_tk.compiler.codegen.cpu.layout import ScratchLayout
-from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Memory
+from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Memory, Slot
 from shark_tk.ir import dtypes
 from shark_tk.ir.dtypes import DType
 
@@ -70,23 +71,40 @@ class Pointer(NamedTuple):
         mlir.create("llvm.intr.prefetch", [self.value], rw=read, hint=locality, cache=data)
 
 
+class Arena(NamedTuple):
+    """A piece of scratch, which starts on a cache line `padding` elements into its memref."""
+
+    memref: Any
+    dtype: DType
+    padding: SimdValue
+
+    @classmethod
+    def allocate(cls, layout: ScratchLayout, dtype: DType, count: int) -> Arena:
+        # Scratch is not on the stack: a worker's has only 128 KiB, and overflows with a segfault.
+        space, alignment = "#iree_codegen.workgroup_local", 16
+        memref = mlir.allocate("memref.alloc", count, mlir.storage_type(dtype), space, alignment)
+        # On the calling thread IREE aligns scratch to only 16 bytes, so vectors would span lines.
+        padding = (-base_address(memref) & layout.target.cache_line_bytes - 1) / dtype.itemsize
+        return cls(memref, dtype, padding)
+
+    def at(self, address: SimdValue) -> Pointer:
+        return _base_pointer(self.memref, self.dtype).moved(address + self.padding)
+
+
 class FlatMemory:
     """The arrays and the scratch, each as a one-dimensional memref. It allocates the scratch."""
 
     def __init__(self, layout: ScratchLayout, arrays: Mapping[ArrayBinding, Any]) -> None:
         self._arrays, self.offset_of = arrays, layout.offsets.__getitem__
-        # Scratch is not on the stack: a worker's has only 128 KiB, and overflows with a segfault.
-        space, alignment = "#iree_codegen.workgroup_local", 16
-        self._scratch = {
-            dtype: mlir.allocate("memref.alloc", count, mlir.storage_type(dtype), space, alignment)
-            for dtype, count in layout.arenas.items()
-        }
-        # On the calling thread IREE aligns scratch to only 16 bytes, so that vectors would straddle
-        # cache lines. These many elements are skipped to reach the start of a line.
-        self._padding = {
-            dtype: (-base_address(memref) & layout.target.cache_line_bytes - 1) / dtype.itemsize
-            for dtype, memref in self._scratch.items()
-        }
+        self._scratch = {x: Arena.allocate(layout, x, count) for x, count in layout.arenas.items()}
+        self._relocated: dict[Memory, Arena] = {}
+
+    @contextlib.contextmanager
+    def relocated(self, slot: Slot, arena: Arena, start: SimdValue) -> Iterator[None]:
+        """Inside, the slot lies at `start` in another arena."""
+        self._relocated[slot] = arena._replace(padding=arena.padding + start - self.offset_of(slot))
+        yield
+        del self._relocated[slot]
 
     def load(
         self, memory: Memory, address: SimdValue, lanes: int, mask: Mask, pad: SimdValue
@@ -149,7 +167,8 @@ class FlatMemory:
     def _locate(self, memory: Memory, address: SimdValue) -> tuple[Any, SimdValue]:
         if isinstance(memory, ArrayBinding):
             return self._arrays[memory], address
-        return self._scratch[memory.dtype], address + self._padding[memory.dtype]
+        arena = self._relocated.get(memory.storage) or self._scratch[memory.dtype]
+        return arena.memref, address + arena.padding
 
 
 def order_streaming_stores() -> None:

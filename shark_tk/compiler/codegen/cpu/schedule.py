@@ -38,6 +38,7 @@ class CpuSchedule(NamedTuple):
     statements: Mapping[Leaf, StatementSchedule]
     versions: Mapping[ForLoop, LoopVersion]
     private_copies: Mapping[ArrayBinding, PrivateCopy]
+    operand_caches: Mapping[Slot, OperandCache]
     streamed: Mapping[Memory, Node]  # the outputs that bypass the cache, if their conditions hold
     notes: Sequence[str]  # what the passes before it have done, for the dump
 
@@ -192,6 +193,15 @@ class MatrixPrefetch(NamedTuple):
     parts: range = range(1)
 
 
+class OperandCache(NamedTuple):
+    """Where a thread keeps an operand, as each of a loop's first iterations has packed it."""
+
+    key: Sequence[Var]  # the operand depends on nothing else that varies in a launch
+    loop: ForLoop | None
+    entries: int
+    users: Node  # how many consecutive programs need the same operands
+
+
 class StripPacking(NamedTuple):
     """The broadcast operand is packed one micro-tile's rows at a time, at the top of its slot."""
 
@@ -280,7 +290,7 @@ class _SchedulePrinter:
         self._name = LoopIrPrinter(schedule.loop_ir).name
 
     def lines(self) -> Iterator[str]:
-        loop_ir, layout, grid, statements, versions, private_copies, streamed, notes = (
+        loop_ir, layout, grid, statements, versions, private_copies, caches, streamed, notes = (
             self._schedule
         )
         yield f"schedule {loop_ir.program.name} for {layout.target.name}"
@@ -292,6 +302,9 @@ class _SchedulePrinter:
             yield f"loop{on_line(loop.location)}: {len(version.proved)} guards tested before it"
         for array in private_copies:
             yield f"atomics on {self._name(array)}: in a copy for each thread"
+        for slot, cache in caches.items():
+            key = ", ".join(map(self._name, cache.key))
+            yield f"operand {self._name(slot)}: {cache.entries} kept for later programs, by ({key})"
         for output in streamed:
             yield f"stores to {self._name(output)}: streamed, if the cache cannot keep them"
         yield f"scratch: {layout.scratch_bytes} bytes"
