@@ -198,7 +198,7 @@ def run_parts(job: Job, group: abi.WorkgroupState, first: int, end: int) -> None
 @native
 def find_scratch(group: abi.WorkgroupState, size: int) -> int:
     """Each thread keeps the largest scratch that it has needed, until it ends."""
-    group.id_z_and_processor = 0
+    group.id_z_and_processor = 0  # what the scratch holds is from another launch
     if size:
         block = abi.get_thread_local(settings.scratch_key)
         if not block or Scratch.from_address(block).size < size:

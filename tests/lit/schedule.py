@@ -28,7 +28,7 @@ show_schedule(matmul, zeros(3, 5), zeros(5, 7), zeros(3, 7))
 # chooses among three forms, at run time.
 # CHECK-LABEL: schedule matmul for cpu:x86-64-v3
 # CHECK-NEXT: grid: pid0, pid1 (fastest first), in at most 256 chunks, 8 workgroups apart
-# CHECK-NEXT: operand s2: 15 kept for later programs, by (pid1, %i0)
+# CHECK-NEXT: operand s2: 14 kept for later programs, by (pid1, %i0)
 # CHECK:        s2: f32[256, 256] at {{[0-9]+}}, strides [16, 1], in panels of 16
 # CHECK:      nest s1 (line {{[0-9]+}}): left to its product
 # CHECK-NEXT: nest s2 (line {{[0-9]+}}): left to its product

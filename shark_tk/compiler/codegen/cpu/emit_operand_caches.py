@@ -20,7 +20,7 @@ _EMPTY, _FULL = 0, 1  # a tag's first word, which the key follows
 
 
 class OperandCaches:
-    """Each cache has an entry and a tag for each iteration, and a spare pair for any later one."""
+    """A cache has tagged entries for its loop's first iterations, and a spare for the others."""
 
     def __init__(
         self,
@@ -57,6 +57,7 @@ class OperandCaches:
             yield None
             return
         number = self._iteration(cache)
+        # With a single user nothing is reused, and the spare stays in a nearer cache.
         is_kept = (number.to(dtypes.u64) < cache.entries) & (self._evaluator.value(cache.users) > 1)
         number = select(is_kept, number, cache.entries)
         tag, words = self._tag(slot, number), [constant(_FULL), *self._evaluator.values(cache.key)]

@@ -346,7 +346,7 @@ class _BlockedGemmEmitter:
             most_shares *= self._shape[0] // height
         exists = (iterations == 0) | ~self._is_last if source else self._is_last
         is_cached = self._is_cached.get(elements_written(source.nest)[0].memory) if source else None
-        if is_cached is not None:  # then so is the next
+        if is_cached is not None:  # the next is then likely to be cached too
             exists &= ~is_cached
         rows, later = len(prefetch.rows), dict[Node, SimdValue]()
         if loop := self._form.loop:

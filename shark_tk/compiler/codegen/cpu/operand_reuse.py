@@ -41,8 +41,8 @@ def reuse_operands(
     keys = {
         slot: found for slot, found in keys.items() if loop_ir.program_ids[axis] not in found[0]
     }
-    room = _CACHE_BYTES // sum(layout.size(slot) * slot.dtype.itemsize for slot in keys)
-    if not room:
+    size = sum(layout.size(slot) * slot.dtype.itemsize for slot in keys)
+    if (room := _CACHE_BYTES // size - 1) < 1:  # one more entry is the spare
         return grid, {}
     caches = {
         slot: sch.OperandCache(key, loop, min(room, _most_iterations(loop)), loop_ir.grid[axis])
