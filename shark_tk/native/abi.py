@@ -93,7 +93,8 @@ class ExecutableLibrary(Struct):
 class DispatchState(Struct):
     sizes: Annotated[Any, ctypes.c_int32 * 3]
     count_x: Int32
-    other_counts: Word
+    count_y: Int32
+    other_counts: Int32
     constants: Word
     bindings: Word
     binding_lengths: Word

@@ -171,7 +171,7 @@ def run_grid(workload: Workload, bindings: int, constants: int) -> int:
     """Runs a launch. Returns 0, with nothing run, if there is no memory for its scratch."""
     job, group = on_stack(Job), on_stack(abi.WorkgroupState)
     job.function, job.scratch_bytes = workload.function, workload.scratch_bytes
-    job.state.count_x = workload.parts
+    job.state.count_x, job.state.count_y = workload.parts, 1
     job.max_claims = _MAX_MERGING_CLAIMS if workload.has_merges else _MAX_CLAIMS
     job.state.bindings, job.state.constants = bindings, constants
     if not find_scratch(group, workload.scratch_bytes):
@@ -290,6 +290,7 @@ def follow_affinity() -> None:
 def share(job: Job, first: int, expected: int) -> int:
     """Runs the parts from `first` on. Returns the ticks that the whole grid would take alone."""
     start, threads, parts, caller = ticks(), job.threads, job.state.count_x, pool.seats[0]
+    job.state.count_y = threads
     job.first, job.may_steal = first, expected > threads * _STEALING_WORK
     claims = min(expected // (threads * _CLAIM_WORK), job.max_claims) if job.may_steal else 1
     job.claim = (parts - first - 1) // (threads * claims) + 1

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from shark_tk.compiler.codegen.common import control
 from shark_tk.compiler.codegen.common.evaluator import Evaluator
@@ -17,50 +18,62 @@ from shark_tk.compiler.loop_ir.nodes import Slot
 from shark_tk.ir import dtypes
 
 _EMPTY, _FULL = 0, 1  # a tag's first word, which the key follows
+_MIN_PROGRAMS = 3  # for each thread
+
+
+class Share(NamedTuple):
+    """One thread's part in a launch."""
+
+    programs: SimdValue  # about how many it runs in all
+    is_resumed: SimdValue  # whether its scratch is as an earlier call of this launch left it
+
+
+class _OpenCache(NamedTuple):
+    schedule: OperandCache
+    entries: Arena
+    tags: Arena
+    pays: SimdValue
+
+    def tag(self, number: SimdValue) -> Pointer:
+        return self.tags.at(number * (len(self.schedule.key) + 1))
+
+    def empty(self, number: SimdValue) -> None:
+        self.tag(number).store(constant(_EMPTY))
 
 
 class OperandCaches:
     """A cache has tagged entries for its loop's first iterations, and a spare for the others."""
 
-    def __init__(
-        self,
-        evaluator: Evaluator,
-        layout: ScratchLayout,
-        memory: FlatMemory,
-        caches: Mapping[Slot, OperandCache],
-    ) -> None:
-        self._evaluator, self._layout, self._memory, self._caches = (
-            evaluator,
-            layout,
-            memory,
-            caches,
-        )
-        self._entries: dict[Slot, Arena] = {}
-        self._tags: dict[Slot, Arena] = {}
-        for slot, cache in caches.items():
-            count = cache.entries + 1
-            size = count * layout.size(slot) + layout.slack(slot.dtype)
-            self._entries[slot] = Arena.allocate(layout, slot.dtype, size)
-            size = count * (len(cache.key) + 1) + layout.slack(dtypes.index)
-            self._tags[slot] = Arena.allocate(layout, dtypes.index, size)
+    def __init__(self, evaluator: Evaluator, layout: ScratchLayout, memory: FlatMemory) -> None:
+        self._evaluator, self._layout, self._memory = evaluator, layout, memory
+        self._caches: dict[Slot, _OpenCache] = {}
 
-    def clear(self) -> None:
-        """Empties them, as they may hold what another launch has left."""
-        for slot, cache in self._caches.items():
-            control.repeat(cache.entries + 1, 1, functools.partial(self._empty, slot))
+    def open(self, caches: Mapping[Slot, OperandCache], share: Share) -> None:
+        """Allocates them, and empties them of what another launch may have left."""
+        layout = self._layout
+        for slot, cache in caches.items():
+            count, words = cache.entries + 1, len(cache.key) + 1
+            entries, tags = (
+                Arena.allocate(layout, dtype, count * size + layout.slack(dtype))
+                for dtype, size in [(slot.dtype, layout.size(slot)), (dtypes.index, words)]
+            )
+            # With little to reuse, the spare alone is faster, as it stays in a nearer cache.
+            pays = (self._evaluator.value(cache.users) > 1) & (share.programs >= _MIN_PROGRAMS)
+            self._caches[slot] = opened = _OpenCache(cache, entries, tags, pays)
+            control.repeat(select(share.is_resumed, 0, constant(count)), 1, opened.empty)
 
     @contextlib.contextmanager
     def packed(self, slot: Slot, pack: Callable[[], None]) -> Iterator[SimdValue | None]:
         """Inside, the slot holds its operand. It yields whether that was cached, if it can be."""
-        if (cache := self._caches.get(slot)) is None:
+        if (opened := self._caches.get(slot)) is None:
             pack()
             yield None
             return
+        cache = opened.schedule
         number = self._iteration(cache)
-        # With a single user nothing is reused, and the spare stays in a nearer cache.
-        is_kept = (number.to(dtypes.u64) < cache.entries) & (self._evaluator.value(cache.users) > 1)
+        is_kept = opened.pays & (number.to(dtypes.u64) < cache.entries)
         number = select(is_kept, number, cache.entries)
-        tag, words = self._tag(slot, number), [constant(_FULL), *self._evaluator.values(cache.key)]
+        tag, words = opened.tag(number), [constant(_FULL), *self._evaluator.values(cache.key)]
         matches = (tag.moved(n).load() == word for n, word in enumerate(words))
         is_hit = functools.reduce(operator.and_, matches)
 
@@ -69,7 +82,7 @@ class OperandCaches:
             for n, word in enumerate(words):
                 tag.moved(n).store(word)
 
-        with self._memory.relocated(slot, self._entries[slot], number * self._layout.size(slot)):
+        with self._memory.relocated(slot, opened.entries, number * self._layout.size(slot)):
             control.when(~is_hit, fill)
             yield is_hit
 
@@ -78,9 +91,3 @@ class OperandCaches:
             return constant(0)
         start, _, step = self._evaluator.values(cache.loop.bounds)
         return (self._evaluator.variables[cache.loop.counter] - start) / step
-
-    def _tag(self, slot: Slot, number: SimdValue) -> Pointer:
-        return self._tags[slot].at(number * (len(self._caches[slot].key) + 1))
-
-    def _empty(self, slot: Slot, number: SimdValue) -> None:
-        self._tag(slot, number).store(constant(_EMPTY))

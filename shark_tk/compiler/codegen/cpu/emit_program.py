@@ -14,7 +14,7 @@ from shark_tk.compiler.codegen.common.simd import SimdValue, Values, constant, l
 from shark_tk.compiler.codegen.common.statements import BlockEmitter
 from shark_tk.compiler.codegen.cpu.emit_accesses import VectorAccesses, VectorPosition
 from shark_tk.compiler.codegen.cpu.emit_loops import CpuNestEmitter
-from shark_tk.compiler.codegen.cpu.emit_operand_caches import OperandCaches
+from shark_tk.compiler.codegen.cpu.emit_operand_caches import OperandCaches, Share
 from shark_tk.compiler.codegen.cpu.emit_private_copies import AtomicUpdater
 from shark_tk.compiler.codegen.cpu.emit_products import ProductEmitter
 from shark_tk.compiler.codegen.cpu.memory import FlatMemory, order_streaming_stores
@@ -55,15 +55,17 @@ class CpuCodeGenerator:
     ) -> None:
         """Emits the body for the native path, which cuts the grid into equal parts.
 
-        There are `workgroup.count[0]` of them. A call runs from `workgroup.id[0]` up to `id[1]`.
-        `id[2]` is 1 if the scratch is as an earlier call of this launch left it.
+        There are `workgroup.count[0]` of them, for `count[1]` threads. A call runs from `id[0]` up
+        to `id[1]`. `id[2]` is 1 if the scratch is as an earlier call of this launch left it.
         """
-        queries = ("id", 0), ("id", 1), ("id", 2), ("count", 0)
-        first, end, resumes, parts = (simd.from_index(mlir.workgroup_query(*x)) for x in queries)
+        queries = ("id", 0), ("id", 1), ("id", 2), ("count", 0), ("count", 1)
+        first, end, resumes, parts, threads = (
+            simd.from_index(mlir.workgroup_query(*x)) for x in queries
+        )
         programs = SizeEvaluator(variables).value(self._schedule.grid.programs)
         each, rest = programs / parts, programs % parts  # `part * programs` could overflow
         first, end = (x * each + x * rest / parts for x in (first, end))
-        self._emit_programs(variables, memrefs, first, end, resumes != 0)
+        self._emit_programs(variables, memrefs, first, end, Share(programs / threads, resumes != 0))
 
     def _emit_programs(
         self,
@@ -71,9 +73,9 @@ class CpuCodeGenerator:
         memrefs: Mapping[ArrayBinding, Any],
         first: SimdValue,
         end: SimdValue,
-        is_resumed: SimdValue | None = None,
+        share: Share | None = None,
     ) -> None:
-        """Without `is_resumed` no operand is cached, as IREE's calls seldom run two programs."""
+        """Without a `share` no operand is cached, as IREE's calls seldom run two programs."""
         loop_ir, layout, grid, statements, versions, private_copies, operand_caches, streamed, _ = (
             self._schedule
         )
@@ -84,11 +86,9 @@ class CpuCodeGenerator:
             VectorPosition(evaluator, self.target), layout, memory, atomics, streamed
         )
         nests = CpuNestEmitter(accesses)
-        caches = OperandCaches(
-            evaluator, layout, memory, {} if is_resumed is None else operand_caches
-        )
-        if is_resumed is not None and operand_caches:
-            control.when(~is_resumed, caches.clear)
+        caches = OperandCaches(evaluator, layout, memory)
+        if share:
+            caches.open(operand_caches, share)
         products = (x for x in statements.values() if isinstance(x, ProductSchedule))
         epilogues = {x.epilogue.nest: x for x in products if x.epilogue}
 
