@@ -129,7 +129,7 @@ class CpuNestEmitter:
         return accumulate(self._evaluator, loop.bounds, monoid, total, iteration)
 
     def _vector_loop(self, loop: sch.VectorLoop, monoid: Monoid, inner: _EmitBody) -> Values:
-        evaluator, position, main = self._evaluator, self._position, loop.main
+        evaluator, position = self._evaluator, self._position
         total = evaluator.identity(monoid, loop.total_lanes)
 
         def remainder_iteration(counter: SimdValue) -> Values:
@@ -141,42 +141,48 @@ class CpuNestEmitter:
             ):
                 return position.masked(inner(loop.remainder.body), monoid)
 
-        if main:
-            end = indices.add(loop.main_start, loop.main_length)
-            last = evaluator.value(end) - main.lanes if loop.overlaps else None
-
-            def main_iteration(counter: SimdValue) -> Values:
-                counter = counter if last is None else simd.lesser(counter, last)
-                with evaluator.assuming(loop.proved), position.at(loop.axis, counter, main.lanes):
-                    terms = inner(main.body)
-                if loop.total_lanes == main.lanes:
-                    return terms
-                wide = [x.broadcast(main.lanes) for x in terms]
-                return self._halve_to(loop.total_lanes, monoid, wide)
-
-            def version(*known: Node) -> Values:
-                with evaluator.scope(), evaluator.assuming(known):
-                    return accumulate(evaluator, main.bounds, monoid, total, main_iteration)
-
-            def cached() -> Values:
-                known = list(map(indices.negated, loop.streams_if))
-                if not (test := loop.versioned_on):
-                    return version(*known)
-                both = (test, indices.negated(test))
-                arms = (functools.partial(version, *known, x) for x in both)
-                with evaluator.scope():
-                    return control.branch(evaluator.value(test), total, *arms)
-
-            if tests := evaluator.values(loop.streams_if):
-                streaming = functools.partial(
-                    version, *(loop.streams_if if len(tests) == 1 else ())
-                )
-                is_streaming = functools.reduce(operator.or_, tests)
-                unrolled = control.branch(is_streaming, total, streaming, cached)
-            else:
-                unrolled = cached()
-            total = self._halve_to(loop.lanes, monoid, unrolled)
+        if loop.main:
+            total = self._halve_to(loop.lanes, monoid, self._main_loop(loop, monoid, inner, total))
         return accumulate(evaluator, loop.remainder.bounds, monoid, total, remainder_iteration)
+
+    def _main_loop(
+        self, loop: sch.VectorLoop, monoid: Monoid, inner: _EmitBody, total: Values
+    ) -> Values:
+        """Emits each version of it, and the choice among them."""
+        evaluator, position, main = self._evaluator, self._position, loop.main
+        assert main
+
+        def version(step: int, *known: Node) -> Values:
+            def iteration(counter: SimdValue) -> Values:
+                counter = counter if end is None else simd.lesser(counter, end - step)
+                with evaluator.assuming(loop.proved), position.at(loop.axis, counter, step):
+                    terms = inner(main.body)
+                if loop.total_lanes == step:
+                    return terms
+                return self._halve_to(loop.total_lanes, monoid, [x.broadcast(step) for x in terms])
+
+            bounds = main.bounds._replace(step=step)
+            with evaluator.scope(), evaluator.assuming(known):
+                return accumulate(evaluator, bounds, monoid, total, iteration)
+
+        def through_the_cache() -> Values:
+            known = list(map(indices.negated, loop.streams_if))
+            if not (test := loop.versioned_on):
+                return version(main.lanes, *known)
+            prefetching = functools.partial(version, loop.prefetching_step, *known, test)
+            plain = functools.partial(version, main.lanes, *known, indices.negated(test))
+            with evaluator.scope():
+                return control.branch(evaluator.value(test), total, prefetching, plain)
+
+        stop = indices.add(loop.main_start, loop.main_length)
+        end = evaluator.value(stop) if loop.overlaps else None
+        if not (tests := evaluator.values(loop.streams_if)):
+            return through_the_cache()
+        certain = loop.streams_if if len(tests) == 1 else ()
+        streaming = functools.partial(version, main.lanes, *certain)
+        return control.branch(
+            functools.reduce(operator.or_, tests), total, streaming, through_the_cache
+        )
 
     def _halve_to(self, lanes: int, monoid: Monoid, values: Values) -> Values:
         """Combines the two halves of each vector, until `lanes` are left."""

@@ -50,6 +50,7 @@ class Prefetcher:
 
     def __init__(self, loop_ir: LoopProgram, grid: sch.GridSchedule, target: CpuTarget) -> None:
         self._has_narrow_loads, self._program_ids = not target.has_avx512, loop_ir.program_ids
+        self._has_only_avx2, self._line_bytes = target.has_only_avx2, target.cache_line_bytes
         self._program_id = loop_ir.program_ids[grid.order[0]]
         # With narrow loads even a light pass is bound by its instructions, prefetches included.
         least_weight = 0 if self._has_narrow_loads else _HEAVY_WEIGHT
@@ -104,6 +105,18 @@ class Prefetcher:
         test = "le" if nest in self._while_busy else "gt"
         suits = nodes.apply(test, dtypes.bool, size, nodes.const(_SHORT_ROW_BYTES))
         return indices.all_of([is_large, suits])
+
+    def longest_step(
+        self, nest: Nest, prefetches: Sequence[sch.RowPrefetch], vector_axis: Axis | None
+    ) -> int | None:
+        """A cache line, for a nest that maps rows to rows and prefetches along its inputs.
+
+        On Zen 3, two lines in a step make it up to 1.7 times as slow once they come from memory.
+        """
+        along = [x.element for x in prefetches if x.counter is vector_axis]
+        if not self._has_only_avx2 or nest.reduced or set(along) <= set(elements_written(nest)):
+            return None
+        return self._line_bytes // max(x.memory.dtype.itemsize for x in along)
 
     def _fetched(self, *, is_heavy: bool) -> set[Element]:
         """The rows that heavy passes fetch for others, or those that light ones do."""

@@ -114,7 +114,8 @@ class VectorLoop(NamedTuple):
     overlaps: bool
     total_lanes: int  # of the main loop's totals. Wider terms are first combined down to this.
     versioned_on: Node | None  # the main loop is emitted for each value of this condition
-    streams_if: Sequence[Node]  # and once more, for when any of these holds
+    prefetching_step: int  # of the version in which it holds
+    streams_if: Sequence[Node]  # the main loop is emitted once more, for when any of these holds
 
 
 class ScanLoop(NamedTuple):
@@ -369,6 +370,8 @@ class _SchedulePrinter:
                     heading = f"main loop: unrolling {unrolling}, guards dropped {dropped}"
                     heading += ", last step overlaps" * loop.overlaps
                     heading += ", with and without prefetches" * bool(loop.versioned_on)
+                    if loop.prefetching_step < main.lanes:
+                        heading += f" (then unrolling {loop.prefetching_step // loop.lanes})"
                     yield from _indented(self._counted_loop(heading, main))
                 yield from _indented(self._counted_loop("remainder loop", loop.remainder))
             case _:

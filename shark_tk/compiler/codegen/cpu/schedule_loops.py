@@ -84,6 +84,7 @@ class _Computation(NamedTuple):
     vector_axis: Axis | None
     nest: st.Nest | None = None  # a fold has none
     prefetch_condition: Node | None = None
+    longest_step: int | None = None  # of the main loop, while it prefetches
 
     def ordered(self, axes: Sequence[Axis]) -> list[Axis]:
         return scheduling.loop_order(axes, self.roots, lambda axis: axis is self.vector_axis)
@@ -163,6 +164,7 @@ class NestScheduler:
             vector_axis,
             nest,
             condition if prefetches else None,
+            self._prefetcher.longest_step(nest, prefetches, vector_axis),
         )
         kept = [axis for axis in nest.axes if axis not in nest.reduced]
         preconditions = _preconditions(nest)
@@ -170,7 +172,7 @@ class NestScheduler:
         body = self._body(work.ordered(kept) + work.ordered(nest.reduced), work, enclosing)
         short_form = None
         if not self.layout.products and (form := self.vectorizer.short_form(nest)):
-            work = work._replace(vector_axis=form.axis, prefetch_condition=None)
+            work = work._replace(vector_axis=form.axis, prefetch_condition=None, longest_step=None)
             short = self._body(work.ordered(kept) + work.ordered(nest.reduced), work, enclosing)
             short_form = indices.in_range(form.extent, nodes.const(form.limit)), short
         return sch.NestSchedule(
@@ -244,6 +246,9 @@ class NestScheduler:
         # A branch round the prefetches slows a light body by up to a fifth, even if it skips them.
         is_light = len(axes) == 1 and vectorization.is_light_body(varying)
         versioned_on = work.prefetch_condition if is_light and not self.layout.products else None
+        prefetching_step = step
+        if versioned_on and work.longest_step and not scheduling.has_inner_loop(work.roots):
+            prefetching_step = min(step, max(work.longest_step, lanes))
         streams_if = [self._streamed[x.memory] for x in work.written if x.memory in self._streamed]
         return sch.VectorLoop(
             axis,
@@ -256,6 +261,7 @@ class NestScheduler:
             overlaps,
             total_lanes,
             versioned_on,
+            prefetching_step,
             streams_if if is_light else [],
         )
 

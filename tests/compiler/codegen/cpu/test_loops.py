@@ -129,6 +129,19 @@ def test_a_light_pass_prefetches_for_the_others_only_with_narrow_loads(shape):
     assert narrow.count("with and without prefetches") == 3
 
 
+@pytest.mark.parametrize(("dtype", "unrolling"), [(np.float32, 2), (np.float64, 1)])
+def test_a_light_map_takes_one_cache_line_at_a_time_while_it_prefetches(dtype, unrolling):
+    @tk.gen.kernel(M)
+    def scaled(x: tkl.InputBuffer[M, N, T], y: tkl.OutputBuffer[M, N, T]):
+        y[tkl.program_id(0), :] = tkl.load(x, (tkl.program_id(0), 1), (N,)) * 3
+
+    with runnable(AVX2):
+        for shape in [(3, 100), (300, 1001), (300, 1024), (3000, 33), (3000, 49), (9000, 17)]:
+            x = integers(*shape, dtype=dtype)
+            np.testing.assert_array_equal(scaled(x), np.pad(x[:, 1:], [(0, 0), (0, 1)]) * 3)
+    assert f"prefetches (then unrolling {unrolling})" in schedule_of(scaled, x, target=AVX2)
+
+
 @tk.gen.kernel(1)
 def totals(
     x: tkl.InputBuffer[M, N, tkl.f32],
