@@ -217,6 +217,11 @@ def all_of(conditions: Sequence[SimdValue]) -> Mask:
     return functools.reduce(operator.and_, conditions) if conditions else None
 
 
+def any_of(conditions: Sequence[SimdValue]) -> SimdValue:
+    """The disjunction of at least one condition."""
+    return functools.reduce(operator.or_, conditions)
+
+
 def same_bits(a: SimdValue, b: SimdValue) -> SimdValue:
     """Unlike `==`, it tells the two zeros apart, and finds a NaN equal to itself."""
     bits = dtypes.SIGNED[a.dtype.bits] if a.dtype.is_float else a.dtype
@@ -225,7 +230,7 @@ def same_bits(a: SimdValue, b: SimdValue) -> SimdValue:
 
 def any_lane(flags: SimdValue) -> SimdValue:
     if mlir.current_target().is_spirv or not flags.lanes:
-        return functools.reduce(operator.or_, flags.each_lane())
+        return any_of(flags.each_lane())
     kind = ir.Attribute.parse("#vector.kind<or>")
     return make("vector.reduction", [flags], flags.dtype, 0, kind=kind)
 

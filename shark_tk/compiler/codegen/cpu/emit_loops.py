@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Collection
 from typing import assert_never
 
@@ -180,9 +179,7 @@ class CpuNestEmitter:
             return through_the_cache()
         certain = loop.streams_if if len(tests) == 1 else ()
         streaming = functools.partial(version, main.lanes, *certain)
-        return control.branch(
-            functools.reduce(operator.or_, tests), total, streaming, through_the_cache
-        )
+        return control.branch(simd.any_of(tests), total, streaming, through_the_cache)
 
     def _halve_to(self, lanes: int, monoid: Monoid, values: Values) -> Values:
         """Combines the two halves of each vector, until `lanes` are left."""

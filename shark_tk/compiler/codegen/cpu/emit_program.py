@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -120,7 +118,7 @@ class CpuCodeGenerator:
         with atomics.privatized(sizer, end - first):
             control.loop(first, end, 1, position, program)
         if tests := evaluator.values(streamed.values()):
-            control.when(functools.reduce(operator.or_, tests), order_streaming_stores)
+            control.when(simd.any_of(tests), order_streaming_stores)
 
 
 def _advance(ids: Values, sizes: Values) -> Values:

@@ -61,8 +61,8 @@ def _packed_whole(
         if isinstance(form := schedule.forms[-1], sch.BlockedGemm):
             pairs = zip(layout.operands(schedule.product), schedule.sources, strict=True)
             for slot, source in reversed(list(pairs)):
-                is_whole = source and not (form.strip and source is form.strip.source)
-                if source and is_whole and layout.size(slot) >= _MIN_ELEMENTS:
+                is_by_strips = form.strip and source is form.strip.source
+                if source and not is_by_strips and layout.size(slot) >= _MIN_ELEMENTS:
                     yield slot, source, form.loop
 
 
@@ -78,10 +78,8 @@ def _key(
         return None
     if loop and not nodes.static_value(loop.bounds[2]):
         return None
-    used, possible = (
-        set(find(Var, roots)),
-        [*loop_ir.program_ids, *([loop.counter] if loop else [])],
-    )
+    used = set(find(Var, roots))
+    possible = [*loop_ir.program_ids, *([loop.counter] if loop else [])]
     return [x for x in possible if x in used] if used <= {*loop_ir.given, *possible} else None
 
 
