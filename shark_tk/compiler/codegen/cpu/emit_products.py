@@ -27,7 +27,6 @@ from shark_tk.compiler.loop_ir.nodes import Axis, Element, Memory, Node, Read, S
 from shark_tk.ir import dtypes
 
 _Steps = tuple[SimdValue, int]  # a loop's stop and step
-_PREFETCH_STEPS = 32  # of the micro-kernel, from one turn of its prefetches to the next
 _MAX_STREAMS = 3  # of one operand
 
 
@@ -35,7 +34,7 @@ class _PrefetchStream(NamedTuple):
     """A row that the micro-kernel prefetches as it goes. In a burst, prefetches would stall it."""
 
     start: Pointer
-    lines: Sequence[int]  # as offsets, at equal distances
+    lines: int
 
 
 class _MatrixPointer(NamedTuple):
@@ -89,8 +88,8 @@ class ProductEmitter:
             else:
                 _SKINNY_EMITTERS[form.method](self, form)
 
-    def has_run_epilogue(self) -> SimdValue:
-        """After its loop: whether the product ran, in the form that stores its result."""
+    def runs_blocked(self) -> SimdValue:
+        """Just before or after its loop: whether the product runs, as a register-blocked GEMM."""
         *skinny, blocked = self.schedule.forms
         assert isinstance(blocked, sch.BlockedGemm)
         tests = [self.stops()[x.dim] > x.limit for x in skinny if isinstance(x, sch.SkinnyGemm)]
@@ -166,11 +165,12 @@ class _BlockedGemmEmitter:
         self._live, self._depth = self._evaluator.values(form.live), product.depth()
         self._rows, self._columns = product.stops()
         self._shape = product.layout.oriented(product.result.capacity)
-        self._is_last = constant(True, dtypes.bool)  # of its loop's products
+        self._is_first = self._is_last = constant(True, dtypes.bool)  # of its loop's products
         self._is_cached: dict[Memory, SimdValue | None] = {}  # None if it never is
         if form.loop:
-            _, stop, step = self._evaluator.values(form.loop.bounds)
+            start, stop, step = self._evaluator.values(form.loop.bounds)
             counter = self._evaluator.variables[form.loop.counter]
+            self._is_first = counter == start
             self._is_last = (stop - counter).to(dtypes.u64) <= step.to(dtypes.u64)
 
     def emit(self) -> None:
@@ -285,9 +285,12 @@ class _BlockedGemmEmitter:
         def turn(k: SimdValue, sums: Values) -> Values:
             for stream in streams:
                 self._advance(stream, k)
-            return control.loop(k, lesser(k + _PREFETCH_STEPS, depth), unrolling, sums, step)
+            if interval == unrolling:
+                return step(k, sums)
+            return control.loop(k, lesser(k + interval, depth), unrolling, sums, step)
 
-        steps, body = (_PREFETCH_STEPS, turn) if streams else (unrolling, step)
+        interval = self._form.prefetch_interval
+        steps, body = (interval, turn) if streams else (unrolling, step)
         sums = control.loop(0, depth, steps, self._start_values(row, column, cells), body)
         results = product.matrix(product.result, row, column)
         for total, cell in zip(sums, cells, strict=True):
@@ -295,14 +298,31 @@ class _BlockedGemmEmitter:
 
     def _advance(self, stream: _PrefetchStream, k: SimdValue) -> None:
         """Prefetches the part of a row that is due at one step of the depth."""
-        turns = -(-self._product.schedule.product.left.capacity[1] // _PREFETCH_STEPS)
-        each = -(-len(stream.lines) // turns)
-        line = self._product.layout.cache_line(stream.start.dtype)
-        first = lesser(k / _PREFETCH_STEPS * each, len(stream.lines) - each) * line
-        for offset in stream.lines[:each]:
-            stream.start.moved(first + offset).prefetch(is_imminent=False)
+        depth, interval = (
+            self._product.schedule.product.left.capacity[1],
+            self._form.prefetch_interval,
+        )
+        line = self._product.layout.target.cache_line_bytes
+        each = -(-stream.lines // -(-depth // interval))
+        if interval == self._form.unrolling:  # it has no instructions to spare for rounding
+            first = k * -(-stream.lines * line // depth)
+        else:
+            first = lesser(k / interval * each, stream.lines - each) * line
+        start = stream.start._replace(dtype=dtypes.u8).moved(first)
+        for number in range(each):
+            start.moved(number * line).prefetch(is_imminent=False)
 
     def _start_values(
+        self, row: SimdValue, column: SimdValue, cells: Sequence[tuple[int, int]]
+    ) -> Values:
+        computed = functools.partial(self._computed_start, row, column, cells)
+        if not (fill := self._form.fill):
+            return computed()
+        with self._evaluator.scope():
+            filled = [self._evaluator.value(fill.value).broadcast(self._product.lanes)] * len(cells)
+        return control.branch(self._is_first, filled, lambda: filled, computed)
+
+    def _computed_start(
         self, row: SimdValue, column: SimdValue, cells: Sequence[tuple[int, int]]
     ) -> Values:
         product, evaluator, axes = self._product, self._evaluator, self._product.schedule.axes
@@ -372,7 +392,7 @@ class _BlockedGemmEmitter:
         *lines, last = prefetch.offsets
         for start in starts:
             start.moved(last).prefetch(is_imminent=False)
-        return [_PrefetchStream(start, lines) for start in starts]
+        return [_PrefetchStream(start, len(lines)) for start in starts]
 
 
 def _emit_outer_products(product: ProductEmitter, form: sch.SkinnyGemm) -> None:

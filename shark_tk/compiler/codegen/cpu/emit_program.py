@@ -88,14 +88,14 @@ class CpuCodeGenerator:
         if share:
             caches.open(operand_caches, share)
         products = (x for x in statements.values() if isinstance(x, ProductSchedule))
-        epilogues = {x.epilogue.nest: x for x in products if x.epilogue}
+        fused = {nest: x for x in products for nest in x.fused_nests}
 
         def emit_leaf(statement: Leaf) -> None:
             schedule = statements[statement]
             if isinstance(schedule, ProductSchedule):
                 ProductEmitter(nests, caches, schedule).emit()
-            elif isinstance(schedule, NestSchedule) and statement in epilogues:
-                is_done = ProductEmitter(nests, caches, epilogues[statement]).has_run_epilogue()
+            elif isinstance(schedule, NestSchedule) and statement in fused:
+                is_done = ProductEmitter(nests, caches, fused[statement]).runs_blocked()
                 control.when(~is_done, lambda: nests.emit(schedule))
             elif isinstance(schedule, NestSchedule) and schedule.nest.is_atomic and statement.axes:
                 arrays = [x.memory for x in elements_written(statement)]

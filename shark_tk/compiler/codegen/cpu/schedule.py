@@ -218,6 +218,13 @@ class Epilogue(NamedTuple):
     row: NestSchedule  # for one row of it
 
 
+class Fill(NamedTuple):
+    """The nest that sets a result to a constant before its loop. The first product does without."""
+
+    nest: Nest
+    value: Node
+
+
 class BlockedGemm(NamedTuple):
     """A micro-tile of the result stays in registers along the whole depth."""
 
@@ -229,7 +236,9 @@ class BlockedGemm(NamedTuple):
     start: Node  # the accumulators' first value
     live: Sequence[Node]  # the row and column from which a micro-tile adds only zeros
     prefetches: Sequence[MatrixPrefetch]
+    prefetch_interval: int  # the steps of the depth from one turn of those to the next
     loop: ForLoop | None  # the innermost one around the product
+    fill: Fill | None
     epilogue: Epilogue | None
 
 
@@ -265,9 +274,11 @@ class ProductSchedule(NamedTuple):
     dot: DotForm | None  # None means multiply-adds
 
     @property
-    def epilogue(self) -> Epilogue | None:
+    def fused_nests(self) -> list[Nest]:
+        """Those whose work the register-blocked GEMM does, whenever it runs."""
         last = self.forms[-1]
-        return last.epilogue if isinstance(last, BlockedGemm) else None
+        parts = (last.fill, last.epilogue) if isinstance(last, BlockedGemm) else ()
+        return [part.nest for part in parts if part]
 
 
 class Omitted(enum.Enum):
@@ -402,6 +413,8 @@ class _SchedulePrinter:
             for slot, source in zip(operands, schedule.sources, strict=True):
                 prefetched = ", prefetched" * any(x.source is source for x in form.prefetches)
                 yield f"  operand {self._name(slot)}: {_loading(form, source)}{prefetched}"
+            if isinstance(form, BlockedGemm) and form.fill:
+                yield "  result: starts in registers"
             if isinstance(form, BlockedGemm) and form.epilogue:
                 yield "  result: stored a strip at a time"
             for nest in nests:

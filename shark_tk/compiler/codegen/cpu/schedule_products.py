@@ -6,6 +6,7 @@ narrow_products.py has chosen in its place.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,8 @@ _LOOK_BACK = 8  # statements, which keeps the search for an operand's source lin
 # The register-blocked GEMM.
 _MAX_TILE_ROWS = 12
 _SMALL_TILE = 12  # registers. Without more unrolling, its loop's own instructions cost a tenth.
+_SMALL_TILE_UNROLLING = 4
+_PREFETCH_INTERVAL = 32
 _MAX_START_NODES = 10
 _LARGE_OPERAND = 8192  # elements. For fewer, strips and prefetches only lengthen the compile.
 
@@ -146,7 +149,8 @@ class _ProductScheduler:
         room = (layout.target.registers - vectors - 1) // vectors
         rows = min(room, _MAX_TILE_ROWS, self._shape[0])
         # LLVM reorders longer sums of integers, and then spills them.
-        wanted = 4 if rows * vectors <= _SMALL_TILE and product.left.dtype.is_float else 2
+        is_small = rows * vectors <= _SMALL_TILE and product.left.dtype.is_float
+        wanted = _SMALL_TILE_UNROLLING if is_small else 2
         unrolling = math.gcd(wanted, nodes.static_value(product.left.extents[1]) or 1)
 
         strip = self._strip_packing()
@@ -165,8 +169,23 @@ class _ProductScheduler:
         ahead += prefetch.destination(layout, epilogue.nest, self._axes, rows) if epilogue else []
         # Along an axis that has a limit, all is computed up to the limit, whether padding or not.
         live = list(map(self._limits.get, self._axes, layout.oriented(product.live[:2])))
+        # On AVX2, prefetching each line several times costs less than a second loop does.
+        is_flat = layout.target.has_only_avx2 and unrolling == _SMALL_TILE_UNROLLING
+        interval = unrolling if is_flat else _PREFETCH_INTERVAL
+        fill = _constant_fill(product, loop, self._loop_ir.body) if loop else None
         return sch.BlockedGemm(
-            rows, vectors, unrolling, prologue, strip, start, live, ahead, loop, epilogue
+            rows,
+            vectors,
+            unrolling,
+            prologue,
+            strip,
+            start,
+            live,
+            ahead,
+            interval,
+            loop,
+            fill,
+            epilogue,
         )
 
     def _epilogue(self, loop: st.ForLoop | None) -> sch.Epilogue | None:
@@ -204,10 +223,9 @@ class _ProductScheduler:
 
     def _initialization(self) -> list[sch.NestSchedule]:
         """The nest that copies the start value to the result's slot, unless it is there already."""
-        product, storage = self._product, self._product.result.memory.storage
-        match product.start:
-            case Read(element=Element(memory, product.axes, ())) if memory.storage is storage:
-                return []
+        product = self._product
+        if _accumulates_in_place(product):
+            return []
         nest = st.Nest(product.location, product.axes, [st.Assign(product.result, product.start)])
         return [self._nests.as_loops(nest, self._limits)]
 
@@ -270,6 +288,34 @@ def _movable_fill(slot: Slot, before: Sequence[st.Statement]) -> tuple[st.Nest, 
                 return (nest, value) if is_plain else None
         if any(memory is slot or isinstance(memory, ArrayBinding) for memory in written):
             return None
+    return None
+
+
+def _is_result(product: st.Contraction, element: Element) -> bool:
+    """Whether the element lies where the product's result does, under any alias."""
+    is_in_place = element.memory.storage is product.result.memory.storage
+    return is_in_place and element.indices == product.axes and not element.guards
+
+
+def _accumulates_in_place(product: st.Contraction) -> bool:
+    return isinstance(product.start, Read) and _is_result(product, product.start.element)
+
+
+def _constant_fill(
+    product: st.Contraction, loop: st.ForLoop, body: Sequence[st.Statement]
+) -> sch.Fill | None:
+    """The nest just before the loop, if it sets the result to what only the first product reads."""
+    if loop not in body[1:] or product not in loop.body or not _accumulates_in_place(product):
+        return None
+    if (nodes.static_value(loop.bounds[2]) or 0) <= 0 or elements_read(loop.bounds[:1]):
+        return None
+    result = product.result.memory.storage
+    rest = st.effects_of(dataclasses.replace(loop, body=[x for x in loop.body if x is not product]))
+    if result in {*rest.reads, *rest.writes, product.left.storage, product.right.storage}:
+        return None
+    match nest := body[body.index(loop) - 1]:
+        case st.Nest(steps=[st.Assign(Element() as target, Immediate() as value, None)]):
+            return sch.Fill(nest, value) if _is_result(product, target) else None
     return None
 
 
