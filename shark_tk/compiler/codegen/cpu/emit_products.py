@@ -386,9 +386,13 @@ class _BlockedGemmEmitter:
         begin, end = simd.greater(end - each, 0), select(exists, lesser(end, rows), 0)
         spread = min(-(-rows // max(most_shares, 1)), _MAX_STREAMS // len(prefetch.parts))
         control.loop(begin + spread, end, 1, [], fetch)
-        # A row that is not wanted is replaced by the first, which is soon cached.
-        wanted = [select(begin + n < end, begin + n, 0) for n in range(spread)]
-        starts = [x for row in wanted for x in self._product.row_starts(prefetch, position(row))]
+        # A row that is not wanted is replaced by scratch, which is in the first-level cache.
+        cached = self._product.matrix(self._product.operands[0], constant(0), constant(0)).corner
+        starts = [
+            start.where(begin + n < end, cached)
+            for n in range(spread)
+            for start in self._product.row_starts(prefetch, position(begin + n))
+        ]
         *lines, last = prefetch.offsets
         for start in starts:
             start.moved(last).prefetch(is_imminent=False)

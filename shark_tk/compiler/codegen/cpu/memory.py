@@ -43,6 +43,11 @@ class Pointer(NamedTuple):
         )
         return Pointer(moved, self.dtype)
 
+    def where(self, condition: SimdValue, other: Pointer) -> Pointer:
+        """This pointer if the condition holds, and else the other's address."""
+        operands = [condition.value, self.value, other.value]
+        return Pointer(mlir.value("llvm.select", operands, self.value.type), self.dtype)
+
     def load(self, lanes: int = 0) -> SimdValue:
         type, alignment = mlir.storage_type(self.dtype, lanes), mlir.integer(self.dtype.itemsize)
         value = mlir.value("llvm.load", [self.value], type, alignment=alignment)
