@@ -98,6 +98,7 @@ def _on_memory(template: str) -> Intrinsic:
 
 atomic_load = _on_memory("$r = llvm.load $r.p atomic seq_cst <alignment = 8> : !llvm.ptr -> i64")
 exchange = _on_memory("$r = llvm.atomicrmw xchg $r.p, $1 seq_cst : !llvm.ptr, i64")
+atomic_add = _on_memory("$r = llvm.atomicrmw add $r.p, $1 seq_cst : !llvm.ptr, i64")
 increment_int32 = _on_memory("""
     $r.one = llvm.mlir.constant(1 : i32) : i32
     $r.old = llvm.atomicrmw add $r.p, $r.one seq_cst : !llvm.ptr, i32

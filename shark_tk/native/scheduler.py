@@ -16,6 +16,7 @@ from shark_tk.native.language import (
     Struct,
     Word,
     address,
+    atomic_add,
     atomic_load,
     call,
     compare_exchange,
@@ -44,9 +45,11 @@ LONG_WORK = 4000 * _MICROSECOND
 _CLAIM_WORK, _MAX_CLAIMS, _MAX_MERGING_CLAIMS = 5 * _MICROSECOND, 128, 3
 # With less than this for each thread, even looking for parts to steal costs more than it saves.
 _STEALING_WORK = 20 * _MICROSECOND
-# Parts this long are too coarse for stealing to even out, so a fraction of them is the tail. Those
-# are at the grid's edge, where programs are often shorter.
-_COARSE_WORK, _TAIL_FRACTION = 300 * _MICROSECOND, 4
+# Parts this long are too coarse for stealing to even out. So the last quarter of them, the grid's
+# edge, is the tail, since its programs are often shorter.
+_COARSE_WORK, _EDGE_FRACTION = 300 * _MICROSECOND, 4
+# If they take this much of the mean there is no tail, as it splits programs that share operands.
+_EVEN_PERCENT = 80
 # A launch that runs alone times this fraction of its grid first, to find out if it is long.
 _PROBES = 64
 # A thread that waits spins, then lets others have its CPU, and then sleeps.
@@ -76,6 +79,7 @@ class Workload(Struct):
     ticks: Word  # how long its latest launch would have taken one thread
     least_ticks: Word  # the lesser of the latest two, since a thread may have lost its CPU in one
     is_shared: Word  # whether its latest launch was
+    is_even: Word  # whether, when it was last shared, its edge was about as slow as the rest
 
 
 @struct
@@ -86,6 +90,8 @@ class Job(Struct):
     scratch_bytes: Word
     state: abi.DispatchState
     first: Word  # the parts before this one have been run
+    edge: Word  # the parts from this one on are timed apart
+    edge_ticks: Word
     end: Word  # the parts from this one on are the tail
     tail: Word  # what is left of that, in the form of `Seat.span`
     threads: Word
@@ -221,7 +227,7 @@ def schedule(workload: Workload, job: Job, group: abi.WorkgroupState) -> None:
         is_paused = now < pool.paused_until and least < LONG_WORK
         job.threads = 1 if is_paused else min(threads_for(workload, expected, now), parts - done)
         if job.threads > 1 and compare_exchange(address(pool.lock), 0, 1):
-            whole = share(job, done, expected) if gather_threads(job, now) > 1 else 0
+            whole = share(workload, job, done, expected) if gather_threads(job, now) > 1 else 0
             exchange(address(pool.lock), 0)
             now = ticks()
             if whole:
@@ -287,7 +293,7 @@ def follow_affinity() -> None:
 
 
 @native
-def share(job: Job, first: int, expected: int) -> int:
+def share(workload: Workload, job: Job, first: int, expected: int) -> int:
     """Runs the parts from `first` on. Returns the ticks that the whole grid would take alone."""
     start, threads, parts, caller = ticks(), job.threads, job.state.count_x, pool.seats[0]
     job.state.count_y = threads
@@ -295,13 +301,16 @@ def share(job: Job, first: int, expected: int) -> int:
     claims = min(expected // (threads * _CLAIM_WORK), job.max_claims) if job.may_steal else 1
     job.claim = (parts - first - 1) // (threads * claims) + 1
     is_coarse = expected > (parts - first) * _COARSE_WORK
-    job.end = parts - (parts - first) // _TAIL_FRACTION if is_coarse else parts
+    edge_parts = (parts - first) // _EDGE_FRACTION if is_coarse else 0
+    job.edge, job.edge_ticks = parts - edge_parts, 0
+    job.end = parts if workload.is_even else job.edge
     job.tail = job.end | parts << 32
     helped = share_statically(job) if job.team and not job.may_steal else share_by_seats(job)
     now = ticks()
     # A helper that took far longer than the whole launch should have had lost its CPU.
     settle(min(helped, 2 * expected + _COLD_WORK) - (now - start - caller.ticks), now)
     work = caller.ticks + helped
+    workload.is_even = job.edge_ticks * 100 > work * edge_parts // (parts - first) * _EVEN_PERCENT
     # The others' times include moving the data to their caches, which makes short work look long.
     if work < LONG_WORK and caller.parts_done:
         work = caller.ticks * parts // caller.parts_done
@@ -421,7 +430,10 @@ def run_span(job: Job, group: abi.WorkgroupState, place: int, from_end: int) -> 
             break
         if compare_exchange(place, span, span - (taken << 32) if from_end else span + taken):
             first = high - taken if from_end else low
+            start = ticks() if first >= job.edge else 0
             run_parts(job, group, first, first + taken)
+            if start:
+                atomic_add(address(job.edge_ticks), ticks() - start)
             count += taken
     return count
 

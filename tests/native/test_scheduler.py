@@ -83,6 +83,20 @@ def test_every_program_runs_once_on_any_number_of_threads(tmp_path, pool):
     assert run(tmp_path, pool, body) == ("6" if pool == "ours" else "0")
 
 
+def test_coarse_programs_run_once_with_a_tail_and_without(tmp_path):
+    body = """
+        import gc
+        visit(16, 500_000)
+        (workload,) = (x for x in gc.get_objects() if type(x) is scheduler.Workload)
+        for is_even in 0, 1:
+            workload.is_even = is_even
+            workload.ticks = workload.least_ticks = 10 * scheduler.LONG_WORK
+            visit(16, 500_000)
+        print(workload.is_shared)
+    """
+    assert run(tmp_path, "ours", body) == "1"
+
+
 @each_pool
 def test_others_help_unless_the_limit_is_one(tmp_path, pool):
     body = """

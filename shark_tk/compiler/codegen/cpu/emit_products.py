@@ -92,10 +92,11 @@ class ProductEmitter:
         """Just before or after its loop: whether the product runs, as a register-blocked GEMM."""
         *skinny, blocked = self.schedule.forms
         assert isinstance(blocked, sch.BlockedGemm)
-        tests = [self.stops()[x.dim] > x.limit for x in skinny if isinstance(x, sch.SkinnyGemm)]
-        if blocked.loop:
-            start, stop, _ = self.evaluator.values(blocked.loop.bounds)
-            tests.append(start < stop)
+        with self.evaluator.scope():
+            tests = [self.stops()[x.dim] > x.limit for x in skinny if isinstance(x, sch.SkinnyGemm)]
+            if blocked.loop:
+                start, stop, _ = self.evaluator.values(blocked.loop.bounds)
+                tests.append(start < stop)
         return functools.reduce(operator.and_, tests, constant(True, dtypes.bool))
 
     def prologue(self, form: sch.SkinnyGemm) -> None:
@@ -298,19 +299,18 @@ class _BlockedGemmEmitter:
 
     def _advance(self, stream: _PrefetchStream, k: SimdValue) -> None:
         """Prefetches the part of a row that is due at one step of the depth."""
-        depth, interval = (
-            self._product.schedule.product.left.capacity[1],
-            self._form.prefetch_interval,
-        )
-        line = self._product.layout.target.cache_line_bytes
+        depth = self._product.schedule.product.left.capacity[1]
+        interval, line = self._form.prefetch_interval, self._product.layout.target.cache_line_bytes
         each = -(-stream.lines // -(-depth // interval))
-        if interval == self._form.unrolling:  # it has no instructions to spare for rounding
+        if (
+            interval == self._form.unrolling
+        ):  # a flat loop has no instructions to spare for rounding
             first = k * -(-stream.lines * line // depth)
         else:
             first = lesser(k / interval * each, stream.lines - each) * line
-        start = stream.start._replace(dtype=dtypes.u8).moved(first)
+        in_bytes = stream.start._replace(dtype=dtypes.u8).moved(first)
         for number in range(each):
-            start.moved(number * line).prefetch(is_imminent=False)
+            in_bytes.moved(number * line).prefetch(is_imminent=False)
 
     def _start_values(
         self, row: SimdValue, column: SimdValue, cells: Sequence[tuple[int, int]]

@@ -283,6 +283,59 @@ def test_a_result_is_stored_by_strips_or_else_after_the_loop():
     assert STRIPS in schedule_of(update, a, b, c)
 
 
+IN_REGISTERS = "result: starts in registers"
+
+
+@pytest.mark.parametrize("use", ["none", "sum", "mask"])
+def test_only_a_result_that_nothing_else_reads_starts_in_registers(use):
+    @tk.gen.thread(tkl.cdiv(M, BM))
+    def partial(
+        a: tkl.InputBuffer[M, K],
+        b: tkl.InputBuffer[K, 32],
+        c: tkl.OutputBuffer[M, 32],
+        first: tkl.index,
+    ):
+        m = tkl.program_id(0) * BM
+        total, seen = tkl.constant((BM, 32), tkl.f32, 3.0), 0.0
+        for k in range(first, K, 16):
+            if use == "sum":
+                seen += tkl.sum(total, axis=1)[:, None]
+            if use != "mask" or k > 0:
+                total = tkl.dot(a[m : m + BM, k : k + 16], b[k : k + 16, :], total)
+        c[m : m + BM, :] = total + seen
+
+    # Each program finds the one before's result in scratch. The last is skinny, or is not.
+    for m, k, first in [(203, 50, 0), (230, 50, 16), (230, 7, 0), (230, 16, 16), (230, 0, 0)]:
+        a, b, c = integers(m, k), integers(k, 32), integers(m, 32)
+        total, seen = np.full((m, 32), 3.0), 0.0
+        for at in range(first, k, 16):
+            seen = seen + (use == "sum") * total.sum(axis=1, keepdims=True)
+            total = total + (use != "mask" or at > 0) * a[:, at : at + 16] @ b[at : at + 16]
+        partial(a, b, c, first)
+        np.testing.assert_array_equal(c, total + seen)
+    assert (IN_REGISTERS in schedule_of(partial, a, b, c, first)) == (use == "none")
+
+
+def test_a_loop_of_products_keeps_the_bounds_that_it_started_with():
+    @tk.gen.thread(1)
+    def consume(
+        a: tkl.InputBuffer[128, K],
+        b: tkl.InputBuffer[K, 128],
+        span: tkl.KernelBuffer[2, tkl.i64],
+        c: tkl.OutputBuffer[128, 128],
+    ):
+        total = tkl.constant((128, 128), tkl.f32, 1.0)
+        for k in range(span[0], span[1], 32):
+            span[0], span[1] = k + 32, k
+            total = tkl.dot(a[:, k : k + 32], b[k : k + 32, :], total)
+        c[:, :] = total
+
+    a, b, span = integers(128, 160), integers(160, 128), np.int64([32, 128])
+    consume(a, b, span, c := integers(128, 128))
+    np.testing.assert_array_equal(c, a[:, 32:128] @ b[32:128] + 1)
+    assert list(span) == [128, 96]
+
+
 def test_a_store_over_an_operand_waits_for_the_whole_product():
     @tk.gen.thread(1)
     def shift(x: tkl.KernelBuffer[136, 128], b: tkl.InputBuffer[128, 128]):
