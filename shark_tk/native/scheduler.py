@@ -1,10 +1,10 @@
 """Native code that runs a grid, on the calling thread alone or with others beside it.
 
 The grid is cut into equal *parts*. Each thread has the same range of them at every launch, so its
-cache stays warm. When that is done it takes from the *tail*, which no thread owns, and then steals
-from the far end of the others' ranges. The other threads are PyTorch's OpenMP team if there is one,
-since two pools that spin slow each other. Otherwise they are our workers. One launch at a time is
-shared, and the rest run alone meanwhile.
+cache stays warm. When that is done it takes from the *tail*, if there is one, which no thread owns.
+Then it steals from the far end of the others' ranges. The other threads are PyTorch's OpenMP team
+if there is one, since two pools that spin slow each other. Otherwise they are our workers. One
+launch at a time is shared, and the rest run alone meanwhile.
 """
 
 import ctypes
@@ -45,10 +45,11 @@ LONG_WORK = 4000 * _MICROSECOND
 _CLAIM_WORK, _MAX_CLAIMS, _MAX_MERGING_CLAIMS = 5 * _MICROSECOND, 128, 3
 # With less than this for each thread, even looking for parts to steal costs more than it saves.
 _STEALING_WORK = 20 * _MICROSECOND
-# Parts this long are too coarse for stealing to even out. So the last quarter of them, the grid's
-# edge, is the tail, since its programs are often shorter.
+# Parts this long are too coarse for stealing to even out. The last quarter of them, the grid's
+# edge, is often shorter, and then it becomes the tail.
 _COARSE_WORK, _EDGE_FRACTION = 300 * _MICROSECOND, 4
-# If they take this much of the mean there is no tail, as it splits programs that share operands.
+# A tail separates programs that share operands, so there is none if the edge's parts last took more
+# than this share of the mean time.
 _EVEN_PERCENT = 80
 # A launch that runs alone times this fraction of its grid first, to find out if it is long.
 _PROBES = 64
@@ -91,7 +92,7 @@ class Job(Struct):
     state: abi.DispatchState
     first: Word  # the parts before this one have been run
     edge: Word  # the parts from this one on are timed apart
-    edge_ticks: Word
+    edge_ticks: Word  # the time that all threads have spent on them
     end: Word  # the parts from this one on are the tail
     tail: Word  # what is left of that, in the form of `Seat.span`
     threads: Word
@@ -430,10 +431,11 @@ def run_span(job: Job, group: abi.WorkgroupState, place: int, from_end: int) -> 
             break
         if compare_exchange(place, span, span - (taken << 32) if from_end else span + taken):
             first = high - taken if from_end else low
-            start = ticks() if first >= job.edge else 0
+            at_edge = min(first + taken - job.edge, taken)
+            start = ticks() if at_edge > 0 else 0
             run_parts(job, group, first, first + taken)
-            if start:
-                atomic_add(address(job.edge_ticks), ticks() - start)
+            if at_edge > 0:
+                atomic_add(address(job.edge_ticks), (ticks() - start) * at_edge // taken)
             count += taken
     return count
 

@@ -286,12 +286,12 @@ class _BlockedGemmEmitter:
         def turn(k: SimdValue, sums: Values) -> Values:
             for stream in streams:
                 self._advance(stream, k)
-            if interval == unrolling:
+            if interval is None:
                 return step(k, sums)
             return control.loop(k, lesser(k + interval, depth), unrolling, sums, step)
 
         interval = self._form.prefetch_interval
-        steps, body = (interval, turn) if streams else (unrolling, step)
+        steps, body = (interval or unrolling, turn) if streams else (unrolling, step)
         sums = control.loop(0, depth, steps, self._start_values(row, column, cells), body)
         results = product.matrix(product.result, row, column)
         for total, cell in zip(sums, cells, strict=True):
@@ -299,18 +299,17 @@ class _BlockedGemmEmitter:
 
     def _advance(self, stream: _PrefetchStream, k: SimdValue) -> None:
         """Prefetches the part of a row that is due at one step of the depth."""
-        depth = self._product.schedule.product.left.capacity[1]
-        interval, line = self._form.prefetch_interval, self._product.layout.target.cache_line_bytes
-        each = -(-stream.lines // -(-depth // interval))
-        if (
-            interval == self._form.unrolling
-        ):  # a flat loop has no instructions to spare for rounding
-            first = k * -(-stream.lines * line // depth)
-        else:
-            first = lesser(k / interval * each, stream.lines - each) * line
-        in_bytes = stream.start._replace(dtype=dtypes.u8).moved(first)
+        depth, form = self._product.schedule.product.left.capacity[1], self._form
+        line_bytes = self._product.layout.target.cache_line_bytes
+        turns = -(-depth // (form.prefetch_interval or form.unrolling))
+        each = -(-stream.lines // turns)
+        if form.prefetch_interval:
+            offset = lesser(k / form.prefetch_interval * each, stream.lines - each) * line_bytes
+        else:  # the inner loop has no instructions to spare for rounding to a line
+            offset = k * -(-stream.lines * line_bytes // depth)
+        first_byte = stream.start._replace(dtype=dtypes.u8).moved(offset)
         for number in range(each):
-            in_bytes.moved(number * line).prefetch(is_imminent=False)
+            first_byte.moved(number * line_bytes).prefetch(is_imminent=False)
 
     def _start_values(
         self, row: SimdValue, column: SimdValue, cells: Sequence[tuple[int, int]]

@@ -219,7 +219,10 @@ class Epilogue(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """The nest that sets a result to a constant before its loop. The first product does without."""
+    """The nest that sets a result to a constant, before the loop that accumulates in it.
+
+    A register-blocked GEMM starts from the value instead. The nest runs only if none does.
+    """
 
     nest: Nest
     value: Node
@@ -236,7 +239,7 @@ class BlockedGemm(NamedTuple):
     start: Node  # the accumulators' first value
     live: Sequence[Node]  # the row and column from which a micro-tile adds only zeros
     prefetches: Sequence[MatrixPrefetch]
-    prefetch_interval: int  # the steps of the depth from one turn of those to the next
+    prefetch_interval: int | None  # of an outer loop for those. With None they are in the inner.
     loop: ForLoop | None  # the innermost one around the product
     fill: Fill | None
     epilogue: Epilogue | None

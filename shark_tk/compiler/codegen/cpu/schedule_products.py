@@ -30,7 +30,7 @@ _LOOK_BACK = 8  # statements, which keeps the search for an operand's source lin
 _MAX_TILE_ROWS = 12
 _SMALL_TILE = 12  # registers. Without more unrolling, its loop's own instructions cost a tenth.
 _SMALL_TILE_UNROLLING = 4
-_PREFETCH_INTERVAL = 32
+_PREFETCH_INTERVAL = 32  # steps of the depth
 _MAX_START_NODES = 10
 _LARGE_OPERAND = 8192  # elements. For fewer, strips and prefetches only lengthen the compile.
 
@@ -170,8 +170,8 @@ class _ProductScheduler:
         # Along an axis that has a limit, all is computed up to the limit, whether padding or not.
         live = list(map(self._limits.get, self._axes, layout.oriented(product.live[:2])))
         # On AVX2, prefetching each line several times costs less than a second loop does.
-        is_flat = layout.target.has_only_avx2 and unrolling == _SMALL_TILE_UNROLLING
-        interval = unrolling if is_flat else _PREFETCH_INTERVAL
+        has_one_loop = layout.target.has_only_avx2 and unrolling == _SMALL_TILE_UNROLLING
+        interval = None if has_one_loop else _PREFETCH_INTERVAL
         fill = _constant_fill(product, loop, self._loop_ir.body) if loop else None
         return sch.BlockedGemm(
             rows,
@@ -304,10 +304,10 @@ def _accumulates_in_place(product: st.Contraction) -> bool:
 def _constant_fill(
     product: st.Contraction, loop: st.ForLoop, body: Sequence[st.Statement]
 ) -> sch.Fill | None:
-    """The nest just before the loop, if it sets the result to what only the first product reads."""
+    """The nest before the loop, if it sets the result to a constant that only the product reads."""
     if loop not in body[1:] or product not in loop.body or not _accumulates_in_place(product):
         return None
-    if (nodes.static_value(loop.bounds[2]) or 0) <= 0 or elements_read(loop.bounds[:1]):
+    if (nodes.static_value(loop.bounds[2]) or 0) <= 0:
         return None
     result = product.result.memory.storage
     rest = st.effects_of(dataclasses.replace(loop, body=[x for x in loop.body if x is not product]))
