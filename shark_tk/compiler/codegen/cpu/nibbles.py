@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from shark_tk.compiler.codegen.common import mlir
 from shark_tk.compiler.codegen.common.evaluator import Evaluator
 from shark_tk.compiler.codegen.common.simd import SimdValue, iota
 from shark_tk.compiler.codegen.cpu.vectorization import divisor_along
@@ -28,8 +27,7 @@ def source_of(node: Node) -> Node | None:
 
 def convert(evaluator: Evaluator, words: Node, dtype: DType, axis: Axis, lanes: int) -> SimdValue:
     """The f32 of each word's low four bits, as `dtype`, for a vector along the axis."""
-    takes_words = lanes % _PER_WORD == 0 and not mlir.current_target().has_avx512
-    if takes_words and (source := _bytes_in_order(words, axis)):
+    if lanes % _PER_WORD == 0 and (source := _bytes_in_order(words, axis)):
         return _bytes_to_f32(evaluator.value(source).broadcast(lanes), dtype)
     return _words_to_f32(evaluator.value(words), dtype)
 
@@ -55,7 +53,10 @@ def _bytes_to_f32(repeated: SimdValue, dtype: DType) -> SimdValue:
     lanes = repeated.lanes
     words = repeated.shuffle(range(0, lanes, 2)).regrouped(dtypes.u32)
     spread = words.shuffle([lane // _PER_WORD for lane in range(lanes)])
-    return _top_to_f32(spread << 28 - 4 * (iota(lanes, dtypes.u32) % _PER_WORD), dtype)
+    first_bit = 4 * (iota(lanes, dtypes.u32) % _PER_WORD)
+    if intrinsics.has_avx512(spread):
+        return _words_to_f32(spread >> first_bit, dtype)
+    return _top_to_f32(spread << 28 - first_bit, dtype)
 
 
 def _words_to_f32(words: SimdValue, dtype: DType) -> SimdValue:
