@@ -170,9 +170,15 @@ def row_gradient(row: Any, grad: Any, eps: Any, is_centred: Any) -> tuple[Any, S
 
 
 def _moments(row: Any, is_centred: bool) -> tuple[Any, Any]:
+    """One pass gives both, unless taking the squared mean away would cancel over half the sum."""
     mean = tkl.mean(row) if is_centred else 0.0
-    centred = row - mean if is_centred else row
-    return mean, tkl.mean(centred * centred)
+    variance = tkl.mean(row * row)
+    if is_centred:
+        variance = variance - mean * mean
+        if mean * mean > variance:
+            centred = row - mean
+            variance = tkl.mean(centred * centred)
+    return mean, variance
 
 
 def _is_typical(mean: Any, variance: Any, eps: Any) -> Any:

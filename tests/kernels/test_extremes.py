@@ -72,6 +72,14 @@ def test_norms_of_awkward_rows(length, eps):
     compare(function("rmsnorm", eps=eps), x, weight, by_row=True)
 
 
+def test_layernorm_is_as_accurate_with_a_mean_of_a_few_deviations():
+    """A variance from one pass would be up to 16 times less accurate on the later rows."""
+    x, weight = normal(F32, (8, 16, 1003))[0], torch.ones(1003)
+    x = x + torch.tensor([0, 0.5, -0.95, 1, 1.05, -2, 3.5, -3.8])[:, None, None]
+    ours = kernels.layernorm(x, weight, 0 * weight, eps=0.0).double()
+    assert_close(ours.var(-1, correction=0), torch.ones(8, 16, dtype=F64), rtol=0, atol=8e-7)
+
+
 def test_norms_of_rows_that_span_the_whole_range():
     x, weight, bias = tensors([[3e38, -3e38, 3e38, 3e38, 1.0]], [1.0, 2, 3, 4, 5], [0.5] * 5)
     compare(LAYERNORM, x, weight, bias)
