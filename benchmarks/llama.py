@@ -60,11 +60,12 @@ def table(rounds):
     for work in _prefill, _decode:
         ours, peer = (np.ravel(work(models["f32", who], tokens)) for who in ("ours", "peer"))
         np.testing.assert_allclose(ours, peer, rtol=0, atol=1e-3)
-    prefill, decode = (
-        timing.race({key: functools.partial(work, x, tokens) for key, x in models.items()}, rounds)
+    prefills, decodes = (
+        {key: functools.partial(work, x, tokens) for key, x in models.items()}
         for work in (_prefill, _decode)
     )
-    bandwidth, weights = timing.read_bandwidth(rounds), models["f32", "peer"].weights
+    prefill, weights = timing.race(prefills, rounds), models["f32", "peer"].weights
+    decode, bandwidth = timing.race_with_read_bandwidth(decodes, rounds)
     rows = [_HEADER]
     for form in llama.FORMS:
         first, step = prefill[form, "ours"], decode[form, "ours"] / _STEPS

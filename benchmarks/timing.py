@@ -54,14 +54,19 @@ def memory_bandwidth(rounds):
     return 3 * a.nbytes / race({"add": lambda: torch.add(a, b, out=out)}, rounds)["add"]
 
 
-def read_bandwidth(rounds):
-    """Bytes per second of the faster sum, PyTorch's or ours, of an array far beyond the caches."""
+def race_with_read_bandwidth(contenders, rounds):
+    """Also the bytes per second of the faster sum, PyTorch's or ours, of an uncached array.
+
+    The sums are in the race, since a shared machine's bandwidth can double within seconds.
+    """
     import torch
 
     from shark_tk import kernels
 
     x = torch.ones(1 << 16, 1024)
-    return x.nbytes / min(race({"ours": lambda: kernels.sum(x), "peer": x.sum}, rounds).values())
+    sums = {"our sum": lambda: kernels.sum(x), "PyTorch's sum": x.sum}
+    seconds = race(contenders | sums, rounds)
+    return seconds, x.nbytes / min(map(seconds.pop, sums))
 
 
 def fma_peak(threads, rounds):
