@@ -35,6 +35,7 @@ class _PrefetchStream(NamedTuple):
 
     start: Pointer
     lines: int
+    is_write: bool
 
 
 class _MatrixPointer(NamedTuple):
@@ -148,7 +149,7 @@ class ProductEmitter:
     def prefetch_row(self, prefetch: sch.MatrixPrefetch, at: Mapping[Node, SimdValue]) -> None:
         for start in self.row_starts(prefetch, at):
             for offset in prefetch.offsets:
-                start.moved(offset).prefetch(is_imminent=False)
+                start.moved(offset).prefetch(is_imminent=False, is_write=prefetch.is_write)
 
     def row_starts(
         self, prefetch: sch.MatrixPrefetch, at: Mapping[Node, SimdValue]
@@ -309,7 +310,8 @@ class _BlockedGemmEmitter:
             offset = k * -(-stream.lines * line_bytes // depth)
         first_byte = stream.start._replace(dtype=dtypes.u8).moved(offset)
         for number in range(each):
-            first_byte.moved(number * line_bytes).prefetch(is_imminent=False)
+            line = first_byte.moved(number * line_bytes)
+            line.prefetch(is_imminent=False, is_write=stream.is_write)
 
     def _start_values(
         self, row: SimdValue, column: SimdValue, cells: Sequence[tuple[int, int]]
@@ -394,8 +396,8 @@ class _BlockedGemmEmitter:
         ]
         *lines, last = prefetch.offsets
         for start in starts:
-            start.moved(last).prefetch(is_imminent=False)
-        return [_PrefetchStream(start, len(lines)) for start in starts]
+            start.moved(last).prefetch(is_imminent=False, is_write=prefetch.is_write)
+        return [_PrefetchStream(start, len(lines), prefetch.is_write) for start in starts]
 
 
 def _emit_outer_products(product: ProductEmitter, form: sch.SkinnyGemm) -> None:

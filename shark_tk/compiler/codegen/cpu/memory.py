@@ -70,10 +70,10 @@ class Pointer(NamedTuple):
         address = mlir.value("llvm.ptrtoint", [self.value], mlir.register_type(dtypes.index))
         return SimdValue(address, dtypes.index)
 
-    def prefetch(self, *, is_imminent: bool) -> None:
+    def prefetch(self, *, is_imminent: bool, is_write: bool = False) -> None:
         """Into the first-level cache if its use is imminent, else the second. It cannot fault."""
-        read, locality, data = map(mlir.int32, (0, 3 if is_imminent else 2, 1))
-        mlir.create("llvm.intr.prefetch", [self.value], rw=read, hint=locality, cache=data)
+        rw, locality, data = map(mlir.int32, (int(is_write), 3 if is_imminent else 2, 1))
+        mlir.create("llvm.intr.prefetch", [self.value], rw=rw, hint=locality, cache=data)
 
 
 class Arena(NamedTuple):

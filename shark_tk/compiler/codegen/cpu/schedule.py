@@ -193,6 +193,14 @@ class MatrixPrefetch(NamedTuple):
     part: Axis | None = None
     parts: range = range(1)
 
+    @property
+    def is_write(self) -> bool:
+        """The result's lines are fetched for writing, or each store would have to claim its line.
+
+        The core that computes the next block often has a copy, from its hardware's prefetcher.
+        """
+        return self.source is None
+
 
 class OperandCache(NamedTuple):
     """Where a thread keeps an operand, as each of a loop's first iterations has packed it."""

@@ -281,6 +281,10 @@ def test_a_result_is_stored_by_strips_or_else_after_the_loop():
         update(a, b, c)
         np.testing.assert_array_equal(c, want)
     assert STRIPS in schedule_of(update, a, b, c)
+    with tk.gen.TestLaunchContext(run=False) as context:
+        update(a, b, c)
+    # The operands are prefetched for reading, and the result for writing.
+    assert set(re.findall(r"prefetch.*rw = (\d)", context.launches[0].mlir)) == {"0", "1"}
 
 
 IN_REGISTERS = "result: starts in registers"
