@@ -64,8 +64,9 @@ def table(rounds):
         {key: functools.partial(work, x, tokens) for key, x in models.items()}
         for work in (_prefill, _decode)
     )
-    prefill, weights = timing.race(prefills, rounds), models["f32", "peer"].weights
+    prefill = timing.race(prefills, rounds)
     decode, bandwidth = timing.race_with_read_bandwidth(decodes, rounds)
+    weights = models["f32", "peer"].weights
     rows = [_HEADER]
     for form in llama.FORMS:
         first, step = prefill[form, "ours"], decode[form, "ours"] / _STEPS

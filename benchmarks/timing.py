@@ -55,7 +55,7 @@ def memory_bandwidth(rounds):
 
 
 def race_with_read_bandwidth(contenders, rounds):
-    """Also the bytes per second of the faster sum, PyTorch's or ours, of an uncached array.
+    """What `race` gives, and the bytes per second of the faster sum of an uncached array.
 
     The sums are in the race, since a shared machine's bandwidth can double within seconds.
     """
@@ -66,7 +66,8 @@ def race_with_read_bandwidth(contenders, rounds):
     x = torch.ones(1 << 16, 1024)
     sums = {"our sum": lambda: kernels.sum(x), "PyTorch's sum": x.sum}
     seconds = race(contenders | sums, rounds)
-    return seconds, x.nbytes / min(map(seconds.pop, sums))
+    bandwidth = x.nbytes / min(seconds[name] for name in sums)
+    return {name: seconds[name] for name in contenders}, bandwidth
 
 
 def fma_peak(threads, rounds):

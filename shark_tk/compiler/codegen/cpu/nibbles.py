@@ -56,6 +56,7 @@ def _bytes_to_f32(repeated: SimdValue, dtype: DType) -> SimdValue:
     first_bit = 4 * (iota(lanes, dtypes.u32) % _PER_WORD)
     if intrinsics.has_avx512(spread):
         return _words_to_f32(spread >> first_bit, dtype)
+    # `_words_to_f32` would take one more shift to bring the nibble to the top.
     return _top_to_f32(spread << 28 - first_bit, dtype)
 
 
