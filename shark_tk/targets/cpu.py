@@ -54,6 +54,8 @@ class CpuTarget(Target):
     registers: int  # how many vector registers there are
     cache_line_bytes: int = 64
     last_level_cache_bytes: int = 0  # of all the cores. It is 0 unless AVX's stores may bypass it.
+    # The hardware's prefetcher keeps up with a plain map unaided, as AMD's does from Zen 4 on.
+    has_strong_prefetcher: bool = False
     identity: str = ""  # tells one host CPU from another, for the cache
     needs: tuple[str, ...] = ()  # the features that a host must have to run the code
     dot_instructions: tuple[DotInstruction, ...] = ()  # the fastest first
@@ -140,6 +142,7 @@ def host() -> CpuTarget:
         name="cpu",
         flags=(*(_X86_FLAGS if is_x86 else _COMMON_FLAGS), "--iree-llvmcpu-target-cpu=host"),
         last_level_cache_bytes=_third_level_cache_bytes() if best.vector_bytes >= 32 else 0,
+        has_strong_prefetcher=best.has_avx512 and "AuthenticAMD" in "".join(_first_processor()),
         identity=_host_identity(),
         needs=(),
     )

@@ -32,6 +32,8 @@ from shark_tk.targets.cpu import CpuTarget
 # For nests.
 _MAX_PREFETCHES = 6
 _BYTES_AHEAD = 2048
+# Those must go further to be ahead of a strong prefetcher, yet all fit in the first-level cache.
+_FAR_BYTES_AHEAD, _MAX_BYTES_IN_FLIGHT = 6 << 10, 18 << 10
 _ROWS_AHEAD = 4
 _CACHED_BYTES = 256 << 10  # a few such arrays fit in a second-level cache
 _LONG_ROW = 512  # elements
@@ -51,6 +53,7 @@ class Prefetcher:
     def __init__(self, loop_ir: LoopProgram, grid: sch.GridSchedule, target: CpuTarget) -> None:
         self._has_narrow_loads, self._program_ids = not target.has_avx512, loop_ir.program_ids
         self._has_only_avx2, self._line_bytes = target.has_only_avx2, target.cache_line_bytes
+        self._is_strong = target.has_strong_prefetcher
         self._program_id = loop_ir.program_ids[grid.order[0]]
         # With narrow loads even a light pass is bound by its instructions, prefetches included.
         least_weight = 0 if self._has_narrow_loads else _HEAVY_WEIGHT
@@ -68,22 +71,22 @@ class Prefetcher:
         """Further along the row if rows are long, and else a later row of the tile or the loop."""
         if vector_axis is None:
             return []
-        fresh = [x for x in elements_read(nest.roots()) if self._first_reader.get(x, nest) is nest]
-        rows = _rows(fresh + elements_written(nest), vector_axis, nest.axes)
+        rows = _rows(self._fresh(nest) + elements_written(nest), vector_axis, nest.axes)
         others = [axis for axis in nest.axes if axis is not vector_axis]
-        neighbours = itertools.product(rows, rows, self._program_ids)
         # With narrow loads a stencil is bound by those, and prefetches slow it by a tenth.
-        if self._has_narrow_loads and any(itertools.starmap(_trails, neighbours)):
+        if self._has_narrow_loads and self._is_stencil(rows):
             return []
         rows = [x for x in rows if not any(_trails(x, y, self._program_id) for y in rows)]
         if self._has_narrow_loads:
             rows = [x for x in rows if x not in self._fetched(is_heavy=True)]
-        if (nodes.static_value(vector_axis.extent) or _LONG_ROW) >= _LONG_ROW:
+        if self._is_left_to_hardware(nest, vector_axis):
+            found = []
+        elif _is_long(vector_axis):
+            rows = [x for x in rows if len(_terms(x)) > 1]  # one that all programs share is cached
+            far = min(_FAR_BYTES_AHEAD, _MAX_BYTES_IN_FLIGHT // max(len(rows), 1) // 1024 * 1024)
+            ahead = max(far * self._is_strong, _BYTES_AHEAD)
             found = [
-                sch.RowPrefetch(x, vector_axis, _BYTES_AHEAD // x.memory.dtype.itemsize)
-                for x in rows
-                # A row that all programs share stays in the cache.
-                if len(_terms(x)) > 1
+                sch.RowPrefetch(x, vector_axis, ahead // x.memory.dtype.itemsize) for x in rows
             ]
         elif not others and nest in self._loops:
             found = list(_later_iteration(rows, self._loops[nest]))
@@ -106,7 +109,13 @@ class Prefetcher:
         suits = nodes.apply(test, dtypes.bool, size, nodes.const(_SHORT_ROW_BYTES))
         return indices.all_of([is_large, suits])
 
-    def longest_step(
+    def longest_step(self, nest: Nest, vector_axis: Axis | None) -> int | None:
+        """A cache line, for a nest left to the hardware. Four are slower from memory."""
+        if not (vector_axis and self._is_left_to_hardware(nest, vector_axis)):
+            return None
+        return self._line_bytes // min(x.memory.dtype.itemsize for x in elements_written(nest))
+
+    def longest_prefetching_step(
         self, nest: Nest, prefetches: Sequence[sch.RowPrefetch], vector_axis: Axis | None
     ) -> int | None:
         """A cache line, for a nest that maps rows to rows and prefetches along its inputs.
@@ -117,6 +126,25 @@ class Prefetcher:
         if not self._has_only_avx2 or nest.reduced or set(along) <= set(elements_written(nest)):
             return None
         return self._line_bytes // max(x.memory.dtype.itemsize for x in along)
+
+    def _fresh(self, nest: Nest) -> list[Element]:
+        """What the nest is the first to read."""
+        return [x for x in elements_read(nest.roots()) if self._first_reader.get(x, nest) is nest]
+
+    def _is_left_to_hardware(self, nest: Nest, along: Axis) -> bool:
+        """Prefetches slow a light map of long rows by a tenth, where the hardware keeps up.
+
+        It does not keep up with a stencil, and cannot know of a gap between an input's rows.
+        """
+        if not (self._is_strong and _is_long(along)) or nest.reduced:
+            return False
+        inputs = _rows(self._fresh(nest), along, nest.axes)
+        is_light = _weight(nest) < _HEAVY_WEIGHT and not scheduling.has_inner_loop(nest.roots())
+        is_plain = not (self._is_stencil(inputs) or any(x.memory.strides for x in inputs))
+        return is_light and is_plain and bool(_rows(elements_written(nest), along, nest.axes))
+
+    def _is_stencil(self, rows: Sequence[Element]) -> bool:
+        return any(itertools.starmap(_trails, itertools.product(rows, rows, self._program_ids)))
 
     def _fetched(self, *, is_heavy: bool) -> set[Element]:
         """The rows that heavy passes fetch for others, or those that light ones do."""
@@ -139,6 +167,10 @@ def _has_large_array(nest: Nest, prefetches: Iterable[sch.RowPrefetch]) -> Node:
     limit = _CACHED_BYTES if any(stores) and not nest.reduced else _CACHED_BYTES // 8
     largest = functools.reduce(indices.maximum, sizes, indices.add(0))
     return nodes.apply("gt", dtypes.bool, largest, nodes.const(limit))
+
+
+def _is_long(axis: Axis) -> bool:
+    return (nodes.static_value(axis.extent) or _LONG_ROW) >= _LONG_ROW
 
 
 def _rows_ahead(row: Element, along: Axis) -> int:

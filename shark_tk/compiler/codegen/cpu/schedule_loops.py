@@ -84,7 +84,8 @@ class _Computation(NamedTuple):
     vector_axis: Axis | None
     nest: st.Nest | None = None  # a fold has none
     prefetch_condition: Node | None = None
-    longest_step: int | None = None  # of the main loop, while it prefetches
+    longest_step: int | None = None  # of the main loop
+    longest_prefetching_step: int | None = None
 
     def ordered(self, axes: Sequence[Axis]) -> list[Axis]:
         return scheduling.loop_order(axes, self.roots, lambda axis: axis is self.vector_axis)
@@ -164,7 +165,8 @@ class NestScheduler:
             vector_axis,
             nest,
             condition if prefetches else None,
-            self._prefetcher.longest_step(nest, prefetches, vector_axis),
+            self._prefetcher.longest_step(nest, vector_axis),
+            self._prefetcher.longest_prefetching_step(nest, prefetches, vector_axis),
         )
         kept = [axis for axis in nest.axes if axis not in nest.reduced]
         preconditions = _preconditions(nest)
@@ -172,7 +174,7 @@ class NestScheduler:
         body = self._body(work.ordered(kept) + work.ordered(nest.reduced), work, enclosing)
         short_form = None
         if not self.layout.products and (form := self.vectorizer.short_form(nest)):
-            work = work._replace(vector_axis=form.axis, prefetch_condition=None, longest_step=None)
+            work = _Computation(roots, written, nest.reduced, monoid, form.axis, nest)
             short = self._body(work.ordered(kept) + work.ordered(nest.reduced), work, enclosing)
             short_form = indices.in_range(form.extent, nodes.const(form.limit)), short
         return sch.NestSchedule(
@@ -219,6 +221,7 @@ class NestScheduler:
         guards += [guard for element in elements for guard in element.guards]
         safe = _in_bounds_range(axis, [x for x in guards if x not in outer.assumed], outer.axes)
         step = lanes * vectorization.unroll_factor(varying, lanes, axis)
+        step = min(step, max(work.longest_step or step, lanes))
         start = _round_down(indices.add(indices.minimum(safe.start, axis.extent), lanes - 1), lanes)
         room = indices.maximum(indices.sub(safe.stop, start), 0)
         length = _round_down(room, step)
@@ -247,8 +250,8 @@ class NestScheduler:
         is_light = len(axes) == 1 and vectorization.is_light_body(varying)
         versioned_on = work.prefetch_condition if is_light and not self.layout.products else None
         prefetching_step = step
-        if versioned_on and work.longest_step and not scheduling.has_inner_loop(work.roots):
-            prefetching_step = min(step, max(work.longest_step, lanes))
+        if versioned_on and not scheduling.has_inner_loop(work.roots):
+            prefetching_step = min(step, max(work.longest_prefetching_step or step, lanes))
         streams_if = [self._streamed[x.memory] for x in work.written if x.memory in self._streamed]
         return sch.VectorLoop(
             axis,

@@ -1,5 +1,6 @@
 """The ways that the CPU runs nests and the grid. Each gives NumPy's values, and is really taken."""
 
+import dataclasses
 import re
 
 import numpy as np
@@ -10,6 +11,7 @@ import shark_tk.lang as tkl
 from examples.matmul import BK, BM, BN, matmul
 from examples.softmax import softmax
 from shark_tk.compiler import dump
+from shark_tk.targets import cpu
 from tests.compiler.codegen.cpu.support import AVX2, integers, rng, runnable
 from tests.fuzz.guarded import Guarded
 from tests.schedules import schedule_of
@@ -140,6 +142,30 @@ def test_a_light_map_takes_one_cache_line_at_a_time_while_it_prefetches(dtype, u
             x = integers(*shape, dtype=dtype)
             np.testing.assert_array_equal(scaled(x), np.pad(x[:, 1:], [(0, 0), (0, 1)]) * 3)
     assert f"prefetches (then unrolling {unrolling})" in schedule_of(scaled, x, target=AVX2)
+
+
+@pytest.mark.parametrize(("dtype", "unrolling"), [(np.float32, 2), (np.int16, 4)])
+def test_only_a_light_map_is_left_to_a_strong_prefetcher(dtype, unrolling, monkeypatch):
+    target = dataclasses.replace(cpu.NAMED[AVX2], has_strong_prefetcher=True)
+    monkeypatch.setitem(cpu.NAMED, AVX2, target)
+
+    @tk.gen.kernel(M)
+    def shifted(x: tkl.InputBuffer[M, N], y: tkl.OutputBuffer[M, N, dtype]):
+        y[tkl.program_id(0), :] = x[tkl.program_id(0), :] + 1
+
+    @tk.gen.kernel(M)
+    def exponential(x: tkl.InputBuffer[M, N], y: tkl.OutputBuffer[M, N]):
+        y[tkl.program_id(0), :] = tkl.exp(x[tkl.program_id(0), :])
+
+    with runnable(AVX2):
+        for shape in [(3, 7), (3, 100), (300, 1001), (300, 1024), (3000, 33)]:
+            x = integers(*shape)
+            np.testing.assert_array_equal(shifted(x), x + 1)
+            np.testing.assert_array_equal(shifted(x[:, 2:]), x[:, 2:] + 1)
+            np.testing.assert_allclose(exponential(x), np.exp(x), rtol=1e-6)
+    dense = schedule_of(shifted, x, target=AVX2)
+    assert "prefetch" not in dense and f"unrolling {unrolling}" in dense
+    assert "prefetch x at d0 + 1536" in schedule_of(exponential, x, target=AVX2)
 
 
 @tk.gen.kernel(1)
