@@ -3,7 +3,7 @@
 from typing import Any
 
 import shark_tk.lang as tkl
-from shark_tk.kernels.operation import Operation, operation, shape_of, upcast
+from shark_tk.kernels.operation import MISS, Operation, operation, shape_of, upcast
 from shark_tk.kernels.promotion import operator_name, own_variant, variant_dtypes
 
 T = tkl.DTypeVar("T")
@@ -23,6 +23,8 @@ def stencil(x: Any, centre: float = -4.0, neighbour: float = 1.0, *, out: Any = 
         >>> kernels.stencil(np.float32([[0, 1, 0]]))
         array([[ 1., -4.,  1.]], dtype=float32)
     """
+    if (result := _STENCIL[None].repeat((x, centre, neighbour), out)) is not MISS:
+        return result
     shape = shape_of("x", x)
     return _STENCIL[own_variant(x)](x, centre, neighbour, out=out, shape=shape)
 

@@ -140,7 +140,8 @@ class Prefetcher:
             return False
         inputs = _rows(self._fresh(nest), along, nest.axes)
         is_light = _weight(nest) < _HEAVY_WEIGHT and not scheduling.has_inner_loop(nest.roots())
-        is_plain = not (self._is_stencil(inputs) or any(x.memory.strides for x in inputs))
+        has_gaps = any(isinstance(x.memory, ArrayBinding) and x.memory.strides for x in inputs)
+        is_plain = not (has_gaps or self._is_stencil(inputs))
         return is_light and is_plain and bool(_rows(elements_written(nest), along, nest.axes))
 
     def _is_stencil(self, rows: Sequence[Element]) -> bool:
