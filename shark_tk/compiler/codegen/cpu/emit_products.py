@@ -42,7 +42,7 @@ class _MatrixPointer(NamedTuple):
     """Points into a matrix. An access at a constant offset from it needs no further register."""
 
     corner: Pointer
-    row_stride: int
+    row_stride: SimdValue | int
     column_stride: int
 
     def moved(self, rows: SimdValue | int, columns: SimdValue | int) -> _MatrixPointer:
@@ -179,11 +179,10 @@ class _BlockedGemmEmitter:
         height = self._form.rows
 
         def strip(row: SimdValue) -> None:
-            if self._form.strip:
-                self._pack_strip(self._form.strip, row, lesser(self._rows - row, height))
-            full = functools.partial(self._strip, row, height)
+            run = functools.partial(self._strip, self._scalars(row), row)
+            full = functools.partial(run, height)
             if rest := self._shape[0] % height:
-                control.branch(self._rows - row > rest, [], full, lambda: self._strip(row, rest))
+                control.branch(self._rows - row > rest, [], full, lambda: run(rest))
             else:
                 full()
             if self._form.epilogue:
@@ -196,6 +195,41 @@ class _BlockedGemmEmitter:
                 fill = functools.partial(self._product.nests.emit, nest)
                 self._is_cached[slot] = stack.enter_context(self._product.caches.packed(slot, fill))
             control.repeat(self._rows, height, strip)
+
+    def _scalars(self, row: SimdValue) -> _MatrixPointer:
+        """The broadcast operand from this row on. A strip that needs packing is packed now."""
+        product, strip, zero = self._product, self._form.strip, constant(0)
+        packed = product.matrix(product.operands[0], zero if strip else row, zero)
+        if not strip:
+            return packed
+        height = lesser(self._rows - row, self._form.rows)
+        if not strip.in_place:
+            self._pack_strip(strip, row, height)
+            return packed
+        fits, lying = self._in_place(strip.source, strip.in_place, row)
+        self._pack_strip(strip, row, select(fits, 0, height))
+        stride = select(fits, lying.row_stride, packed.row_stride)
+        return _MatrixPointer(lying.corner.where(fits, packed.corner), stride, 1)
+
+    def _in_place(
+        self, source: sch.OperandSource, operand: sch.InPlaceOperand, row: SimdValue
+    ) -> tuple[SimdValue, _MatrixPointer]:
+        """Whether the array has all that a strip's micro-kernels read, and the strip in it."""
+        product, (element, rows, depth), zero = self._product, operand, constant(0)
+        dtype, at = product.operands[0].dtype, dict[Node, SimdValue]({source.depth: zero})
+        if isinstance(source.value, nodes.Pack):
+            at[source.value.part] = zero
+        first, second = (
+            product.nests.accesses.pointer_at(element, {**at, source.axis: row + n}) for n in (0, 1)
+        )
+        pitch = second.address() - first.address()
+        bounds = rows.start, rows.stop, depth.start, depth.stop
+        top, bottom, left, right = self._evaluator.values(bounds)
+        step = product.lanes if product.is_flipped else self._form.unrolling
+        fits = (top <= row) & (lesser(row + self._form.rows, self._shape[0]) <= bottom)
+        fits &= (left <= 0) & (self._depth + (step - 1) & -step <= right)
+        fits &= (first.address() | pitch) & (dtype.itemsize - 1) == 0  # words may be misaligned
+        return fits, _MatrixPointer(first._replace(dtype=dtype), pitch / dtype.itemsize, 1)
 
     def _pack_strip(self, strip: sch.StripPacking, first: SimdValue, height: SimdValue) -> None:
         def pack_row(counter: SimdValue) -> None:
@@ -212,14 +246,14 @@ class _BlockedGemmEmitter:
 
         control.repeat(select(self._is_last, height, 0), 1, store_row)
 
-    def _strip(self, row: SimdValue, height: int) -> None:
+    def _strip(self, scalars: _MatrixPointer, row: SimdValue, height: int) -> None:
         """The micro-tiles of one strip: one for each whole panel, and a narrower one at the end."""
         lanes, width = self._product.lanes, self._form.vectors
         whole, rest = divmod(-(-self._shape[1] // lanes), width)
         span = width * lanes
         panels = simd.greater((lesser(self._columns, whole * span) + (span - 1)) / span, 1)
-        errors = self._flip_errors(row, height) if self._product.is_flipped else []
-        micro_kernel = functools.partial(self._micro_kernel, row, height, errors)
+        errors = self._flip_errors(scalars, height) if self._product.is_flipped else []
+        micro_kernel = functools.partial(self._micro_kernel, scalars, row, height, errors)
 
         def panel(number: SimdValue) -> None:
             streams: list[_PrefetchStream] = []
@@ -232,10 +266,9 @@ class _BlockedGemmEmitter:
             last = functools.partial(micro_kernel, constant(whole * span), rest)
             control.when(self._columns > whole * span, last)
 
-    def _flip_errors(self, row: SimdValue, height: int) -> Values:
+    def _flip_errors(self, words: _MatrixPointer, height: int) -> Values:
         """The error in every result of each of the strip's rows."""
-        product, lanes, zero = self._product, self._product.lanes, constant(0)
-        words = product.matrix(product.operands[0], zero if self._form.strip else row, zero)
+        product, lanes = self._product, self._product.lanes
         none = constant(0, WORD, lanes)
         if words.column_stride != 1:  # the strip's rows lie along the lanes
 
@@ -257,6 +290,7 @@ class _BlockedGemmEmitter:
 
     def _micro_kernel(
         self,
+        scalars: _MatrixPointer,
         row: SimdValue,
         height: int,
         errors: Values,
@@ -266,7 +300,6 @@ class _BlockedGemmEmitter:
     ) -> None:
         product, lanes, zero = self._product, self._product.lanes, constant(0)
         cells = list(itertools.product(range(height), range(0, width * lanes, lanes)))
-        scalars = product.matrix(product.operands[0], zero if self._form.strip else row, zero)
         vectors = product.matrix(product.operands[1], zero, column)
 
         is_whole = (height, width) == (self._form.rows, self._form.vectors)

@@ -211,12 +211,21 @@ class OperandCache(NamedTuple):
     users: Node  # how many consecutive programs need the same operands
 
 
+class InPlaceOperand(NamedTuple):
+    """An operand that is an array's own rows, wherever both of these ranges hold it."""
+
+    element: Element
+    rows: InBoundsRange
+    depth: InBoundsRange
+
+
 class StripPacking(NamedTuple):
     """The broadcast operand is packed one micro-tile's rows at a time, at the top of its slot."""
 
     source: OperandSource
     row: Var  # which row of the strip `nest` fills
     nest: NestSchedule
+    in_place: InPlaceOperand | None  # a strip that lies wholly in this needs no packing
 
 
 class Epilogue(NamedTuple):
@@ -437,7 +446,9 @@ def _loading(form: SkinnyGemm | BlockedGemm, source: OperandSource | None) -> st
         return "in scratch"
     if isinstance(form, SkinnyGemm):
         return "read in place" if source is form.large else "packed"
-    return "packed a strip at a time" if form.strip and source is form.strip.source else "packed"
+    if not (form.strip and source is form.strip.source):
+        return "packed"
+    return "read in place or " * bool(form.strip.in_place) + "packed a strip at a time"
 
 
 def _indented(lines: Iterable[str]) -> Iterator[str]:

@@ -18,7 +18,7 @@ from shark_tk.compiler.codegen.cpu import schedule as sch
 from shark_tk.compiler.codegen.cpu.bounds_inference import DEPTH_MULTIPLE, InferredBounds
 from shark_tk.compiler.codegen.cpu.narrow_products import dot_form
 from shark_tk.compiler.codegen.cpu.schedule_loops import NestScheduler, tile_axis
-from shark_tk.compiler.codegen.cpu.vectorization import stride_along
+from shark_tk.compiler.codegen.cpu.vectorization import is_affine_in, stride_along
 from shark_tk.compiler.loop_ir import nodes
 from shark_tk.compiler.loop_ir import statements as st
 from shark_tk.compiler.loop_ir.nodes import ArrayBinding, Axis, Element, Immediate, Node, Read, Slot
@@ -28,6 +28,7 @@ _LOOK_BACK = 8  # statements, which keeps the search for an operand's source lin
 
 # The register-blocked GEMM.
 _MAX_TILE_ROWS = 12
+_MAX_IN_PLACE_ROWS = 6  # each takes a register, and all may fall in one cache set
 _SMALL_TILE = 12  # registers. Without more unrolling, its loop's own instructions cost a tenth.
 _SMALL_TILE_UNROLLING = 4
 _PREFETCH_INTERVAL = 32  # steps of the depth
@@ -153,7 +154,7 @@ class _ProductScheduler:
         wanted = _SMALL_TILE_UNROLLING if is_small else 2
         unrolling = math.gcd(wanted, nodes.static_value(product.left.extents[1]) or 1)
 
-        strip = self._strip_packing()
+        strip = self._strip_packing(rows)
         whole = [x for x in self._sources if x and not (strip and x is strip.source)]
         prologue, start = [self._nests.schedule(x.nest) for x in whole], product.start
         if not self._starts_in_registers():
@@ -207,7 +208,7 @@ class _ProductScheduler:
         row = row._replace(prefetches=whole.prefetches, prefetch_condition=whole.prefetch_condition)
         return sch.Epilogue(store, row)
 
-    def _strip_packing(self) -> sch.StripPacking | None:
+    def _strip_packing(self, rows: int) -> sch.StripPacking | None:
         """Keeps a large broadcast operand in the first-level cache, if its rows are contiguous."""
         layout, source = self._layout, self._sources[0]
         slot = layout.operands(self._product)[0]
@@ -219,7 +220,27 @@ class _ProductScheduler:
         target = Element(slot, layout.oriented((row, source.depth)), ())
         nest = st.Nest(source.nest.location, (source.depth,), [st.Assign(target, source.value)])
         limits = self._nests.bounds.limits(source.nest)
-        return sch.StripPacking(source, row, self._nests.as_loops(nest, limits, (source.axis,)))
+        packing = self._nests.as_loops(nest, limits, (source.axis,))
+        # A smaller micro-tile than AVX-512's has no instructions to spare for the rows' addresses.
+        may_stay = layout.target.has_avx512 and rows <= _MAX_IN_PLACE_ROWS
+        in_place = self._in_place(source) if may_stay else None
+        return sch.StripPacking(source, row, packing, in_place)
+
+    def _in_place(self, source: sch.OperandSource) -> sch.InPlaceOperand | None:
+        """The operand where it lies, if packing it only copies evenly spaced rows."""
+        value = source.value.args[0] if isinstance(source.value, nodes.Pack) else source.value
+        if not isinstance(value, Read):
+            return None
+        element, address = value.element, self._layout.address(value.element)
+        if stride_along(address, source.depth) != 1 or not is_affine_in(address, source.axis):
+            return None
+        rows, depth = (
+            tile_axis(axis, axis.extent, 1, [element]).in_bounds
+            for axis in (source.axis, source.depth)
+        )
+        is_plain = set(element.guards) <= rows.guards | depth.guards
+        is_plain &= not elements_read([address])
+        return sch.InPlaceOperand(element, rows, depth) if is_plain else None
 
     def _initialization(self) -> list[sch.NestSchedule]:
         """The nest that copies the start value to the result's slot, unless it is there already."""

@@ -70,6 +70,38 @@ def test_products_with_panels_and_remainders(target, blocks, paths):
     assert [path for path in paths if path not in schedule] == []
 
 
+@pytest.mark.parametrize(
+    ("dtype", "total"),
+    [(np.float32, np.float32), (ml_dtypes.bfloat16, np.float32), (np.int8, np.int32)],
+)
+def test_a_strip_is_read_in_place_only_where_the_array_has_all_of_it(dtype, total):
+    @tk.gen.kernel(tkl.cdiv(M, 64))
+    def shifted(
+        a: tkl.InputBuffer[M, K, T],
+        b: tkl.InputBuffer[K, 128, T],
+        down: tkl.index,
+        right: tkl.index,
+        out: tkl.OutputBuffer[M, 128, total],
+    ):
+        m = tkl.program_id(0) * 64
+        left, zeros = tkl.load(a, (m + down, right), (64, 512)), tkl.constant((64, 128), total, 0)
+        out[m : m + 64, :] = tkl.dot(left, tkl.load(b, (0, 0), (512, 128)), zeros)
+
+    for rows, depth in (70, 512), (65, 511), (128, 448), (61, 130), (40, 36):
+        a, b = integers(rows, depth, dtype=dtype), integers(depth, 128, dtype=dtype)
+        wider = np.full((rows, depth + 4), 99 if dtype is np.int8 else np.nan, dtype)
+        wider[:, 2:-2] = a
+        flush = [Guarded(a, at_end=x).array for x in (False, True)]
+        for view in *flush, flush[0][::-1], wider[:, 2:-2], np.broadcast_to(a[0], a.shape):
+            for down, right in (0, 0), (-3, 0), (2, 0), (0, -4), (0, 4):
+                padded = np.pad(view.astype(total), 4)[4 + down :, 4 + right :][:rows, :depth]
+                got = shifted(view, b, down, right)
+                np.testing.assert_array_equal(got, padded @ b.astype(total))
+    assert "read in place or packed" in schedule_of(
+        shifted, a, b, 0, 0, target="cpu:x86-64-v4-vnni-bf16"
+    )
+
+
 def test_attention_runs_transposed():
     q, k, v = rng.standard_normal((3, 2, 100, 40), np.float32)
     o = np.empty_like(q)
