@@ -25,6 +25,7 @@ from shark_tk.kernels.operation import (
     upcast,
 )
 from shark_tk.kernels.sum import column_sums
+from shark_tk.targets import cpu
 
 T, U, V, W = map(tkl.DTypeVar, "TUVW")
 M, N, K = tkl.sym.M, tkl.sym.N, tkl.sym.K
@@ -32,8 +33,10 @@ BM, BN, BK = tkl.sym.BM, tkl.sym.BN, tkl.sym.BK
 # A CPU and tensor cores take this many narrow elements in a word, so those blocks are deeper.
 PACKING = tkl.sym.PACKING
 # A core reads memory a fifth faster in several distant streams, so a row's product has this many.
+# With a strong prefetcher, one is faster still.
 STREAMS = tkl.sym.STREAMS
-_CPU, _GPU = {PACKING: 4, STREAMS: 4}, {PACKING: 1, STREAMS: 1}
+_CPU = {PACKING: 4, STREAMS: 1 if cpu.host().has_strong_prefetcher else 4}
+_GPU = {PACKING: 1, STREAMS: 1}
 _BYTES = "int8", "uint8"
 _FEW_INT4_ROWS = 4
 
@@ -42,7 +45,7 @@ _FEW_INT4_ROWS = 4
 _BLOCKS = {
     "row by rows": ((1, 32, 8), (1, 8, 8)),
     "short row": ((1, 256, 8), (1, 64, 64)),
-    "long row": ((1, 1024, 16), (1, 256, 16)),
+    "long row": ((1, 512, 8), (1, 256, 16)),
     "small": ((64, 128, 128), (64, 64, 32)),
     "medium": ((128, 128, 256), (64, 64, 32)),
     "large": ((256, 256, 256), (128, 128, 16)),
@@ -261,9 +264,9 @@ def _kernels(transposed: str | None, variant: str | None, *sizes: str) -> dict[s
     stem = "matmul" if transposed is None else f"matmul_transposed_{transposed}"
     kernels = {}
     for size in ("small", "medium", "large", *sizes):
-        cpu, gpu = (dict(zip((BM, BN, BK), x, strict=True)) for x in _BLOCKS[size])
+        on_cpu, on_gpu = (dict(zip((BM, BN, BK), x, strict=True)) for x in _BLOCKS[size])
         name = promotion.operator_name(f"{stem}_{size.replace(' ', '_')}", variant)
-        kernels[size] = kernel.sized(cpu | _CPU, gpu | _GPU, {PACKING: 4}).named(name)
+        kernels[size] = kernel.sized(on_cpu | _CPU, on_gpu | _GPU, {PACKING: 4}).named(name)
     return kernels
 
 

@@ -32,8 +32,8 @@ from shark_tk.targets.cpu import CpuTarget
 # For nests.
 _MAX_PREFETCHES = 6
 _BYTES_AHEAD = 2048
-# Those must go further to be ahead of a strong prefetcher, yet all fit in the first-level cache.
-_FAR_BYTES_AHEAD, _MAX_BYTES_IN_FLIGHT = 6 << 10, 18 << 10
+_FAR_BYTES_AHEAD = 6 << 10  # to be ahead of a strong prefetcher
+_MAX_FAR_ROWS = 3  # of a nest that stores rows. More would crowd the first-level cache.
 _ROWS_AHEAD = 4
 _CACHED_BYTES = 256 << 10  # a few such arrays fit in a second-level cache
 _LONG_ROW = 512  # elements
@@ -83,8 +83,7 @@ class Prefetcher:
             found = []
         elif _is_long(vector_axis):
             rows = [x for x in rows if len(_terms(x)) > 1]  # one that all programs share is cached
-            far = min(_FAR_BYTES_AHEAD, _MAX_BYTES_IN_FLIGHT // max(len(rows), 1) // 1024 * 1024)
-            ahead = max(far * self._is_strong, _BYTES_AHEAD)
+            ahead = self._bytes_ahead(nest, rows)
             found = [
                 sch.RowPrefetch(x, vector_axis, ahead // x.memory.dtype.itemsize) for x in rows
             ]
@@ -130,6 +129,14 @@ class Prefetcher:
     def _fresh(self, nest: Nest) -> list[Element]:
         """What the nest is the first to read."""
         return [x for x in elements_read(nest.roots()) if self._first_reader.get(x, nest) is nest]
+
+    def _bytes_ahead(self, nest: Nest, rows: Sequence[Element]) -> int:
+        """The rows share a budget. Where they are only read, a larger one is a tenth slower."""
+        if not (self._is_strong and rows):
+            return _BYTES_AHEAD
+        shares = 1 if set(rows).isdisjoint(elements_written(nest)) else _MAX_FAR_ROWS
+        each = _FAR_BYTES_AHEAD * min(shares, len(rows)) // len(rows)
+        return max(each - each % self._line_bytes, _BYTES_AHEAD)
 
     def _is_left_to_hardware(self, nest: Nest, along: Axis) -> bool:
         """Prefetches slow a light map of long rows by a tenth, where the hardware keeps up.
