@@ -42,6 +42,7 @@ Check = Callable[[Constants], LaunchSpec]  # checks one launch's arguments under
 
 _MAX_RUNNERS = 1024
 _MAX_REPEATS = 16  # for one runner, whose calls can differ in form, library and flags
+_EXPECTED_REPEATS = 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,10 +165,16 @@ class Launcher:
         """Caches a runner, unless only its sizes are new and they have not come before.
 
         Most such sizes never come again, and runners that outlived them would set off Python's
-        slowest garbage collection.
+        slowest garbage collection. After sizes that came twice running, as in a model's layers,
+        the next few are expected to do so too.
         """
-        if runner.spec.family.is_resized and key not in self._runners:
-            if (digest := hash(key)) not in self._seen:
+        family = runner.spec.family
+        if family.is_resized and key not in self._runners:
+            if runner is self._latest[1]:
+                family.expected_repeats = _EXPECTED_REPEATS
+            elif family.expected_repeats > 0:
+                family.expected_repeats -= 1
+            elif (digest := hash(key)) not in self._seen:
                 if len(self._seen) >= _MAX_RUNNERS:
                     self._seen.clear()
                 self._seen.add(digest)

@@ -160,6 +160,7 @@ class LaunchFamily:
     """The launches that pass the same checks of dtypes, ranks and flags, and differ in sizes."""
 
     is_resized = False  # whether it has had more than its first launch's sizes
+    expected_repeats = 0  # how many more new sizes will be cached at their first launch
 
     def __init__(
         self,

@@ -33,10 +33,10 @@ BM, BN, BK = tkl.sym.BM, tkl.sym.BN, tkl.sym.BK
 # A CPU and tensor cores take this many narrow elements in a word, so those blocks are deeper.
 PACKING = tkl.sym.PACKING
 # A core reads memory a fifth faster in several distant streams, so a row's product has this many.
-# With a strong prefetcher, one is faster still.
-STREAMS = tkl.sym.STREAMS
-_CPU = {PACKING: 4, STREAMS: 1 if cpu.host().has_strong_prefetcher else 4}
-_GPU = {PACKING: 1, STREAMS: 1}
+# A strong prefetcher does better with half as many, unless the elements are bytes.
+STREAMS, BYTE_STREAMS = tkl.sym.STREAMS, tkl.sym.BYTE_STREAMS
+_CPU = {PACKING: 4, BYTE_STREAMS: 4, STREAMS: 2 if cpu.host().has_strong_prefetcher else 4}
+_GPU = {PACKING: 1, BYTE_STREAMS: 1, STREAMS: 1}
 _BYTES = "int8", "uint8"
 _FEW_INT4_ROWS = 4
 
@@ -235,8 +235,9 @@ def _kernels(transposed: str | None, variant: str | None, *sizes: str) -> dict[s
             tkl.store(out, (m, n), gelu_of(total) if gelu else total)
 
         if swaps_b and BM == 1 and not is_exact:
-            row, width = upcast(a[m, :], b, out), BN // STREAMS
-            firsts = [(tkl.program_id(1) + j * tkl.cdiv(N, BN)) * width for j in range(STREAMS)]
+            streams = BYTE_STREAMS if b.dtype.itemsize == 1 else STREAMS
+            row, width = upcast(a[m, :], b, out), BN // streams
+            firsts = [(tkl.program_id(1) + j * tkl.cdiv(N, BN)) * width for j in range(streams)]
             sums = [tkl.sum(row * b[x : x + width, :], axis=1) for x in firsts]
             for first, part in zip(firsts, sums, strict=True):
                 store(part[None, :], first, width)

@@ -328,6 +328,20 @@ def test_a_million_launches_leave_memory_and_reference_counts_as_they_were(conve
 
 
 @pytest.mark.thorough
+def test_new_sizes_are_recorded_at_once_only_while_such_sizes_repeat():
+    kernel, original = scaled.bind({}), Launcher.launch
+
+    def python_launches(size, calls):
+        with mock.patch.object(Launcher, "launch", autospec=True, side_effect=original) as launch:
+            for _ in range(calls):
+                assert_array_equal(kernel(ramp(2, size)), 2 * ramp(2, size))
+        return launch.call_count
+
+    assert [python_launches(size, 4) for size in range(2, 7)] == [2, 2, 1, 1, 1]
+    assert {python_launches(size, 1) for size in range(7, 40)} == {1}
+    assert python_launches(40, 4) == 2
+
+
 def test_many_shapes_leave_memory_flat():
     x = ramp(1, 6000, dtype=ml_dtypes.bfloat16)
 
