@@ -281,7 +281,9 @@ def monoid_parameters(types: Sequence[DType]) -> tuple[tuple[Var, ...], tuple[Va
 def reduction_monoid(reduction: str, dtype: DType, start: Node | None = None) -> Monoid:
     """From a row of `REDUCTIONS`. `start` replaces its identity."""
     earlier, later = monoid_parameters([dtype])
-    combined = apply(REDUCTIONS[reduction].combiner, dtype, earlier[0], later[0])
+    # An extreme tests its first operand for NaN. A test of the total would delay each next step.
+    operands = (*later, *earlier) if reduction in ("max", "min") else (*earlier, *later)
+    combined = apply(REDUCTIONS[reduction].combiner, dtype, *operands)
     identity = start or const(functions.identity(reduction, dtype), dtype)
     is_float_sum = reduction == "sum" and dtype.is_float
     return Monoid(reduction, (identity,), earlier, later, (combined,), is_float_sum=is_float_sum)

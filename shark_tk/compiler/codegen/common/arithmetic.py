@@ -43,13 +43,15 @@ def _extreme(
     name: str, choose: Callable[[SimdValue, SimdValue], SimdValue], a: SimdValue, b: SimdValue
 ) -> SimdValue:
     """Propagates NaN, in half the instructions of arith.maximumf, which also orders the zeros."""
-    if a.dtype is dtypes.f32 and mlir.current_target().has_nan_extremes:
+    target = mlir.current_target()
+    if a.dtype is dtypes.f32 and target.has_nan_extremes:
         return simd.call(name, a, b)
     chosen = choose(a, b)
     if not a.dtype.is_float:
         return chosen
     # LLVM would merge the two selects, and so lose the one that is a single instruction.
-    return select(a != a, a, simd.fence(chosen) if mlir.current_target().has_only_avx2 else chosen)
+    is_x86 = target.has_only_avx2 or target.has_avx512
+    return select(a != a, a, simd.fence(chosen) if is_x86 else chosen)
 
 
 def _integer_divmod(a: SimdValue, b: SimdValue) -> tuple[SimdValue, SimdValue]:
