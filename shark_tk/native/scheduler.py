@@ -38,7 +38,7 @@ MAX_PARTS = 1 << 16
 
 _MICROSECOND = 3000  # in ticks, roughly
 # The least work that pays for a thread: ours that is spinning, OpenMP's, and ours that is asleep.
-_WARM_WORK, _TEAM_WORK, _COLD_WORK = 3 * _MICROSECOND // 2, 5 * _MICROSECOND // 2, 20 * _MICROSECOND
+_WARM_WORK, _TEAM_WORK, _COLD_WORK = 3 * _MICROSECOND // 2, 2 * _MICROSECOND, 20 * _MICROSECOND
 # A launch this long is always shared, since even a busy machine costs it little.
 LONG_WORK = 4000 * _MICROSECOND
 # A thread claims about this much work at a time, but never under 1/_MAX_CLAIMS of its range.
