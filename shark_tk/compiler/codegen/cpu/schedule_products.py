@@ -228,11 +228,14 @@ class _ProductScheduler:
 
     def _in_place(self, source: sch.OperandSource) -> sch.InPlaceOperand | None:
         """The operand where it lies, if packing it only copies evenly spaced rows."""
-        value = source.value.args[0] if isinstance(source.value, nodes.Pack) else source.value
+        value, along = source.value, source.depth
+        if isinstance(value, nodes.Pack):
+            along, value = value.part, value.args[0]
         if not isinstance(value, Read):
             return None
         element, address = value.element, self._layout.address(value.element)
-        if stride_along(address, source.depth) != 1 or not is_affine_in(address, source.axis):
+        is_row = stride_along(address, source.depth) == stride_along(address, along) == 1
+        if not (is_row and is_affine_in(address, source.axis)):
             return None
         rows, depth = (
             tile_axis(axis, axis.extent, 1, [element]).in_bounds
