@@ -33,7 +33,7 @@ from shark_tk.targets.cpu import CpuTarget
 _MAX_PREFETCHES = 6
 _BYTES_AHEAD = 2048
 _FAR_BYTES_AHEAD = 6 << 10  # to be ahead of a strong prefetcher
-_MAX_FAR_ROWS = 3  # of a nest that stores rows. More would crowd the first-level cache.
+_MAX_FAR_ROWS = 3  # more would crowd the first-level cache.
 _ROWS_AHEAD = 4
 _CACHED_BYTES = 256 << 10  # a few such arrays fit in a second-level cache
 _LONG_ROW = 512  # elements
@@ -131,12 +131,11 @@ class Prefetcher:
         return [x for x in elements_read(nest.roots()) if self._first_reader.get(x, nest) is nest]
 
     def _bytes_ahead(self, nest: Nest, rows: Sequence[Element]) -> int:
-        """The rows share a budget. Where they are only read, a larger one is a tenth slower."""
-        if not (self._is_strong and rows):
+        """A nest that only reads shares the distance among its rows. More is a tenth slower."""
+        if not (self._is_strong and 0 < len(rows) <= _MAX_FAR_ROWS):
             return _BYTES_AHEAD
-        shares = 1 if set(rows).isdisjoint(elements_written(nest)) else _MAX_FAR_ROWS
-        each = _FAR_BYTES_AHEAD * min(shares, len(rows)) // len(rows)
-        return max(each - each % self._line_bytes, _BYTES_AHEAD)
+        is_storing = not set(rows).isdisjoint(elements_written(nest))
+        return _FAR_BYTES_AHEAD if is_storing else _FAR_BYTES_AHEAD // len(rows)
 
     def _is_left_to_hardware(self, nest: Nest, along: Axis) -> bool:
         """Prefetches slow a light map of long rows by a tenth, where the hardware keeps up.
