@@ -42,7 +42,7 @@ Check = Callable[[Constants], LaunchSpec]  # checks one launch's arguments under
 
 _MAX_RUNNERS = 1024
 _MAX_REPEATS = 16  # for one runner, whose calls can differ in form, library and flags
-_EXPECTED_REPEATS = 15
+_EXPECTED_REPEATS = 15  # after this many new sizes, one must show again that they repeat
 
 
 @dataclass(frozen=True, eq=False)

@@ -327,7 +327,6 @@ def test_a_million_launches_leave_memory_and_reference_counts_as_they_were(conve
     assert sys.getrefcount(result) == 2
 
 
-@pytest.mark.thorough
 def test_new_sizes_are_recorded_at_once_only_while_such_sizes_repeat():
     kernel, original = scaled.bind({}), Launcher.launch
 
@@ -342,6 +341,7 @@ def test_new_sizes_are_recorded_at_once_only_while_such_sizes_repeat():
     assert python_launches(40, 4) == 2
 
 
+@pytest.mark.thorough
 def test_many_shapes_leave_memory_flat():
     x = ramp(1, 6000, dtype=ml_dtypes.bfloat16)
 

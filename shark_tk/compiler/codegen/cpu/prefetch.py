@@ -33,7 +33,7 @@ from shark_tk.targets.cpu import CpuTarget
 _MAX_PREFETCHES = 6
 _BYTES_AHEAD = 2048
 _FAR_BYTES_AHEAD = 6 << 10  # to be ahead of a strong prefetcher
-_MAX_FAR_ROWS = 3  # more would crowd the first-level cache.
+_MAX_FAR_ROWS = 3  # more would crowd the first-level cache
 _ROWS_AHEAD = 4
 _CACHED_BYTES = 256 << 10  # a few such arrays fit in a second-level cache
 _LONG_ROW = 512  # elements
